@@ -1,0 +1,176 @@
+"""Checks and times built candidates on a device. It runs in the runner's worker process."""
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import te, tirx
+from tvm.target import Target
+
+from ..runtime.build import Program
+from ..runtime.cache import Library, cached_library
+from ..runtime.schedule import schedule_rest, to_schedule
+from ..runtime.target import is_cuda, local_device
+from ..runtime.workload import TensorSpec, Workload, accumulator
+from .record import MeasureErrorNo, MeasureResult
+
+_COLUMNS = 1 << 18
+_FLUSH = TensorSpec("flush", (32 << 20,), "float32")  # 128 MiB: more than any L2.
+_FLUSH_FUNCTION = "topi_ext.flush_l2"
+
+
+class Timing(NamedTuple):
+    number: int
+    repeat: int
+    min_repeat_ms: int
+
+
+class Problem(NamedTuple):
+    """What all trials of a task share."""
+
+    key: str
+    target: str
+    sample_inputs: Callable[[np.random.Generator], list[np.ndarray]]
+    outputs: tuple[TensorSpec, ...]
+    tolerance: float
+    oracle: Library
+    comparers: tuple[Library, ...]
+
+
+def describe_problem(workload: Workload, target: Target, oracle: Library) -> Problem:
+    outputs, tolerance = workload.outputs, workload.tolerance
+    comparers = tuple(_comparer(spec, target) for spec in outputs)
+    return Problem(str(oracle.path), str(target), workload.sample_inputs, outputs, tolerance, oracle, comparers)
+
+
+def _column_maxima(spec: TensorSpec, count: int, value: Callable[..., Any], target: Target) -> Program:
+    """A function from `count` tensors to the maxima of `value` over interleaved slices, for the host to finish."""
+    tensors = [spec._replace(name=f"tensor{i}").placeholder() for i in range(count)]
+    columns, wide = min(_COLUMNS, spec.size), accumulator(spec.dtype)
+    row = te.reduce_axis((0, -(-spec.size // columns)), "row")
+
+    def largest(column: Any) -> Any:
+        flat = te.min(row.astype("int64") * columns + column, tirx.const(spec.size - 1, "int64"))
+        at = [flat // math.prod(spec.shape[axis + 1 :]) % length for axis, length in enumerate(spec.shape)]
+        found = te.abs(value(*(tensor(*at).astype(wide) for tensor in tensors)))
+        return te.max(te.if_then_else(te.isnan(found), te.max_value(wide), found), row)
+
+    maxima = te.compute((columns,), largest, "maxima")
+    return Program(schedule_rest(to_schedule([*tensors, maxima]), target).mod["main"], (TensorSpec.of(maxima),))
+
+
+def _comparer(spec: TensorSpec, target: Target) -> Library:
+    return cached_library(["compare", *spec[1:]], target, lambda: _column_maxima(spec, 2, lambda a, b: a - b, target))
+
+
+class Site:
+    """A device of this machine."""
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.device = target, local_device(target)
+
+    def module(self, path: Path) -> Any:
+        return tvm.runtime.load_module(str(path))
+
+    def empty(self, spec: TensorSpec) -> Any:
+        return tvm.runtime.empty(spec.shape, spec.dtype, self.device)
+
+    def upload(self, array: np.ndarray) -> Any:
+        return tvm.runtime.tensor(array, self.device)
+
+    @functools.cached_property
+    def cold_cache(self) -> dict[str, Any]:
+        """Arguments of `time_evaluator` that empty the GPU's L2 before each repeat."""
+        if not is_cuda(self.target):
+            return {}
+        # Reading leaves no dirty lines for the timed kernel to write back, as TVM's own copy would.
+        reader = cached_library("flush", self.target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, self.target))
+        read, tensors = reader.load(), [self.empty(spec) for spec in (_FLUSH, *reader.scratch)]
+        tvm_ffi.register_global_func(_FLUSH_FUNCTION, lambda *_: read(*tensors), override=True)
+        return {"f_preproc": _FLUSH_FUNCTION}
+
+
+class RemoteSite(Site):
+    """A device behind TVM's RPC."""
+
+    def __init__(self, target: Target, session: Any) -> None:
+        self.target, self.session = target, session
+        self.device = session.cuda() if is_cuda(target) else session.cpu()
+        self.cold_cache = {"cache_flush_bytes": _FLUSH.nbytes} if is_cuda(target) else {}
+
+    def module(self, path: Path) -> Any:
+        self.session.upload(str(path))
+        return self.session.load_module(path.name)
+
+
+class Bench:
+    """One problem's inputs and right outputs, kept on the device so that a trial copies nothing large."""
+
+    def __init__(self, problem: Problem, site: Site, seed: int = 0) -> None:
+        self.problem, self.site = problem, site
+        self.inputs = [site.upload(array) for array in problem.sample_inputs(np.random.default_rng(seed))]
+        self.poison = [site.upload(spec.poison()) for spec in problem.outputs]
+        self.outputs = [site.empty(spec) for spec in problem.outputs]
+        self.expected = [site.empty(spec) for spec in problem.outputs]
+        scratch = [site.empty(spec) for spec in problem.oracle.scratch]
+        site.module(problem.oracle.path)["main"](*self.inputs, *self.expected, *scratch)
+        self._comparers = [(site.module(made.path)["main"], site.empty(*made.scratch)) for made in problem.comparers]
+        zeros = [site.upload(np.zeros(spec.shape, spec.dtype)) for spec in problem.outputs]
+        self._scales = [largest or 1.0 for largest in self._differences(zeros)]
+
+    def _differences(self, tensors: Sequence[Any]) -> list[float]:
+        found = []
+        for (compare, maxima), got, want in zip(self._comparers, tensors, self.expected):
+            compare(got, want, maxima)
+            found.append(float(maxima.numpy().max()))
+        return found
+
+    def trial(self, library: Library, timing: Timing) -> MeasureResult:
+        module = self.site.module(library.path)
+        args = [*self.inputs, *self.outputs, *(self.site.upload(spec.poison()) for spec in library.scratch)]
+        for poison, output in zip(self.poison, self.outputs):
+            poison.copyto(output)
+        module["main"](*args)
+        error = max(found / scale for found, scale in zip(self._differences(self.outputs), self._scales))
+        if not error <= self.problem.tolerance:
+            return MeasureResult.now((), MeasureErrorNo.WRONG_ANSWER, f"relative error {min(error, 1e30):.3g}")
+        timer = module.time_evaluator("main", self.site.device, *timing, **self.site.cold_cache)
+        return MeasureResult.now(timer(*args).results)
+
+
+_benches: collections.OrderedDict[str, Bench] = collections.OrderedDict()
+
+
+@functools.cache
+def _local_site(target: str) -> Site:
+    return Site(Target(target))
+
+
+def prepare_locally(problem: Problem, keep: int) -> None:
+    """Makes sure that the problem's bench is among the `keep` latest."""
+    if problem.key not in _benches:
+        while len(_benches) >= keep:
+            _benches.popitem(last=False)
+        _benches[problem.key] = Bench(problem, _local_site(problem.target))
+    _benches.move_to_end(problem.key)
+
+
+def run_locally(key: str, library: Library, timing: Timing) -> MeasureResult:
+    return _benches[key].trial(library, timing)
+
+
+def run_remotely(
+    problem: Problem, library: Library, timing: Timing, tracker: tuple[str, int], key: str, priority: int, timeout: float
+) -> MeasureResult:
+    from tvm import rpc  # Its servers need tornado, which is an extra.
+
+    with contextlib.closing(rpc.connect_tracker(*tracker)) as connection:
+        session = connection.request(key, priority, math.ceil(timeout))
+    return Bench(problem, RemoteSite(Target(problem.target), session)).trial(library, timing)

@@ -1,0 +1,130 @@
+"""Chooses a task's config: the user's log, the shipped log, the nearest legal record, then the default."""
+
+import functools
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from tvm.target import Target
+
+from ..runtime.target import device_model, resolve_target
+from ..runtime.workload import Workload
+from .record import Record, load_from_file
+from .space import ConfigEntity
+from .task import Task
+
+# Past this distance a layer is of another kind, and the default suits it better than the record.
+NEAREST_LIMIT = 12.0
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Choice(NamedTuple):
+    config: ConfigEntity
+    reason: str
+
+
+class History:
+    """The right trials of some logs, fastest first."""
+
+    def __init__(self, records: Iterable[Record], label: str) -> None:
+        self.label = label
+        self._trials: dict[tuple[str, str], dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+        for record in sorted((Record(*pair) for pair in records), key=lambda record: record.result.seconds):
+            if not record.result.error_no:
+                device, key = record.input.key
+                self._trials[device, record.input.workload["op"]][key].append(record)
+
+    def exact(self, device: str, workload: Workload) -> list[Record]:
+        return self._trials.get((device, workload.op), {}).get(workload.key, [])
+
+    def winners(self, device: str, op: str) -> Iterator[Record]:
+        return (trials[0] for trials in self._trials.get((device, op), {}).values())
+
+
+class DispatchContext:
+    """The logs in force. It is the same for all threads, since PyTorch runs backward on one of its own."""
+
+    current: "DispatchContext"
+
+    def __init__(self, history: History | None = None) -> None:
+        self._history = history
+        self._outer: list[DispatchContext] = []
+        self.kernels: dict[Any, Any] = {}  # Front ends keep what they loaded here: other logs mean other choices.
+
+    def __enter__(self) -> Self:
+        self._outer.append(DispatchContext.current)
+        DispatchContext.current = self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        DispatchContext.current = self._outer.pop()
+
+    def _own(self) -> History:
+        if self._history is None:
+            path = user_log()
+            self._history = History(load_from_file(path) if path.exists() else (), str(path))
+        return self._history
+
+    def _histories(self, device: str) -> list[History]:
+        enclosing = self._outer[0] if self._outer else DispatchContext.current
+        rest = [_shipped(device)] if enclosing is self else enclosing._histories(device)
+        return [self._own(), *rest]
+
+    def query(self, target: Target | str | dict, workload: Workload) -> ConfigEntity:
+        """The best config in this context's own records, or an empty one whose `is_fallback` is true."""
+        trials = self._own().exact(device_model(resolve_target(target)), workload)
+        return trials[0].input.config if trials else ConfigEntity()
+
+    def choose(self, task: Task) -> Choice:
+        histories = self._histories(task.device)
+        for history in histories:
+            for inp, result in history.exact(task.device, task.workload):
+                if task.is_legal(inp.config):
+                    return Choice(inp.config, f"recorded in {history.label}, at {result.seconds * 1e6:.1f} us")
+        neighbours = [
+            (distance, history.label, record.input)
+            for history in histories
+            for record in history.winners(task.device, task.name)
+            if (distance := task.workload.distance(record.input.workload)) <= NEAREST_LIMIT
+        ]
+        for _, label, inp in sorted(neighbours, key=lambda neighbour: neighbour[0]):
+            if config := task.adapt(inp.config):
+                return Choice(config, f"adapted from the nearest record, in {label}: {inp.key[1]}")
+        return Choice(task.defaults()[0], f"the default: no log has a record like this for {task.device}")
+
+
+DispatchContext.current = DispatchContext()
+
+
+def apply_history_best(records: str | os.PathLike | Iterable[Any]) -> DispatchContext:
+    """A context in which these records come first. Takes a log, several logs, or (input, result) pairs."""
+    pairs: list[Record] = []
+    names = []
+    for item in [records] if isinstance(records, str | os.PathLike) else records:
+        if isinstance(item, str | os.PathLike):
+            names.append(str(item))
+            pairs.extend(load_from_file(item))
+        else:
+            pairs.append(item)
+    return DispatchContext(History(pairs, ", ".join(names) or "the given records"))
+
+
+def user_log() -> Path:
+    """The log that `topi-ext tune` writes unless told otherwise, and that every look-up reads."""
+    data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
+    return Path(os.environ.get("TOPI_EXT_LOG") or Path(data, "topi_ext", "tuning.jsonl"))
+
+
+def shipped_folder(device: str) -> Path:
+    in_wheel = _PACKAGE / "tuning_logs"
+    root = in_wheel if in_wheel.is_dir() else _PACKAGE.parents[1] / "tuning_logs"
+    return root / re.sub(r"[^a-z0-9]+", "-", device.lower())
+
+
+@functools.cache
+def _shipped(device: str) -> History:
+    logs = sorted(shipped_folder(device).glob("*.jsonl"))
+    return History((record for log in logs for record in load_from_file(log)), "the shipped logs")

@@ -1,0 +1,62 @@
+"""What every implementation of an operator provides."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import s_tir, te
+from tvm.target import Target
+
+from ..runtime.build import Program, expose_scratch
+from ..runtime.schedule import schedule_rest, to_schedule
+from ..runtime.workload import Workload
+from .space import ConfigEntity
+
+
+class Template:
+    """One way to compute a workload: when it applies, its knobs, and its code for a config.
+
+    `workload` is the `Workload` subclass of the template's operator.
+    """
+
+    name: str
+    version = 1  # Raise it when logged configs stop meaning what they did.
+    cacheable = True  # The build cache sees changes to this package's source only.
+
+    def define_knobs(self, cfg: ConfigEntity, workload: Any, target: Target) -> None:
+        """Declares the knobs, or raises `InstantiationError` saying why the template does not apply."""
+
+    def features(self, cfg: ConfigEntity, workload: Any, target: Target) -> dict[str, float]:
+        """Numbers for the cost model, found without lowering. Raises `InstantiationError` if `cfg` is illegal."""
+        return {}
+
+    def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
+        return workload.define(*inputs)
+
+    def schedule(self, cfg: ConfigEntity, workload: Any, target: Target, s: s_tir.Schedule) -> None:
+        """Schedules the stages of `compute`. Those that it leaves get a plain schedule."""
+
+    def create_schedule(
+        self, cfg: ConfigEntity, workload: Any, target: Target, args: Sequence[te.Tensor]
+    ) -> s_tir.Schedule:
+        s = to_schedule(args)
+        self.schedule(cfg, workload, target, s)
+        return schedule_rest(s, target)
+
+    def instantiate(
+        self, cfg: ConfigEntity, workload: Any, target: Target
+    ) -> tuple[s_tir.Schedule, list[te.Tensor]]:
+        """The scheduled function over fresh placeholders, and its arguments."""
+        inputs = [spec.placeholder() for spec in workload.inputs]
+        args = [*inputs, *self.compute(cfg, workload, target, *inputs)]
+        return self.create_schedule(cfg, workload, target, args), args
+
+    def program(self, cfg: ConfigEntity, workload: Any, target: Target) -> Program:
+        return expose_scratch(self.instantiate(cfg, workload, target)[0].mod["main"])
+
+    def oracle(self, workload: Any, target: Target) -> Program:
+        """The definition under a plain schedule. The tuner holds every trial to its results."""
+        return Template().program(ConfigEntity(), workload, target)
+
+    def signature(self, workload: Any, target: Target) -> Workload:
+        """A workload that knows the function's inputs and outputs."""
+        return workload

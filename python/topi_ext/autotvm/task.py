@@ -1,0 +1,107 @@
+"""A task: one workload on one target, with the implementations that could run it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import s_tir, te
+from tvm.target import Target
+
+from ..runtime.build import Program
+from ..runtime.cache import Library, cached_library
+from ..runtime.target import device_model, resolve_target
+from ..runtime.workload import Workload
+from .implementation import Template
+from .space import ConfigEntity, ConfigSpace, InstantiationError, UnionSpace, require
+
+__all__ = ["Task", "create"]
+
+# By task name: a function from a call's arguments, its keywords and a target to the task.
+FACTORIES: dict[str, Callable[[Sequence[Any], dict[str, Any], Target], "Task"]] = {}
+
+
+class Task:
+    """`templates` come in order of priority. Those that do not apply end up in `declined`, with the reason."""
+
+    def __init__(self, workload: Workload, target: Target, templates: Sequence[Template]) -> None:
+        self.workload, self.target, self.device = workload, target, device_model(target)
+        self.name = workload.op
+        self.templates: dict[str, Template] = {}
+        self.declined: dict[str, str] = {}
+        spaces = {}
+        added_flop = 0
+        for template in templates:
+            declared = ConfigEntity(None, template.name, template.version)
+            try:
+                template.define_knobs(declared, workload, target)
+            except InstantiationError as reason:
+                self.declined[template.name] = str(reason)
+            else:
+                self.templates[template.name], spaces[template.name] = template, ConfigSpace(declared)
+                added_flop = max(added_flop, declared.flop)
+        self.config_space = UnionSpace(spaces)
+        self.flop = added_flop or workload.flops
+
+    def features(self, config: ConfigEntity) -> dict[str, float]:
+        """Raises `InstantiationError` unless `config` is legal here."""
+        space = self.config_space.spaces.get(config.implementation)
+        if space is None:
+            raise InstantiationError(f"{config.implementation} does not apply")
+        template = self.templates[config.implementation]
+        require(config.version == template.version, f"the config is for version {config.version}")
+        require(config in space, "the config is outside the template's space")
+        return template.features(config, self.workload, self.target)
+
+    def is_legal(self, config: ConfigEntity) -> bool:
+        try:
+            self.features(config)
+        except InstantiationError:
+            return False
+        return True
+
+    def adapt(self, config: ConfigEntity) -> ConfigEntity | None:
+        """The legal config most like one from another workload, if there is one."""
+        space = self.config_space.spaces.get(config.implementation)
+        if space is None or config.version != space.default.version:
+            return None
+        snapped = space.snap(config)
+        return snapped if self.is_legal(snapped) else None
+
+    def sibling(self, logged: dict[str, Any]) -> "Task | None":
+        """The task of a logged workload of the same operator, unless the log is malformed."""
+        try:
+            return Task(self.workload.like(logged), self.target, list(self.templates.values()))
+        except (TypeError, ValueError):
+            return None
+
+    def defaults(self) -> list[ConfigEntity]:
+        """Each implementation's default config, in order of priority."""
+        found = [space.default for space in self.config_space.spaces.values() if self.is_legal(space.default)]
+        if not found:
+            raise ValueError(f"no implementation of {self.name} applies on {self.target.kind.name}: {self.declined}")
+        return found
+
+    def instantiate(self, config: ConfigEntity) -> tuple[s_tir.Schedule, list[te.Tensor]]:
+        return self.templates[config.implementation].instantiate(config, self.workload, self.target)
+
+    def program(self, config: ConfigEntity) -> Program:
+        return self.templates[config.implementation].program(config, self.workload, self.target)
+
+    def library(self, config: ConfigEntity) -> Library:
+        """The built config, from the build cache."""
+        identity: list[Any] = [self.workload.key, config.key]
+        if self.templates[config.implementation].cacheable:
+            return cached_library(identity, self.target, lambda: self.program(config))
+        program = self.program(config)
+        return cached_library([*identity, program.func.script()], self.target, lambda: program)
+
+    def __repr__(self) -> str:
+        return f"Task({self.workload.key}, {self.device})"
+
+
+def create(
+    task_name: str, args: Sequence[Any], target: Target | str | dict | None = None, **keywords: Any
+) -> Task:
+    """The task for one call of a registered template or operator. Tensors in `args` are `te.Tensor`s."""
+    if task_name not in FACTORIES:
+        raise ValueError(f"task_name {task_name!r} is not registered; the names are {sorted(FACTORIES)}")
+    return FACTORIES[task_name](args, keywords, resolve_target(target))

@@ -1,0 +1,1 @@
+"""Pieces that hand-written CUDA templates share."""

@@ -1,0 +1,221 @@
+"""Writes `tirx` kernels from plain Python, as `te.extern` stages that compile beside scheduled ones.
+
+Python's own `for` and `if` run while the kernel is built. `unrolled`, `serial` and `when` emit the device's.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from tvm import te, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
+
+from ..runtime.workload import INT32_LIMIT, TensorSpec, itemsize
+
+Expr: TypeAlias = Any  # A TVM expression, or a Python number or bool.
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
+class Array:
+    """A flat array in global, shared or thread-local memory."""
+
+    def __init__(self, buffer: Any, size: int, dtype: str) -> None:
+        self.buffer, self.size, self.dtype = buffer, size, dtype
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return tirx.BufferLoad(self.buffer, [index])
+
+    def __setitem__(self, index: Expr, value: Expr) -> None:
+        T.buffer_store(self.buffer, cast(value, self.dtype), [index])
+
+    def at(self, index: Expr) -> Expr:
+        """The address of an element."""
+        return T.address_of(self[index])
+
+    def offset(self, coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
+        """A flat index, in 64 bits if this array is too long for 32."""
+        # Halo coordinates lie outside the array, so their indices need headroom.
+        dtype = "int64" if self.size > INT32_LIMIT // 2 else "int32"
+        terms = [cast(at, dtype) * tirx.IntImm(dtype, step) for at, step in zip(coordinates, strides, strict=True)]
+        return sum(terms[1:], terms[0])
+
+    def clear(self) -> None:
+        for i in unrolled(self.size):
+            self[i] = 0
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    return tirx.const(value, dtype) if isinstance(value, int | float) else T.cast(value, dtype)
+
+
+def extern(
+    name: str, inputs: Sequence[te.Tensor], outputs: Sequence[TensorSpec], body: Callable[..., None]
+) -> list[te.Tensor]:
+    """A stage that runs `body(*inputs, *outputs)` over flat arrays. The body opens one or more `launch`es."""
+
+    def declare(shape: Any, dtype: str, label: str) -> Any:
+        return tirx.decl_buffer(shape, dtype, label, layout=None)
+
+    def emit(in_buffers: list[Any], out_buffers: list[Any]) -> tirx.Stmt:
+        with IRBuilder() as builder, T.prim_func(s_tir=True):
+            body(*(_flatten(buffer) for buffer in (*in_buffers, *out_buffers)))
+        return builder.get().body
+
+    made = te.extern(
+        [spec.shape for spec in outputs],
+        list(inputs),
+        emit,
+        name=name,
+        in_buffers=[declare(tensor.shape, tensor.dtype, tensor.name) for tensor in inputs],
+        out_buffers=[declare(spec.shape, spec.dtype, spec.name) for spec in outputs],
+    )
+    return made if isinstance(made, list) else [made]
+
+
+def _flatten(buffer: Any) -> Array:
+    spec = TensorSpec.of(buffer)
+    length = tirx.IntImm("int64" if spec.size > INT32_LIMIT // 2 else "int32", spec.size)
+    return Array(T.decl_buffer((length,), spec.dtype, data=buffer.data, layout=None), spec.size, spec.dtype)
+
+
+@contextlib.contextmanager
+def launch(blocks: Expr, threads: int, min_blocks_per_sm: int = 0) -> Iterator[tuple[Expr, Expr]]:
+    """One kernel. Yields the block's and the thread's index."""
+    # The kernel places its own barriers, and NVRTC unrolls much faster than TVM does.
+    attributes = {"hand_threaded": 1, "pragma_unroll_explicit": 0}
+    if min_blocks_per_sm:
+        attributes["tirx.launch_bounds_min_blocks_per_sm"] = min_blocks_per_sm
+    with (
+        T.launch_thread("blockIdx.x", blocks) as block,
+        T.launch_thread("threadIdx.x", threads) as thread,
+        T.attr(attributes),
+    ):
+        yield block, thread
+
+
+def local(name: str, size: int, dtype: str) -> Array:
+    """An array in registers, provided that every index is a constant once loops are unrolled."""
+    buffer = T.alloc_buffer((size,), dtype, scope="local", layout=None, align=16)
+    IRBuilder.name(name, buffer)
+    return Array(buffer, size, dtype)
+
+
+def shared_bytes(*arrays: tuple[int, str]) -> int:
+    return sum(round_up(size * itemsize(dtype), 128) for size, dtype in arrays)
+
+
+def shared(*arrays: tuple[int, str]) -> list[Array]:
+    """All of a kernel's shared memory, as arrays of (size, dtype).
+
+    It is one allocation: TVM would overlay several, as it does not see accesses through an address.
+    """
+    pool = T.alloc_buffer((shared_bytes(*arrays),), "uint8", scope="shared.dyn", layout=None, align=128)
+    IRBuilder.name("shared", pool)
+    views = []
+    for position, (size, dtype) in enumerate(arrays):
+        start = shared_bytes(*arrays[:position]) // itemsize(dtype)
+        view = T.decl_buffer((size,), dtype, data=pool.data, elem_offset=start, scope="shared.dyn", layout=None)
+        views.append(Array(view, size, dtype))
+    return views
+
+
+def unrolled(count: int) -> Iterator[Expr]:
+    if count == 1:
+        yield 0
+    elif count > 1:
+        with T.unroll(count) as index:
+            yield index
+
+
+def serial(count: Expr) -> Iterator[Expr]:
+    if isinstance(count, int) and count <= 1:
+        yield from range(count)
+    else:
+        with T.serial(count, unroll=False) as index:
+            yield index
+
+
+def shared_out(count: int, thread: Expr, threads: int, unroll: bool = False) -> Iterator[Expr]:
+    """Deals `count` items to a block's threads in turn."""
+    for turn in (unrolled if unroll else serial)(ceil_div(count, threads)):
+        item = let(turn * threads + thread)
+        with when(count % threads == 0 or item < count):
+            yield item
+
+
+@contextlib.contextmanager
+def when(condition: Expr) -> Iterator[None]:
+    if condition is True:
+        yield
+    else:
+        with T.If(condition), T.Then():
+            yield
+
+
+def all_of(*conditions: Expr) -> Expr:
+    if any(condition is False for condition in conditions):
+        return False
+    open_ones = [condition for condition in conditions if condition is not True]
+    return functools.reduce(tirx.And, open_ones) if open_ones else True
+
+
+def within(index: Expr, length: int) -> Expr:
+    """0 <= index < length."""
+    return all_of(index >= 0, index < length)
+
+
+def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
+    if isinstance(condition, bool):
+        return if_true if condition else if_false
+    return tirx.if_then_else(condition, if_true, if_false)
+
+
+def let(value: Expr) -> Expr:
+    """Evaluates `value` once, here."""
+    return value if isinstance(value, int | float) else T.Bind(value)
+
+
+def unravel(index: Expr, lengths: Sequence[int]) -> list[Expr]:
+    """The row-major coordinates of a non-negative index. The first is not wrapped."""
+    coordinates = []
+    for position, length in enumerate(lengths):
+        if length == 1 and position:
+            coordinates.append(0)
+        else:
+            quotient = _truncated(tirx.truncdiv, index, math.prod(lengths[position + 1 :]))
+            coordinates.append(let(_truncated(tirx.truncmod, quotient, length) if position else quotient))
+    return coordinates
+
+
+def _truncated(operation: Callable[[Expr, Expr], Expr], value: Expr, by: int) -> Expr:
+    """Divides as unsigned, which needs no sign fix-up and which TVM's simplifier leaves alone."""
+    return cast(operation(cast(value, "uint32"), tirx.const(by, "uint32")), "int32")
+
+
+def row_major(lengths: Sequence[int]) -> list[int]:
+    """The strides of a dense array."""
+    return [math.prod(lengths[position + 1 :]) for position in range(len(lengths))]
+
+
+def barrier() -> None:
+    T.evaluate(T.cuda.cta_sync())
+
+
+def ptx(instruction: str, *operands: Expr) -> None:
+    T.evaluate(T.ptx[instruction](*operands))
+
+
+def helper(name: str, source: str, *arguments: Expr, returns: str = "void") -> Expr:
+    """Calls an inline CUDA function, for what TVM has no instruction for."""
+    call = T.cuda.func_call(name, *arguments, source_code=source + "\n", return_type=returns)
+    return T.evaluate(call) if returns == "void" else call

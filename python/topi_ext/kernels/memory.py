@@ -1,0 +1,73 @@
+"""Vector moves, asynchronous copies and constant tables."""
+
+import hashlib
+import math
+
+import numpy as np
+
+from ..runtime.workload import itemsize
+from .builder import Array, Expr, cast, helper, ptx, select
+
+VECTOR_BYTES = 16
+_WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
+
+
+def vector_width(dtype: str, *multiples: int) -> int:
+    """The most elements in one access whose index is a sum of multiples of `multiples`."""
+    return math.gcd(VECTOR_BYTES // itemsize(dtype), *multiples)
+
+
+def move(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr = True) -> None:
+    """Copies `count` elements, a power of two, in the widest accesses; both indices must be aligned to those.
+
+    Where `valid` is false it reads nothing and writes zeros.
+    """
+    width = vector_width(to.dtype, count)
+    for start in range(0, count, width):
+        _move_bytes(to.at(to_index + start), source.at(index + start), width * itemsize(to.dtype), valid)
+
+
+def _move_bytes(to: Expr, source: Expr, size: int, valid: Expr) -> None:
+    # TVM vectorises only where it can prove alignment, and falls back to scalars silently.
+    word = _WORDS[size]
+    code = (
+        f"__forceinline__ __device__ void move_{size}(void* to, const void* from, bool valid) {{\n"
+        f"  {word} value = {{}};\n  if (valid) value = *(const {word}*)from;\n  *({word}*)to = value;\n}}"
+    )
+    helper(f"move_{size}", code, to, source, cast(valid, "bool"))
+
+
+def copy_async(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr) -> None:
+    """Starts a copy of 4, 8 or 16 bytes from global to shared memory, or of zeros where `valid` is false."""
+    size = count * itemsize(to.dtype)
+    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    read = cast(select(valid, size, 0), "uint32")
+    ptx(instruction, to.at(to_index), source.at(select(valid, index, 0)), size, read)
+
+
+def commit_copies() -> None:
+    ptx("cp.async.commit_group")
+
+
+def wait_for_copies(pending_groups: int = 0) -> None:
+    ptx("cp.async.wait_group", pending_groups)
+
+
+class ConstantTable:
+    """32-bit values that are compiled into the module, so that a kernel needs no parameter or set-up for them."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        words = np.ascontiguousarray(values).ravel().view(np.uint32)
+        self._name = f"table_{hashlib.sha256(words.tobytes()).hexdigest()[:12]}"
+        self._code = (
+            f"__device__ const unsigned __attribute__((aligned(16))) {self._name}_data[] = "
+            f"{{{','.join(map(hex, words.tolist()))}}};\n"
+            f"__forceinline__ __device__ void* {self._name}(int i) {{ return (void*)({self._name}_data + i); }}"
+        )
+
+    def read(self, to: Array, to_index: Expr, index: Expr, count: int = 1) -> None:
+        """Copies `count` values from an index that is a multiple of `count`."""
+        width = vector_width(to.dtype, count)
+        for start in range(0, count, width):
+            address = helper(self._name, self._code, index + start, returns="handle")
+            _move_bytes(to.at(to_index + start), address, 4 * width, True)

@@ -1,0 +1,103 @@
+"""Checks of user-supplied arguments. Every message starts with the argument's name."""
+
+import math
+import numbers
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
+
+from tvm import ir, te, tirx
+
+from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT32_LIMIT, TensorSpec
+
+Item = TypeVar("Item")
+SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence | ir.Array) and not isinstance(value, str)
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, tirx.IntImm):
+        value = value.value
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= int(value) <= INT32_LIMIT:
+        raise ValueError(f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {value}")
+    return int(value)
+
+
+def integers(name: str, values: Any, least: int) -> tuple[int, ...]:
+    if not is_sequence(values):
+        raise TypeError(f"{name} must be a list of integers, got {values!r}")
+    return tuple(integer(name, value, least) for value in values)
+
+
+def repeated(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    """One value for each spatial axis, from one for all or one each."""
+    values = tuple(value) if is_sequence(value) else (value,)
+    if len(values) not in (1, rank):
+        raise ValueError(f"{name} must have one value, or one for each of {rank} spatial axes, got {value!r}")
+    return values * (rank // len(values))
+
+
+def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+    return integers(name, repeated(name, value, rank), least)
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be true or false, got {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    """The choice that `value` spells, in any letter case."""
+    for choice in choices:
+        if isinstance(value, str) and choice.lower() == value.strip().lower():
+            return choice
+    raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+
+
+def float_dtype(name: str, dtype: Any) -> str:
+    if str(dtype) not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must be {', '.join(FLOAT_DTYPES[:-1])} or {FLOAT_DTYPES[-1]}, got {dtype}")
+    return str(dtype)
+
+
+def float_tensor(name: str, tensor: Any, dimensions: Collection[int]) -> TensorSpec:
+    if not isinstance(tensor, te.Tensor):
+        raise TypeError(f"{name} must be a te.Tensor, got {type(tensor).__name__}")
+    if tensor.ndim not in dimensions:
+        raise ValueError(f"{name} must have {' or '.join(map(str, dimensions))} axes, got shape {tensor.shape}")
+    if not all(isinstance(length, tirx.IntImm) for length in tensor.shape):
+        raise ValueError(f"{name} must have a static shape, got {tensor.shape}")
+    return TensorSpec(name, TensorSpec.of(tensor).shape, float_dtype(name, tensor.dtype))
+
+
+def data_layout(value: Any, rank: int) -> str:
+    """From TOPI's letters, or our own two names. None means channels first."""
+    letters = SPATIAL_LETTERS[rank]
+    names = {f"NC{letters}": CHANNELS_FIRST, f"N{letters}C": CHANNELS_LAST}
+    names |= {CHANNELS_FIRST: CHANNELS_FIRST, CHANNELS_LAST: CHANNELS_LAST}
+    return CHANNELS_FIRST if value is None else names[one_of("layout", value, names)]
+
+
+def lay_out(layout: str, batch: Item, channels: Item, spatial: Sequence[Item]) -> tuple[Item, ...]:
+    """Lengths or indices in the order of memory."""
+    return (batch, channels, *spatial) if layout == CHANNELS_FIRST else (batch, *spatial, channels)
+
+
+def take_apart(layout: str, axes: Sequence[Item]) -> tuple[Item, Item, tuple[Item, ...]]:
+    """The inverse of `lay_out`."""
+    if layout == CHANNELS_FIRST:
+        return axes[0], axes[1], tuple(axes[2:])
+    return axes[0], axes[-1], tuple(axes[1:-1])

@@ -1,0 +1,1 @@
+"""Workloads, targets, compilation and the build cache."""

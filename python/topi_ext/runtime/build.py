@@ -1,0 +1,64 @@
+"""From a scheduled function to a shared library whose caller owns all of its memory."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import tvm
+import tvm_ffi
+from tvm import s_tir, tirx
+from tvm.target import Target
+
+from . import nvrtc
+from .target import is_cuda
+from .workload import TensorSpec
+
+_CUDA_COMPILER = "tvm_callback_cuda_compile"
+_compiling = threading.RLock()
+
+
+class Program(NamedTuple):
+    """A function over inputs, outputs and then scratch tensors."""
+
+    func: tirx.PrimFunc
+    scratch: tuple[TensorSpec, ...]
+
+
+def expose_scratch(func: tirx.PrimFunc) -> Program:
+    """Turns intermediates into parameters, since TVM's own pool knows nothing of streams or CUDA graphs."""
+    if not isinstance(func.body, s_tir.SBlockRealize):
+        return Program(func, ())
+    root = func.body.block
+    scratch = [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]
+    kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
+    block = s_tir.SBlock([], [], [], root.name_hint, root.body, None, kept, root.match_buffers, root.annotations)
+    exposed = tirx.PrimFunc([*func.params, *scratch], s_tir.SBlockRealize([], True, block), attrs=func.attrs)
+    return Program(exposed, tuple(map(TensorSpec.of, scratch)))
+
+
+@contextlib.contextmanager
+def _our_cuda_compiler(target: Target) -> Iterator[None]:
+    stock, owner = tvm_ffi.get_global_func(_CUDA_COMPILER), threading.get_ident()
+
+    def compile_source(source: str) -> bytearray:
+        if threading.get_ident() != owner:
+            return stock(source)
+        return nvrtc.compile_cubin(str(source), str(target.attrs["arch"]))
+
+    tvm_ffi.register_global_func(_CUDA_COMPILER, compile_source, override=True)
+    try:
+        yield
+    finally:
+        tvm_ffi.register_global_func(_CUDA_COMPILER, stock, override=True)
+
+
+def compile_function(func: tirx.PrimFunc, target: Target) -> tvm.runtime.Executable:
+    """Compiles `func` as "main". With no GPU driver, TVM keeps CUDA source and compiles it when it loads."""
+    module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
+    with _compiling, _our_cuda_compiler(target) if is_cuda(target) else contextlib.nullcontext():
+        return tvm.compile(module, target)
+
+
+def cuda_source(func: tirx.PrimFunc, target: Target) -> str:
+    return compile_function(func, target).mod.imports[0].inspect_source("cuda")

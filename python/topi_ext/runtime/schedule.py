@@ -1,0 +1,103 @@
+"""Schedules that suit any tensor expression: the base of the general templates, and the tuner's oracle."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tvm import s_tir, te, tirx
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+from tvm.target import Target
+
+from .target import is_cuda
+from .workload import INT32_LIMIT
+
+# Leaves room for the threads past the end of a ragged split.
+_INT32_ELEMENTS = INT32_LIMIT - (1 << 16)
+
+
+def stages(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """Every tensor that `outs` depend on, themselves included, producers first."""
+    seen: dict[te.Tensor, None] = {}
+
+    def visit(tensor: te.Tensor) -> None:
+        if tensor not in seen:
+            for source in tensor.op.input_tensors:
+                visit(source)
+            seen[tensor] = None
+
+    for out in outs:
+        visit(out)
+    return list(seen)
+
+
+def to_schedule(args: Sequence[te.Tensor]) -> s_tir.Schedule:
+    """A schedule of the function over `args`, with 64-bit indices if a tensor needs them."""
+    computed = [tensor for tensor in stages(args) if isinstance(tensor.op, te.ComputeOp)]
+    touched = [tensor for stage in computed for tensor in (stage, *stage.op.input_tensors)]
+    sizes = [math.prod(getattr(length, "value", 1) for length in tensor.shape) for tensor in touched]
+    huge = max(sizes, default=0) > _INT32_ELEMENTS
+    return s_tir.Schedule(te.create_prim_func(list(args), "int64" if huge else None))
+
+
+def split_loops(s: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV], list[LoopRV]]:
+    """The spatial and the reduction loops of a block that no primitive has touched."""
+    loops = s.get_loops(block)
+    count = sum(axis.iter_type == tirx.IterVar.DataPar for axis in s.get(block).iter_vars)
+    return list(loops[:count]), list(loops[count:])
+
+
+def extent(s: s_tir.Schedule, loops: Sequence[LoopRV]) -> int:
+    return math.prod(getattr(s.get(loop).extent, "value", 1) for loop in loops)
+
+
+def fuse(s: s_tir.Schedule, block: SBlockRV, loops: Sequence[LoopRV]) -> LoopRV:
+    if loops:
+        return s.fuse(*loops)
+    inner = s.get_loops(block)
+    return s.add_unit_loop(inner[0] if inner else block)
+
+
+def bind_elements(s: s_tir.Schedule, block: SBlockRV, threads: int = 256, per_thread: int = 1) -> LoopRV:
+    """Spreads a block's elements over the grid. Returns the loop over one thread's elements."""
+    spatial, _ = split_loops(s, block)
+    grid, own, thread = s.split(fuse(s, block, spatial), [None, per_thread, threads])
+    s.reorder(grid, thread, own)
+    s.bind(grid, "blockIdx.x")
+    s.bind(thread, "threadIdx.x")
+    return own
+
+
+def bind_sums(s: s_tir.Schedule, block: SBlockRV, threads: int = 256) -> None:
+    """Gives each element of a reduction a thread block, which adds its threads' sums in a fixed order."""
+    spatial, reduction = split_loops(s, block)
+    s.bind(fuse(s, block, spatial), "blockIdx.x")
+    s.bind(s.split(s.fuse(*reduction), [None, threads])[1], "threadIdx.x")
+
+
+def sum_in_registers(s: s_tir.Schedule, total: SBlockRV, loop: LoopRV) -> None:
+    """Computes the reduction `total` under a loop of its only consumer."""
+    s.compute_at(total, loop)
+    s.set_scope(total, 0, "local")
+
+
+def unscheduled_blocks(s: s_tir.Schedule) -> Iterator[SBlockRV]:
+    """The blocks with plain loops only. A hand-written kernel is a block with no loop variables."""
+    for block in s.get_child_blocks(s.get_sblock("root")):
+        node, loops = s.get(block), s.get_loops(block)
+        plain = all(s.get(loop).kind == tirx.ForKind.SERIAL for loop in loops)
+        if plain and (node.iter_vars or isinstance(node.body, tirx.BufferStore)):
+            yield block
+
+
+def schedule_rest(s: s_tir.Schedule, target: Target) -> s_tir.Schedule:
+    """Runs each stage that is still unscheduled as a parallel loop of its own."""
+    if not isinstance(s.mod["main"].body, s_tir.SBlockRealize):
+        return s
+    for block in unscheduled_blocks(s):
+        spatial, reduction = split_loops(s, block)
+        if not is_cuda(target):
+            s.parallel(fuse(s, block, spatial[:-1] or spatial))
+        elif extent(s, reduction) >= 1024 and extent(s, spatial) < 1 << 18:
+            bind_sums(s, block)
+        else:
+            bind_elements(s, block)
+    return s

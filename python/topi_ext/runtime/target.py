@@ -1,0 +1,94 @@
+"""Targets for the devices of this machine, and the names under which logs know them."""
+
+import functools
+import json
+
+import tvm
+from tvm.target import Target
+
+# The shared memory that a block may opt in to, by compute capability. TVM reports only the first 48 KiB.
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+
+def has_gpu() -> bool:
+    return bool(tvm.cuda().exist)
+
+
+def cuda_target(capability: int, model: str = "unknown") -> Target:
+    """The target for GPUs of a compute capability such as 90."""
+    return Target(
+        {
+            "kind": "cuda",
+            "arch": "sm_90a" if capability == 90 else f"sm_{capability}",
+            "max_shared_memory_per_block": _SHARED_KIB.get(capability, 48) << 10,
+            "max_threads_per_block": 1024,
+            "model": model,
+        }
+    )
+
+
+@functools.cache
+def local_target(kind: str, index: int = 0) -> Target:
+    """The target for this machine's CPU ("llvm") or one of its GPUs ("cuda")."""
+    if kind == "llvm":
+        described = json.loads(str(Target.from_device("cpu")))
+        return Target({**described, "model": f"CPU {described['mcpu']}"})
+    device = tvm.cuda(index)
+    if not device.exist:
+        raise ValueError("target 'cuda' needs an NVIDIA GPU and its driver, and this machine shows none")
+    return cuda_target(int(device.compute_version.replace(".", "")), device.device_name)
+
+
+def resolve_target(target: Target | str | dict | None = None) -> Target:
+    """Takes a TVM target, its JSON, "llvm", "cuda", an architecture such as "sm_90", or None for the best here."""
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, dict):
+        return Target(target)
+    if target is None:
+        return local_target("cuda" if has_gpu() else "llvm")
+    name = target.strip().lower()
+    if name in ("llvm", "cpu", "cuda"):
+        return local_target("cuda" if name == "cuda" else "llvm")
+    if name.startswith("sm_") and name[3:].removesuffix("a").isdigit():
+        return cuda_target(int(name[3:].removesuffix("a")))
+    try:
+        return Target(target)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(
+            f"target must be 'cuda', 'llvm', an architecture such as 'sm_90', or a TVM target; got {target!r}"
+        ) from error
+
+
+def is_cuda(target: Target) -> bool:
+    return target.kind.name == "cuda"
+
+
+def capability(target: Target) -> int:
+    return int(str(target.attrs["arch"]).removeprefix("sm_").rstrip("af"))
+
+
+def shared_memory_limit(target: Target) -> int:
+    stated = target.attrs.get("max_shared_memory_per_block", 0)
+    return max(int(stated), _SHARED_KIB.get(capability(target), 48) << 10)
+
+
+def device_model(target: Target) -> str:
+    """The device that logs name: the target's `model`, else this machine's device if the target fits it."""
+    model = str(target.attrs.get("model", "unknown"))
+    if model != "unknown":
+        return model
+    if not is_cuda(target):
+        return f"CPU {target.attrs.get('mcpu', 'generic')}"
+    if has_gpu() and capability(local_target("cuda")) == capability(target):
+        return device_model(local_target("cuda"))
+    return f"sm_{capability(target)}"
+
+
+def local_device(target: Target) -> tvm.runtime.Device:
+    if not is_cuda(target):
+        return tvm.cpu()
+    here = local_target("cuda")
+    if capability(here) != capability(target):
+        raise ValueError(f"target {target.attrs['arch']} does not run on this GPU, an {here.attrs['arch']}")
+    return tvm.cuda()

@@ -1,0 +1,195 @@
+"""A workload: everything about one operator call except the tensors' contents."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple, Self
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from tvm import te, tirx
+
+FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
+CHANNELS_FIRST, CHANNELS_LAST = LAYOUTS = ("channels_first", "channels_last")
+INT32_LIMIT = 2**31 - 1
+
+_TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 4e-3, "bfloat16": 2e-2}
+TF32_TOLERANCE = 2e-3
+# A prime, so that the repeats of a random block line up with no axis.
+_RANDOM_BLOCK = 1_000_003
+
+
+def itemsize(dtype: str) -> int:
+    return np.dtype(dtype).itemsize
+
+
+def accumulator(dtype: str) -> str:
+    """The dtype in which sums of `dtype` values are kept."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+class TensorSpec(NamedTuple):
+    """A dense row-major tensor, as it lies in memory."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, tensor: Any) -> Self:
+        """Describes a `te.Tensor` or a buffer."""
+        if not all(isinstance(length, tirx.IntImm) for length in tensor.shape):
+            raise ValueError(f"{tensor.name} must have a static shape, got {list(tensor.shape)}")
+        return cls(tensor.name, tuple(int(length) for length in tensor.shape), str(tensor.dtype))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * itemsize(self.dtype)
+
+    def placeholder(self) -> te.Tensor:
+        return te.placeholder(self.shape, self.dtype, self.name)
+
+    def random(self, rng: np.random.Generator, scale: float = 1.0) -> np.ndarray:
+        length = min(self.size, _RANDOM_BLOCK)
+        if np.dtype(self.dtype).kind in "iub":
+            return np.resize(rng.integers(2, size=length).astype(self.dtype), self.shape)
+        return np.resize((rng.standard_normal(length) * scale).astype(self.dtype), self.shape)
+
+    def poison(self) -> np.ndarray:
+        """Contents that no right result has, to show what a kernel leaves unwritten."""
+        kind = np.dtype(self.dtype).kind
+        value = np.iinfo(self.dtype).max if kind in "iu" else np.nan
+        return np.full(self.shape, np.array(value).astype(self.dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """Subclasses add fields of plain data, which logs store. A new field needs a default."""
+
+    # What a field adds to `distance`: per doubling of a number, or for a different name.
+    # A field that is left out must match.
+    NEARNESS: ClassVar[Mapping[str, float]] = {}
+
+    @property
+    def op(self) -> str:
+        """The operator's name, such as "conv2d_backward_data"."""
+        raise NotImplementedError
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        raise NotImplementedError
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        raise NotImplementedError
+
+    @property
+    def flops(self) -> int:
+        raise NotImplementedError
+
+    def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
+        """The operator as tensor expressions."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        """The outputs in float64, by NumPy code that shares nothing with `define`."""
+        raise NotImplementedError
+
+    def sample_inputs(self, rng: np.random.Generator) -> list[np.ndarray]:
+        return [spec.random(rng) for spec in self.inputs]
+
+    @property
+    def nbytes(self) -> int:
+        """The least memory traffic: each tensor once."""
+        return sum(spec.nbytes for spec in (*self.inputs, *self.outputs))
+
+    @property
+    def tolerance(self) -> float:
+        """The largest error of a right result, relative to the largest value of that output."""
+        return max(_TOLERANCES.get(spec.dtype, 0.0) for spec in (*self.inputs, *self.outputs))
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(self.key)
+
+    @cached_property
+    def key(self) -> str:
+        # Defaults are left out, so that a field added later changes no logged key.
+        changed = {
+            field.name: value
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        }
+        return workload_key({"op": self.op, **changed})
+
+    def like(self, logged: Mapping[str, Any]) -> Self:
+        """The workload of this class that a log describes. Raises TypeError or ValueError if there is none."""
+        return type(self)(**{name: freeze(value) for name, value in logged.items() if name != "op"})
+
+    def distance(self, logged: Mapping[str, Any]) -> float:
+        """How unlike this workload a logged one is. Infinite if its config says nothing about ours."""
+        if logged["op"] != self.op:
+            return math.inf
+        total = 0.0
+        for field in dataclasses.fields(self):
+            ours, theirs = getattr(self, field.name), freeze(logged.get(field.name, field.default))
+            if ours != theirs:
+                total += self.NEARNESS.get(field.name, math.inf) * _difference(ours, theirs)
+        return total
+
+    def features(self) -> dict[str, float]:
+        """The fields as numbers, for the cost model."""
+        found = {}
+        for field in dataclasses.fields(self):
+            for position, leaf in enumerate(leaves(getattr(self, field.name))):
+                if isinstance(leaf, int | float):
+                    found[f"{field.name}.{position}"] = float(leaf)
+                else:
+                    found[f"{field.name}={leaf}"] = 1.0
+        return found
+
+
+def workload_key(described: Mapping[str, Any]) -> str:
+    return json.dumps(described, sort_keys=True)
+
+
+def freeze(value: Any) -> Any:
+    """JSON's lists as tuples."""
+    return tuple(map(freeze, value)) if isinstance(value, list | tuple) else value
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+def _difference(ours: Any, theirs: Any) -> float:
+    left, right = list(leaves(ours)), list(leaves(theirs))
+    if len(left) != len(right):
+        return 1.0
+    total = 0.0
+    for a, b in zip(left, right):
+        if isinstance(a, int | float) and isinstance(b, int | float):
+            total += abs(math.log2((abs(a) + 1) / (abs(b) + 1))) or float(a != b)
+        elif a != b:
+            # The two 16-bit formats run the same code; other dtypes need other vector widths.
+            dtypes = a in FLOAT_DTYPES and b in FLOAT_DTYPES
+            total += math.inf if dtypes and itemsize(a) != itemsize(b) else 1.0
+    return total
+
+
+def relative_error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float:
+    """The measure that `Workload.tolerance` bounds. Infinite if a result holds a NaN."""
+    errors = [
+        np.abs(a.astype(np.float64) - b).max(initial=0) / (np.abs(b).max(initial=0) or 1.0)
+        for a, b in zip(got, want, strict=True)
+    ]
+    return float(np.nan_to_num(np.max(errors), nan=math.inf, posinf=math.inf))

@@ -1,0 +1,89 @@
+"""Which implementations an operator has on a target, and which of them runs."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from tvm import te
+from tvm.target import Target
+
+from .autotvm.dispatch import Choice, DispatchContext
+from .autotvm.implementation import Template
+from .autotvm.registry import Call, PairTemplate, remember
+from .autotvm.task import Task
+from .runtime.target import resolve_target
+from .runtime.workload import Workload
+
+__all__ = ["OpStrategy", "create_task", "register", "select_implementation"]
+
+
+class Implementation(NamedTuple):
+    template: Template
+    plevel: int
+
+
+class OpStrategy:
+    """The implementations of one workload. With no record to go by, the highest `plevel` that applies wins."""
+
+    def __init__(self) -> None:
+        self.implementations: list[Implementation] = []
+
+    def add_implementation(
+        self, compute: Callable[..., Any], schedule: Callable[..., Any], name: str, plevel: int = 10
+    ) -> None:
+        """Adds compute(cfg, workload, *inputs) and schedule(cfg, outs).
+
+        To decline a workload or a config, either raises `autotvm.InstantiationError`.
+        """
+        self.add_template(PairTemplate(name, inspect.unwrap(compute), inspect.unwrap(schedule)), plevel)
+
+    def add_template(self, template: Template, plevel: int = 10) -> None:
+        others = [known for known in self.implementations if known.template.name != template.name]
+        self.implementations = sorted([*others, Implementation(template, plevel)], key=lambda one: -one.plevel)
+
+
+Extender = Callable[[OpStrategy, Any, Target], None]
+_extenders: dict[tuple[str, str], list[Extender]] = defaultdict(list)
+
+
+def register(ops: str | Sequence[str], target_kind: str) -> Callable[[Extender], Extender]:
+    """Decorates a function (strategy, workload, target) that adds implementations of `ops` on "cuda" or "llvm"."""
+
+    def decorate(extender: Extender) -> Extender:
+        for op in [ops] if isinstance(ops, str) else ops:
+            _extenders[op, target_kind].append(extender)
+        DispatchContext.current.kernels.clear()
+        return extender
+
+    return decorate
+
+
+def get_strategy(workload: Workload, target: Target) -> OpStrategy:
+    extenders = _extenders.get((workload.op, target.kind.name))
+    if not extenders:
+        raise ValueError(f"target {target.kind.name!r} has no implementation of {workload.op}")
+    strategy = OpStrategy()
+    for extend in extenders:
+        extend(strategy, workload, target)
+    return strategy
+
+
+def create_task(workload: Workload, target: Target | str | dict | None = None) -> Task:
+    """The tuning task over every implementation that applies."""
+    target = resolve_target(target)
+    return Task(workload, target, [one.template for one in get_strategy(workload, target).implementations])
+
+
+def select_implementation(workload: Workload, target: Target | str | dict | None = None) -> tuple[Task, Choice]:
+    """The task, and the config that the logs in force choose for it, with the reason."""
+    task = create_task(workload, target)
+    return task, DispatchContext.current.choose(task)
+
+
+def compute_selected(workload: Workload, target: Target, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
+    """The chosen implementation's stages, for `schedule_call` to schedule."""
+    task, (cfg, _) = select_implementation(workload, target)
+    outs = task.templates[cfg.implementation].compute(cfg, workload, target, *inputs)
+    remember(outs, Call(task, cfg, inputs))
+    return outs
