@@ -67,7 +67,9 @@ def _column_maxima(spec: TensorSpec, count: int, value: Callable[..., Any], targ
 
 
 def _comparer(spec: TensorSpec, target: Target) -> Library:
-    return cached_library(["compare", *spec[1:]], target, lambda: _column_maxima(spec, 2, lambda a, b: a - b, target))
+    return cached_library(
+        ["compare", *spec[1:]], target, lambda: _column_maxima(spec, 2, lambda a, b: a - b, target)
+    )
 
 
 class Site:
@@ -91,7 +93,9 @@ class Site:
         if not is_cuda(self.target):
             return {}
         # Reading leaves no dirty lines for the timed kernel to write back, as TVM's own copy would.
-        reader = cached_library("flush", self.target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, self.target))
+        reader = cached_library(
+            "flush", self.target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, self.target)
+        )
         read, tensors = reader.load(), [self.empty(spec) for spec in (_FLUSH, *reader.scratch)]
         tvm_ffi.register_global_func(_FLUSH_FUNCTION, lambda *_: read(*tensors), override=True)
         return {"f_preproc": _FLUSH_FUNCTION}
@@ -121,7 +125,9 @@ class Bench:
         self.expected = [site.empty(spec) for spec in problem.outputs]
         scratch = [site.empty(spec) for spec in problem.oracle.scratch]
         site.module(problem.oracle.path)["main"](*self.inputs, *self.expected, *scratch)
-        self._comparers = [(site.module(made.path)["main"], site.empty(*made.scratch)) for made in problem.comparers]
+        self._comparers = [
+            (site.module(made.path)["main"], site.empty(*made.scratch)) for made in problem.comparers
+        ]
         zeros = [site.upload(np.zeros(spec.shape, spec.dtype)) for spec in problem.outputs]
         self._scales = [largest or 1.0 for largest in self._differences(zeros)]
 
@@ -167,7 +173,13 @@ def run_locally(key: str, library: Library, timing: Timing) -> MeasureResult:
 
 
 def run_remotely(
-    problem: Problem, library: Library, timing: Timing, tracker: tuple[str, int], key: str, priority: int, timeout: float
+    problem: Problem,
+    library: Library,
+    timing: Timing,
+    tracker: tuple[str, int],
+    key: str,
+    priority: int,
+    timeout: float,
 ) -> MeasureResult:
     from tvm import rpc  # Its servers need tornado, which is an extra.
 

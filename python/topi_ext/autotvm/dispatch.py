@@ -52,7 +52,9 @@ class DispatchContext:
     def __init__(self, history: History | None = None) -> None:
         self._history = history
         self._outer: list[DispatchContext] = []
-        self.kernels: dict[Any, Any] = {}  # Front ends keep what they loaded here: other logs mean other choices.
+        self.kernels: dict[
+            Any, Any
+        ] = {}  # Front ends keep what they loaded here: other logs mean other choices.
 
     def __enter__(self) -> Self:
         self._outer.append(DispatchContext.current)

@@ -95,7 +95,11 @@ class LocalRunner:
     def __init__(
         self, timeout: float = 10, number: int = 1, repeat: int = 7, min_repeat_ms: int = 0, tasks_kept: int = 1
     ) -> None:
-        self.timeout, self.timing, self.tasks_kept = timeout, bench.Timing(number, repeat, min_repeat_ms), tasks_kept
+        self.timeout, self.timing, self.tasks_kept = (
+            timeout,
+            bench.Timing(number, repeat, min_repeat_ms),
+            tasks_kept,
+        )
         self._worker = PopenWorker(_start_worker, (sys.path,))
         self._busy = threading.Lock()
         self.closed = False

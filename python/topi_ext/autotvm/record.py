@@ -106,10 +106,14 @@ def decode(line: str | bytes) -> Record:
         return source[name]
 
     if field(fields, "format", int) > FORMAT:
-        raise NewerFormatError(f"is in log format {fields['format']}, and topi_ext {VERSION} reads up to {FORMAT}")
+        raise NewerFormatError(
+            f"is in log format {fields['format']}, and topi_ext {VERSION} reads up to {FORMAT}"
+        )
     field(field(fields, "workload", dict), "op", str)
     config = ConfigEntity(
-        field(fields, "config", dict), field(fields, "implementation", str), field(fields, "implementation_version", int)
+        field(fields, "config", dict),
+        field(fields, "implementation", str),
+        field(fields, "implementation_version", int),
     )
     costs: tuple[float, ...] = ()
     error_no = MeasureErrorNo.NO_ERROR
@@ -120,7 +124,11 @@ def decode(line: str | bytes) -> Record:
     else:
         raise ValueError("field 'time_us' must be a positive number")
     result = MeasureResult(
-        costs, error_no, fields.get("message", ""), field(fields, "timestamp", int | float), field(fields, "versions", dict)
+        costs,
+        error_no,
+        fields.get("message", ""),
+        field(fields, "timestamp", int | float),
+        field(fields, "versions", dict),
     )
     return Record(MeasureInput(field(fields, "device", str), fields["workload"], config), result)
 

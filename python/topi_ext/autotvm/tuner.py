@@ -150,8 +150,12 @@ class XGBTuner(RandomTuner):
         yield from self._starts
         borrowed = [*filter(None, map(self.task.adapt, self.cost_model.winners_near(self.task.workload, 6)))]
         yield from borrowed[:2]
-        fastest = sorted((c for c, seconds in self.measured.items() if seconds < math.inf), key=self.measured.__getitem__)
-        mutants = self._mutants([*fastest[:1] * 3, *fastest[:4], *borrowed[:3]] if fastest else [*self._starts, *borrowed])
+        fastest = sorted(
+            (c for c, seconds in self.measured.items() if seconds < math.inf), key=self.measured.__getitem__
+        )
+        mutants = self._mutants(
+            [*fastest[:1] * 3, *fastest[:4], *borrowed[:3]] if fastest else [*self._starts, *borrowed]
+        )
         drawn = super().candidates(self.POOL)
         pool = [*itertools.islice(self._fresh(mutants), self.POOL * 2 // 3), *self._fresh(borrowed)]
         pool += itertools.islice(self._fresh(drawn), self.POOL // 3)

@@ -46,7 +46,9 @@ class Array:
         """A flat index, in 64 bits if this array is too long for 32."""
         # Halo coordinates lie outside the array, so their indices need headroom.
         dtype = "int64" if self.size > INT32_LIMIT // 2 else "int32"
-        terms = [cast(at, dtype) * tirx.IntImm(dtype, step) for at, step in zip(coordinates, strides, strict=True)]
+        terms = [
+            cast(at, dtype) * tirx.IntImm(dtype, step) for at, step in zip(coordinates, strides, strict=True)
+        ]
         return sum(terms[1:], terms[0])
 
     def clear(self) -> None:
@@ -114,16 +116,19 @@ def shared_bytes(*arrays: tuple[int, str]) -> int:
     return sum(round_up(size * itemsize(dtype), 128) for size, dtype in arrays)
 
 
-def shared(*arrays: tuple[int, str]) -> list[Array]:
-    """All of a kernel's shared memory, as arrays of (size, dtype).
+def shared(*arrays: tuple[int, str], reused_as: tuple[int, str] | None = None) -> list[Array]:
+    """All of a kernel's shared memory, as arrays of (size, dtype). `reused_as` is one more, which overlays them.
 
     It is one allocation: TVM would overlay several, as it does not see accesses through an address.
     """
-    pool = T.alloc_buffer((shared_bytes(*arrays),), "uint8", scope="shared.dyn", layout=None, align=128)
+    placed = [(array, shared_bytes(*arrays[:position])) for position, array in enumerate(arrays)]
+    placed += [(reused_as, 0)] if reused_as else []
+    total = max(start + shared_bytes(array) for array, start in placed)
+    pool = T.alloc_buffer((total,), "uint8", scope="shared.dyn", layout=None, align=128)
     IRBuilder.name("shared", pool)
     views = []
-    for position, (size, dtype) in enumerate(arrays):
-        start = shared_bytes(*arrays[:position]) // itemsize(dtype)
+    for (size, dtype), first_byte in placed:
+        start = first_byte // itemsize(dtype)
         view = T.decl_buffer((size,), dtype, data=pool.data, elem_offset=start, scope="shared.dyn", layout=None)
         views.append(Array(view, size, dtype))
     return views
@@ -149,7 +154,7 @@ def shared_out(count: int, thread: Expr, threads: int, unroll: bool = False) -> 
     """Deals `count` items to a block's threads in turn."""
     for turn in (unrolled if unroll else serial)(ceil_div(count, threads)):
         item = let(turn * threads + thread)
-        with when(count % threads == 0 or item < count):
+        with when(any_of(count % threads == 0, unroll and turn < count // threads, item < count)):
             yield item
 
 
@@ -158,7 +163,7 @@ def when(condition: Expr) -> Iterator[None]:
     if condition is True:
         yield
     else:
-        with T.If(condition), T.Then():
+        with T.If(cast(condition, "bool")), T.Then():
             yield
 
 
@@ -167,6 +172,18 @@ def all_of(*conditions: Expr) -> Expr:
         return False
     open_ones = [condition for condition in conditions if condition is not True]
     return functools.reduce(tirx.And, open_ones) if open_ones else True
+
+
+def any_of(*conditions: Expr) -> Expr:
+    if any(condition is True for condition in conditions):
+        return True
+    open_ones = [condition for condition in conditions if condition is not False]
+    return functools.reduce(tirx.Or, open_ones) if open_ones else False
+
+
+def equal(a: Expr, b: Expr) -> Expr:
+    # TVM's own `==` gives a placeholder that Python may take for a plain bool.
+    return a == b if isinstance(a, int) and isinstance(b, int) else tirx.EQ(cast(a, "int32"), cast(b, "int32"))
 
 
 def within(index: Expr, length: int) -> Expr:
@@ -180,6 +197,14 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
     return tirx.if_then_else(condition, if_true, if_false)
 
 
+def minimum(a: Expr, b: Expr) -> Expr:
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+
+
+def maximum(a: Expr, b: Expr) -> Expr:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+
+
 def let(value: Expr) -> Expr:
     """Evaluates `value` once, here."""
     return value if isinstance(value, int | float) else T.Bind(value)
@@ -187,7 +212,7 @@ def let(value: Expr) -> Expr:
 
 def unravel(index: Expr, lengths: Sequence[int]) -> list[Expr]:
     """The row-major coordinates of a non-negative index. The first is not wrapped."""
-    coordinates = []
+    coordinates: list[Expr] = []
     for position, length in enumerate(lengths):
         if length == 1 and position:
             coordinates.append(0)
@@ -205,6 +230,10 @@ def _truncated(operation: Callable[[Expr, Expr], Expr], value: Expr, by: int) ->
 def row_major(lengths: Sequence[int]) -> list[int]:
     """The strides of a dense array."""
     return [math.prod(lengths[position + 1 :]) for position in range(len(lengths))]
+
+
+def dot(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
+    return sum(at * step for at, step in zip(coordinates, strides, strict=True))
 
 
 def barrier() -> None:

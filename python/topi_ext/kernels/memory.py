@@ -2,11 +2,12 @@
 
 import hashlib
 import math
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from ..runtime.workload import itemsize
-from .builder import Array, Expr, cast, helper, ptx, select
+from .builder import Array, Expr, barrier, cast, helper, ptx, select, serial, when
 
 VECTOR_BYTES = 16
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
@@ -51,6 +52,28 @@ def commit_copies() -> None:
 
 def wait_for_copies(pending_groups: int = 0) -> None:
     ptx("cp.async.wait_group", pending_groups)
+
+
+def pipelined(count: Expr, slots: int, fill: Callable[[Expr, Expr], None]) -> Iterator[tuple[Expr, Expr]]:
+    """Yields (turn, slot) once the whole block's `fill(turn, slot)` has landed, while later fills are in flight."""
+    if slots == 1:
+        for turn in serial(count):
+            if not isinstance(turn, int):
+                barrier()
+            fill(turn, 0)
+            commit_copies()
+            wait_for_copies()
+            barrier()
+            yield turn, 0
+        return
+    for ahead in serial(count + slots - 1):
+        wait_for_copies(slots - 2)
+        barrier()
+        with when(ahead < count):
+            fill(ahead, ahead % slots)
+        commit_copies()
+        with when(ahead >= slots - 1):
+            yield ahead - (slots - 1), (ahead + 1) % slots
 
 
 class ConstantTable:

@@ -1,11 +1,13 @@
-"""Sums in a fixed order, so that every run gives the same bits."""
+"""Sums over a whole grid in a fixed order, so that every run gives the same bits."""
 
 from collections.abc import Callable
 
+from ..runtime.workload import TensorSpec
 from .builder import (
     Array,
     Expr,
     all_of,
+    any_of,
     barrier,
     ceil_div,
     launch,
@@ -14,7 +16,6 @@ from .builder import (
     select,
     serial,
     shared,
-    shared_out,
     unravel,
     unrolled,
     when,
@@ -23,8 +24,8 @@ from .builder import (
 _LOADS_IN_FLIGHT = 8
 
 
-def sum_parts(partial: Array, parts: int, out: Array, place: Callable[[Expr], Expr]) -> None:
-    """A kernel that sets out[place(j)] to the sum over p of partial[p, j]."""
+def sum_parts(partial: Array, parts: int, out: Array, place: Callable[[Expr], tuple[Expr, Expr]]) -> None:
+    """A kernel that sums partial[p, j] over p. `place(j)` says whether the sum is wanted, and where in `out`."""
     length = partial.size // parts
     teams = min(32, ceil_div(parts, _LOADS_IN_FLIGHT))
     lanes = 8 if teams > 8 else 32 if teams > 1 else 128
@@ -33,52 +34,71 @@ def sum_parts(partial: Array, parts: int, out: Array, place: Callable[[Expr], Ex
         total = local("total", 1, partial.dtype)
         team, lane = unravel(thread, [teams, lanes])
         column = let(block * lanes + lane)
+        wanted, index = place(column)
+        wanted = let(all_of(column < length, wanted))
         total[0] = 0
         for turn in serial(ceil_div(parts, teams * _LOADS_IN_FLIGHT)):
             for i in unrolled(_LOADS_IN_FLIGHT):
                 part = (turn * _LOADS_IN_FLIGHT + i) * teams + team
                 value = partial[partial.offset([part, column], [length, 1])]
-                total[0] += select(all_of(part < parts, column < length), value, 0)
+                total[0] += select(all_of(part < parts, wanted), value, 0)
         sums[thread] = total[0]
         barrier()
-        with when(all_of(thread < lanes, column < length)):
+        with when(all_of(thread < lanes, wanted)):
             for other in unrolled(teams - 1):
                 total[0] += sums[(other + 1) * lanes + lane]
-            out[place(column)] = total[0]
+            out[index] = total[0]
 
 
-class ReplicaSum:
-    """Adds up accumulators over the threads of a block that share a lane: thread = replica x lanes + lane.
+class GridSum:
+    """Adds up threads' accumulators, first within a block and then, in a second kernel, across blocks.
 
-    So that all threads help, each sum is left in `pieces` parts, for `sum_parts` to finish.
+    A block is split x tiles + tile, and a thread is replica x lanes + lane. Splits and replicas are summed over.
     """
 
-    def __init__(self, values: int, lanes: int, replicas: int) -> None:
-        self.values, self.lanes, self.replicas = values, lanes, replicas
-        self.rounds = ceil_div(values, 32)
-        self.per_round = ceil_div(values, self.rounds)
-        self.pieces = max(1, min(8, replicas // self.per_round))
-        self.pitch = lanes * replicas | 1  # Odd, against bank conflicts.
-        self.shared_size = self.per_round * self.pitch
+    def __init__(self, splits: int, tiles: int, replicas: int, lanes: int, values: int, dtype: str) -> None:
+        self.tiles, self.replicas, self.lanes, self.values = tiles, replicas, lanes, values
+        self._per_round = ceil_div(values, ceil_div(values, 32))
+        # With many replicas, each sum is left in several pieces, so that all threads help.
+        self._pieces = max(1, min(8, replicas // self._per_round))
+        self._pitch = lanes * replicas | 1  # Odd, against bank conflicts.
+        self.staging = (self._per_round * self._pitch if replicas > 1 else 1, dtype)
+        self.partial = TensorSpec("partial", (splits * self._pieces, tiles, values, lanes), dtype)
 
-    def emit(
-        self, accumulators: Array, staging: Array, thread: Expr, store: Callable[[Expr, Expr, Expr, Expr], None]
-    ) -> None:
-        """Calls store(piece, accumulator's index, lane, sum) once for each."""
+    def write(self, accumulators: Array, staging: Array, partial: Array, block: Expr, thread: Expr) -> None:
+        """Ends the first kernel. `staging` is shared memory, which may have had another use until now."""
+        split, tile = unravel(block, [self.partial.shape[0] // self._pieces, self.tiles])
+        replica, lane = unravel(thread, [self.replicas, self.lanes])
+
+        def store(piece: Expr, value: Expr, total: Expr) -> None:
+            row = (split * self._pieces + piece) * self.tiles + tile
+            partial[partial.offset([row, value, lane], [self.values * self.lanes, self.lanes, 1])] = total
+
+        if self.replicas == 1:
+            for value in unrolled(self.values):
+                store(0, value, accumulators[value])
+            return
         total = local("total", 1, accumulators.dtype)
-        share = ceil_div(self.replicas, self.pieces)
-        for first in range(0, self.values, self.per_round):
-            count = min(self.per_round, self.values - first)
-            if first:
-                barrier()
-            for i in unrolled(count):
-                staging[i * self.pitch + thread] = accumulators[first + i]
+        share = ceil_div(self.replicas, self._pieces)
+        for first in range(0, self.values, self._per_round):
+            count = min(self._per_round, self.values - first)
             barrier()
-            for item in shared_out(self.pieces * count * self.lanes, thread, self.lanes * self.replicas):
-                piece, value, lane = unravel(item, [self.pieces, count, self.lanes])
-                total[0] = 0
-                for i in unrolled(share):
-                    replica = piece * share + i
-                    with when(self.replicas % self.pieces == 0 or replica < self.replicas):
-                        total[0] += staging[value * self.pitch + replica * self.lanes + lane]
-                store(piece, first + value, lane, total[0])
+            for i in unrolled(count):
+                staging[i * self._pitch + thread] = accumulators[first + i]
+            barrier()
+            for turn in serial(ceil_div(self._pieces * count, self.replicas)):
+                piece, value = unravel(turn * self.replicas + replica, [self._pieces, count])
+                with when(piece < self._pieces):
+                    total[0] = 0
+                    for i in unrolled(share):
+                        other = piece * share + i
+                        with when(any_of(self.replicas % self._pieces == 0, other < self.replicas)):
+                            total[0] += staging[value * self._pitch + other * self.lanes + lane]
+                    store(piece, first + value, total[0])
+
+    def finish(
+        self, partial: Array, out: Array, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
+    ) -> None:
+        """The second kernel. `place(tile, value, lane)` says whether a sum is wanted, and where in `out`."""
+        parts, *lengths = self.partial.shape
+        sum_parts(partial, parts, out, lambda column: place(*unravel(column, lengths)))

@@ -3,6 +3,7 @@
 A warp's lane is 4 x row + pair. It holds sums (row, 2 pair), (row, 2 pair + 1), and the same for row + 8.
 """
 
+from tvm import tirx
 from tvm.target import Target
 
 from ..runtime.target import capability
@@ -25,6 +26,12 @@ def why_not_tensor_cores(dtype: str, allow_tf32: bool, target: Target) -> str | 
     if dtype == "float32" and not allow_tf32:
         return "would round float32 to TF32, which is not allowed"
     return None
+
+
+def round_to_tf32(value: Expr) -> Expr:
+    """Adds half of TF32's last place, since the instruction itself only drops the bits below."""
+    nudged = tirx.reinterpret("float32", tirx.reinterpret("uint32", value) + tirx.const(1 << 12, "uint32"))
+    return tirx.Select(tirx.isnan(value), value, nudged)
 
 
 def multiply_add(dtype: str, sums: Array, at: Expr, a: Array, a_at: Expr, b: Array, b_at: Expr) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tvm import ir, te, tirx
 
-from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT32_LIMIT, TensorSpec
+from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT32_LIMIT, TensorSpec, Workload
 
 Item = TypeVar("Item")
 SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
@@ -23,7 +23,9 @@ def integer(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= int(value) <= INT32_LIMIT:
-        raise ValueError(f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {value}")
+        raise ValueError(
+            f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {value}"
+        )
     return int(value)
 
 
@@ -73,6 +75,21 @@ def float_dtype(name: str, dtype: Any) -> str:
     return str(dtype)
 
 
+def other_dtype(out_dtype: Any, dtype: str) -> str | None:
+    """`out_dtype`, or None if it says nothing new."""
+    return None if out_dtype is None or str(out_dtype) in ("", dtype) else float_dtype("out_dtype", out_dtype)
+
+
+def image_shape(name: str, shape: Any) -> tuple[int, ...]:
+    """A batch, which may be empty, channels and one to three spatial axes."""
+    lengths = integers(name, shape, 0)
+    if not 3 <= len(lengths) <= 5:
+        raise ValueError(f"{name} must have a batch, channels and 1 to 3 spatial axes, got shape {lengths}")
+    if 0 in lengths[1:]:
+        raise ValueError(f"{name} may be empty only in its batch, got shape {lengths}")
+    return lengths
+
+
 def float_tensor(name: str, tensor: Any, dimensions: Collection[int]) -> TensorSpec:
     if not isinstance(tensor, te.Tensor):
         raise TypeError(f"{name} must be a te.Tensor, got {type(tensor).__name__}")
@@ -81,6 +98,16 @@ def float_tensor(name: str, tensor: Any, dimensions: Collection[int]) -> TensorS
     if not all(isinstance(length, tirx.IntImm) for length in tensor.shape):
         raise ValueError(f"{name} must have a static shape, got {tensor.shape}")
     return TensorSpec(name, TensorSpec.of(tensor).shape, float_dtype(name, tensor.dtype))
+
+
+def match_inputs(workload: Workload, tensors: Sequence[te.Tensor]) -> None:
+    for want, got in zip(workload.inputs, map(TensorSpec.of, tensors), strict=True):
+        if got.dtype != want.dtype:
+            raise TypeError(f"{want.name} must be {want.dtype} to go with the other arguments, got {got.dtype}")
+        if got.shape != want.shape:
+            raise ValueError(
+                f"{want.name} must have shape {want.shape} to go with the other arguments, got {got.shape}"
+            )
 
 
 def data_layout(value: Any, rank: int) -> str:
@@ -101,3 +128,8 @@ def take_apart(layout: str, axes: Sequence[Item]) -> tuple[Item, Item, tuple[Ite
     if layout == CHANNELS_FIRST:
         return axes[0], axes[1], tuple(axes[2:])
     return axes[0], axes[-1], tuple(axes[1:-1])
+
+
+def channels_first(layout: str, axes: Sequence[Item]) -> tuple[Item, ...]:
+    """From the order of memory to PyTorch's."""
+    return lay_out(CHANNELS_FIRST, *take_apart(layout, axes))

@@ -32,7 +32,9 @@ def expose_scratch(func: tirx.PrimFunc) -> Program:
     root = func.body.block
     scratch = [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]
     kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
-    block = s_tir.SBlock([], [], [], root.name_hint, root.body, None, kept, root.match_buffers, root.annotations)
+    block = s_tir.SBlock(
+        [], [], [], root.name_hint, root.body, None, kept, root.match_buffers, root.annotations
+    )
     exposed = tirx.PrimFunc([*func.params, *scratch], s_tir.SBlockRealize([], True, block), attrs=func.attrs)
     return Program(exposed, tuple(map(TensorSpec.of, scratch)))
 

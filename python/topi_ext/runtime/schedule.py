@@ -49,6 +49,10 @@ def extent(s: s_tir.Schedule, loops: Sequence[LoopRV]) -> int:
     return math.prod(getattr(s.get(loop).extent, "value", 1) for loop in loops)
 
 
+def divisors_among(length: int, *choices: int) -> list[int]:
+    return [choice for choice in choices if length % choice == 0]
+
+
 def fuse(s: s_tir.Schedule, block: SBlockRV, loops: Sequence[LoopRV]) -> LoopRV:
     if loops:
         return s.fuse(*loops)
@@ -90,8 +94,9 @@ def unscheduled_blocks(s: s_tir.Schedule) -> Iterator[SBlockRV]:
 
 def schedule_rest(s: s_tir.Schedule, target: Target) -> s_tir.Schedule:
     """Runs each stage that is still unscheduled as a parallel loop of its own."""
-    if not isinstance(s.mod["main"].body, s_tir.SBlockRealize):
-        return s
+    body = s.mod["main"].body
+    if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
+        return s  # The function is one hand-written kernel.
     for block in unscheduled_blocks(s):
         spatial, reduction = split_loops(s, block)
         if not is_cuda(target):

@@ -1,0 +1,34 @@
+"""Fast, repeatable gradient and vision operators for TVM, as tensor expressions in the style of TOPI."""
+
+from . import _cudart, autotvm, cuda, strategy  # noqa: F401  The first must come before TVM.
+from ._version import VERSION as __version__
+from .ops.conv.calls import (
+    conv1d,
+    conv1d_backward_data,
+    conv1d_backward_weight,
+    conv2d,
+    conv2d_backward_data,
+    conv2d_backward_weight,
+    conv3d,
+    conv3d_backward_data,
+    conv3d_backward_weight,
+)
+from .ops.resize.calls import resize, resize_backward
+
+__all__ = [
+    "__version__",
+    "autotvm",
+    "conv1d",
+    "conv1d_backward_data",
+    "conv1d_backward_weight",
+    "conv2d",
+    "conv2d_backward_data",
+    "conv2d_backward_weight",
+    "conv3d",
+    "conv3d_backward_data",
+    "conv3d_backward_weight",
+    "cuda",
+    "resize",
+    "resize_backward",
+    "strategy",
+]

@@ -1,0 +1,26 @@
+"""Compute and schedule pairs, as in old TOPI. Each gives the implementation that the logs in force choose."""
+
+from typing import Any
+
+from .ops.conv import calls as _conv
+from .ops.operator import Operator
+from .ops.resize import calls as _resize
+
+
+def _pair(operator: Operator) -> tuple[Any, Any]:
+    return operator.compute, operator.schedule
+
+
+conv1d, schedule_conv1d = _pair(_conv.conv1d)
+conv1d_backward_data, schedule_conv1d_backward_data = _pair(_conv.conv1d_backward_data)
+conv1d_backward_weight, schedule_conv1d_backward_weight = _pair(_conv.conv1d_backward_weight)
+conv2d, schedule_conv2d = _pair(_conv.conv2d)
+conv2d_backward_data, schedule_conv2d_backward_data = _pair(_conv.conv2d_backward_data)
+conv2d_backward_weight, schedule_conv2d_backward_weight = _pair(_conv.conv2d_backward_weight)
+conv3d, schedule_conv3d = _pair(_conv.conv3d)
+conv3d_backward_data, schedule_conv3d_backward_data = _pair(_conv.conv3d_backward_data)
+conv3d_backward_weight, schedule_conv3d_backward_weight = _pair(_conv.conv3d_backward_weight)
+conv2d_nchw, schedule_conv2d_nchw = _pair(_conv.conv2d_nchw)
+conv2d_nhwc, schedule_conv2d_nhwc = _pair(_conv.conv2d_nhwc)
+resize, schedule_resize = _pair(_resize.resize)
+resize_backward, schedule_resize_backward = _pair(_resize.resize_backward)

@@ -1,0 +1,107 @@
+"""Images in either layout, and rows of their pixels in registers."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..runtime.workload import CHANNELS_LAST
+from .builder import Array, Expr, all_of, any_of, let, local, unrolled, when
+from .memory import move, vector_width
+
+
+class Image(NamedTuple):
+    """A batch of images with three spatial axes. Missing ones lead, with length 1."""
+
+    batch: int
+    channels: int
+    size: tuple[int, ...]
+    layout: str
+    dtype: str
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout == CHANNELS_LAST and self.channels > 1
+
+    @property
+    def strides(self) -> list[int]:
+        """Of the image, the channel, depth, height and width."""
+        _, height, width = self.size
+        volume = math.prod(self.size)
+        channel, pixel = (1, self.channels) if self.channels_last else (volume, 1)
+        return [self.channels * volume, channel, height * width * pixel, width * pixel, pixel]
+
+
+def three_axes(values: Sequence[int], missing: int = 1) -> tuple[int, ...]:
+    return (*[missing] * (3 - len(values)), *values)
+
+
+class Row:
+    """Some pixels of one row, for a run of `channels` channels, moved in the widest accesses that are aligned.
+
+    `columns` count from an origin in `origins`. The first channel is a multiple of `channel_step`.
+    """
+
+    def __init__(
+        self, image: Image, columns: Sequence[int], origins: range, channels: int, channel_step: int
+    ) -> None:
+        self.image, self.origins, self.channels = image, origins, channels
+        self.accesses: list[tuple[int, int, int]] = []  # Column, channel, element count.
+        if image.channels_last:
+            width = vector_width(image.dtype, channels, channel_step, image.channels)
+            self.accesses = [(column, c, width) for column in columns for c in range(0, channels, width)]
+            self._low, self._span = columns[0], columns[-1] + 1 - columns[0]
+        else:
+            width = vector_width(image.dtype, origins.step, image.size[-1])
+            covers = [
+                _cover([c for c in columns if c // width == n]) for n in sorted({c // width for c in columns})
+            ]
+            self.accesses = [(column, c, count) for c in range(channels) for column, count in covers]
+            self._low = columns[0] // width * width
+            self._span = (columns[-1] // width + 1) * width - self._low
+        self.size = self._span * channels
+
+    def index(self, column: Expr, channel: Expr) -> Expr:
+        """Where an element lies in the registers."""
+        if self.image.channels_last:
+            return (column - self._low) * self.channels + channel
+        return channel * self._span + column - self._low
+
+    def _inside(self, origin: Expr, column: int) -> Expr:
+        """Checks only the sides that some origin can cross."""
+        length = self.image.size[-1]
+        return all_of(
+            any_of(column >= 0, origin + column >= 0),
+            any_of(self.origins[-1] + column < length, origin + column < length),
+        )
+
+    def load(self, wide: Array, at: Expr, array: Array, corner: Sequence[Expr], valid: Expr) -> None:
+        """Reads the row from `corner` (image, channel, depth, height, origin) into wide[at:], with zeros outside."""
+        raw, strides = local("raw", self.size, array.dtype), self.image.strides
+        start, valid = let(array.offset(corner, strides)), let(valid)
+        for column, channel, count in self.accesses:
+            inside = all_of(valid, self._inside(corner[-1], column))
+            index = start + (channel * strides[1] + column * strides[-1])
+            move(raw, self.index(column, channel), array, index, count, inside)
+        for i in unrolled(self.size):
+            wide[at + i] = raw[i]
+
+    def store(
+        self, array: Array, corner: Sequence[Expr], raw: Array, channels_left: Expr | None = None
+    ) -> None:
+        """Writes the part of `raw` that lies inside the image, and among the first `channels_left` channels."""
+        strides = self.image.strides
+        start = let(array.offset(corner, strides))
+        for column, channel, count in self.accesses:
+            with when(
+                all_of(self._inside(corner[-1], column), channels_left is None or channel < channels_left)
+            ):
+                index = start + (channel * strides[1] + column * strides[-1])
+                move(array, index, raw, self.index(column, channel), count)
+
+
+def _cover(columns: Sequence[int]) -> tuple[int, int]:
+    """The shortest aligned run, a power of two long, that holds these columns."""
+    count = 1
+    while columns[0] // count != columns[-1] // count:
+        count *= 2
+    return columns[0] // count * count, count

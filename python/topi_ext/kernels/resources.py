@@ -1,0 +1,62 @@
+"""What a launch asks of the GPU: the limits that make a config illegal, and features for the cost model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from tvm.target import Target
+
+from ..autotvm.implementation import Template
+from ..autotvm.space import ConfigEntity, InstantiationError, require
+from ..runtime.target import shared_memory_limit
+from ..runtime.workload import INT32_LIMIT
+
+# An H100's. Other chips get the same features, and their own logs correct for the difference.
+MULTIPROCESSORS = 132
+REGISTER_FILE = 65536
+
+
+def launch_features(target: Target, blocks: int, threads: int, shared: int, registers: int) -> dict[str, float]:
+    """Raises `InstantiationError` if the launch cannot run, or would spill most of its `registers`."""
+    require(threads <= 1024, "needs over 1024 threads")
+    require(0 < blocks * threads <= INT32_LIMIT, "needs an empty or too large grid")
+    require(shared <= shared_memory_limit(target), "needs too much shared memory")
+    require(registers <= min(255, REGISTER_FILE // threads), "needs too many registers")
+    by_shared = (shared_memory_limit(target) + 1024) // (shared + 1024)
+    resident = max(1, min(32, 2048 // threads, REGISTER_FILE // (threads * registers), by_shared))
+    waves = blocks / (MULTIPROCESSORS * resident)
+    return {
+        "threads": threads,
+        "shared_bytes": shared,
+        "registers": registers,
+        "resident_blocks": resident,
+        "resident_threads": resident * threads * min(1.0, waves),
+        "waves": waves,
+        "last_wave_use": waves / -(-waves // 1),
+    }
+
+
+def blocks_for(register_cap: int, threads: int) -> int:
+    """The launch bound that keeps a thread to about `register_cap` registers. 0 leaves it to the compiler."""
+    return register_cap and max(1, min(2048 // threads, 32, REGISTER_FILE // (register_cap * threads)))
+
+
+def set_default(
+    template: Template, cfg: ConfigEntity, workload: Any, target: Target, wishes: Iterable[Mapping[str, Any]]
+) -> None:
+    """Makes the first legal wish the default, each value rounded to its knob's nearest candidate.
+
+    Later wishes add to the earlier ones. If none is legal, the template does not apply.
+    """
+    if not cfg.is_fallback:
+        return
+    reason = None
+    for wish in wishes:
+        for name, value in wish.items():
+            cfg[name] = min(cfg.knobs[name], key=lambda candidate: abs(candidate - value))
+        try:
+            template.features(cfg, workload, target)
+        except InstantiationError as error:
+            reason = error
+        else:
+            return
+    raise InstantiationError(f"even its smallest config {reason}")

@@ -1,0 +1,171 @@
+"""Convolution on `te.Tensor`s, with TOPI's arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te, topi
+
+from ...runtime.workload import CHANNELS_FIRST, TensorSpec
+from .. import arguments
+from ..operator import Described, Operator
+from .workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, KERNEL_LAYOUTS, ConvWorkload
+
+_GROUPED = "GOIK"  # MegEngine's [groups, O / groups, C / groups, *taps].
+
+
+class _Rank:
+    """The three passes for one number of spatial axes."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+
+    def forward(
+        self,
+        data: te.Tensor,
+        kernel: te.Tensor,
+        strides: int | Sequence[int] = 1,
+        padding: int | str | Sequence[Any] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        layout: str | None = None,
+        out_dtype: str | None = None,
+        *,
+        kernel_layout: str | None = None,
+        flip: bool = False,
+        allow_tf32: bool = False,
+    ) -> Described:
+        """The convolution of `data` with `kernel`."""
+        spec = arguments.float_tensor("data", data, [self.rank + 2])
+        layout = arguments.data_layout(layout, self.rank)
+        kernel, order, weight_shape = self._kernel(kernel, kernel_layout, layout, groups)
+        shapes = (arguments.channels_first(layout, spec.shape), weight_shape)
+        options = dict(layout=layout, kernel_layout=order, out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
+        return _checked(FORWARD, (*shapes, strides, padding, dilation, groups), options, data, kernel)
+
+    def backward_data(
+        self,
+        grad: te.Tensor,
+        kernel: te.Tensor,
+        input_shape: Sequence[int],
+        strides: int | Sequence[int] = 1,
+        padding: int | str | Sequence[Any] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        layout: str | None = None,
+        out_dtype: str | None = None,
+        *,
+        kernel_layout: str | None = None,
+        flip: bool = False,
+        allow_tf32: bool = False,
+    ) -> Described:
+        """The gradient of a convolution's input, whose shape in `layout` is `input_shape`."""
+        arguments.float_tensor("grad", grad, [self.rank + 2])
+        layout = arguments.data_layout(layout, self.rank)
+        kernel, order, weight_shape = self._kernel(kernel, kernel_layout, layout, groups)
+        input_shape = arguments.integers("input_shape", input_shape, 0)
+        if len(input_shape) != self.rank + 2:
+            raise ValueError(f"input_shape must have {self.rank + 2} axes, got {input_shape}")
+        shapes = (arguments.channels_first(layout, input_shape), weight_shape)
+        options = dict(layout=layout, kernel_layout=order, out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
+        return _checked(BACKWARD_DATA, (*shapes, strides, padding, dilation, groups), options, grad, kernel)
+
+    def backward_weight(
+        self,
+        grad: te.Tensor,
+        data: te.Tensor,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] = 1,
+        padding: int | str | Sequence[Any] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        layout: str | None = None,
+        out_dtype: str | None = None,
+        *,
+        kernel_layout: str | None = None,
+        flip: bool = False,
+        allow_tf32: bool = False,
+    ) -> Described:
+        """The gradient of a convolution's kernel, in `kernel_layout`."""
+        layout = arguments.data_layout(layout, self.rank)
+        grad_shape, input_shape = (
+            arguments.channels_first(layout, arguments.float_tensor(name, tensor, [self.rank + 2]).shape)
+            for name, tensor in (("grad", grad), ("data", data))
+        )
+        groups = arguments.integer("groups", groups, 1)
+        taps = arguments.per_axis("kernel_size", kernel_size, self.rank)
+        shapes = (input_shape, (grad_shape[1], max(1, input_shape[1] // groups), *taps))
+        order = self._kernel_layout(kernel_layout, layout)
+        options = dict(layout=layout, kernel_layout=order[-3:], out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
+        described = _checked(
+            BACKWARD_WEIGHT, (*shapes, strides, padding, dilation, groups), options, grad, data
+        )
+        if order != _GROUPED:
+            return described
+        grouped = (groups, grad_shape[1] // groups, *shapes[1][1:])
+        return described._replace(finish=lambda outs: topi.reshape(outs[0], grouped))
+
+    def _kernel_layout(self, given: str | None, layout: str) -> str:
+        if given is None:
+            return "OIK" if layout == CHANNELS_FIRST else "KIO"
+        names = {
+            order.replace("K", arguments.SPATIAL_LETTERS[self.rank]): order
+            for order in (*KERNEL_LAYOUTS, _GROUPED)
+        }
+        return names[arguments.one_of("kernel_layout", given, names)]
+
+    def _kernel(
+        self, kernel: te.Tensor, given: str | None, layout: str, groups: int
+    ) -> tuple[te.Tensor, str, tuple[int, ...]]:
+        """The kernel without a group axis, its layout, and its shape in PyTorch's order."""
+        if given is None and getattr(kernel, "ndim", 0) == self.rank + 3:
+            order = _GROUPED
+        else:
+            order = self._kernel_layout(given, layout)
+        shape = arguments.float_tensor("kernel", kernel, [self.rank + len(order) - 1]).shape
+        if order == _GROUPED:
+            if shape[0] != groups:
+                raise ValueError(f"kernel has {shape[0]} groups on its first axis, but groups={groups}")
+            shape = (shape[0] * shape[1], *shape[2:])
+            return topi.reshape(kernel, shape), "OIK", shape
+        if order == "KIO":
+            return kernel, order, (shape[-1], shape[-2], *shape[:-2])
+        return kernel, order, shape if order == "OIK" else (shape[0], shape[-1], *shape[1:-1])
+
+
+def _checked(direction: str, layer: Sequence[Any], options: dict[str, Any], *inputs: te.Tensor) -> Described:
+    dtype = TensorSpec.of(inputs[0]).dtype
+    workload = ConvWorkload.create(*layer, direction=direction, dtype=dtype, odd_pixel_first=True, **options)
+    arguments.match_inputs(workload, inputs)
+    return Described(workload, inputs)
+
+
+def _operators(rank: int) -> tuple[Operator, Operator, Operator]:
+    passes = _Rank(rank)
+    return (
+        Operator(f"conv{rank}d", passes.forward),
+        Operator(f"conv{rank}d_backward_data", passes.backward_data),
+        Operator(f"conv{rank}d_backward_weight", passes.backward_weight),
+    )
+
+
+conv1d, conv1d_backward_data, conv1d_backward_weight = _operators(1)
+conv2d, conv2d_backward_data, conv2d_backward_weight = _operators(2)
+conv3d, conv3d_backward_data, conv3d_backward_weight = _operators(3)
+
+
+def _in_layout(layout: str) -> Operator:
+    def describe(
+        data: te.Tensor,
+        kernel: te.Tensor,
+        strides: int | Sequence[int] = 1,
+        padding: int | str | Sequence[Any] = 0,
+        dilation: int | Sequence[int] = 1,
+        out_dtype: str | None = None,
+    ) -> Described:
+        """A dense 2-D convolution, under its name in old TOPI."""
+        return conv2d.describe(data, kernel, strides, padding, dilation, 1, layout, out_dtype)
+
+    return Operator(f"conv2d_{layout.lower()}", describe, op="conv2d")
+
+
+conv2d_nchw, conv2d_nhwc = _in_layout("NCHW"), _in_layout("NHWC")

@@ -1,0 +1,45 @@
+"""A schedule of the definition for the CPU: parallel over pixels or taps, and vectorised over channels."""
+
+from tvm import s_tir
+from tvm.target import Target
+
+from ...autotvm.implementation import Template
+from ...autotvm.space import ConfigEntity
+from ...runtime.schedule import divisors_among, split_loops
+from .compute import stage_name, widths
+from .workload import BACKWARD_WEIGHT, ConvWorkload
+
+
+class Cpu(Template):
+    name = "conv.cpu"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
+        source_width, result_width = widths(workload)
+        channels = workload.groups * result_width
+        # A vector should read one source channel, or neighbouring ones; anything else is a slow gather.
+        easy = channels if source_width == result_width == 1 else result_width
+        cfg.define_knob(
+            "lanes", [*divisors_among(easy, 16, 8, 32, 4, 64, 2), *divisors_among(channels, 8, 16, 1)]
+        )
+        # Neighbours along the last axis of the sums, which share each load of the other operand.
+        inner = {"forward": workload.out_size[-1], "backward_data": workload.size[-1]}.get(
+            workload.direction, source_width
+        )
+        cfg.define_knob("unroll", divisors_among(inner, 4, 2, 7, 8, 3, 1))
+
+    def schedule(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, s: s_tir.Schedule) -> None:
+        sums = s.get_sblock(stage_name(workload, "sums"))
+        (*outer, inner, channel), reduction = split_loops(s, sums)
+        inner, neighbours = s.split(inner, [None, cfg["unroll"].val])
+        channel, lanes = s.split(channel, [None, cfg["lanes"].val])
+        # A long sum gives each thread its own channels, so that threads stream different memory.
+        parallel = (
+            [channel, *outer, inner] if workload.direction == BACKWARD_WEIGHT else [*outer, inner, channel]
+        )
+        s.reorder(*parallel, *reduction, neighbours, lanes)
+        written = s.cache_write(sums, 0, "local")
+        s.reverse_compute_at(written, parallel[-1])
+        s.parallel(s.fuse(*parallel))
+        s.unroll(neighbours)
+        s.vectorize(lanes)
+        s.decompose_reduction(sums, reduction[0])

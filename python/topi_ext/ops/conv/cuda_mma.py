@@ -1,0 +1,224 @@
+"""Forward and backward-data on tensor cores: weights are the rows of an `mma`, and cells its columns.
+
+With a stride, backward-data multiplies no zeros: each pixel of a cell has its own taps.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import te, tirx
+from tvm.target import Target
+
+from ...autotvm.implementation import Template
+from ...autotvm.space import ConfigEntity, require
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...kernels.images import Row
+from ...kernels.memory import copy_async, move, pipelined
+from ...kernels.resources import launch_features, set_default
+from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add, round_to_tf32
+from ...runtime.workload import itemsize
+from . import compute
+from .geometry import Gather, gather_of
+from .staging import Bundles, Cells, Stage, up_to
+from .workload import ConvWorkload
+
+
+class Mma(Template):
+    name = "conv_mma.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
+        gather = gather_of(workload)
+        bundles = Bundles(gather, target)
+        row_tiles = k.ceil_div(bundles.result_width, TILE_ROWS)
+        steps = k.ceil_div(bundles.source_width * itemsize(gather.dtype), 32)
+        cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
+        cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8, 14))
+        cfg.define_knob("row_tiles", up_to(row_tiles, 1, 2, 4))  # Of 16 channels, in one warp.
+        cfg.define_knob("row_warps", up_to(row_tiles, 1, 2, 4))
+        cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
+        cfg.define_knob("cell_warps", [1, 2, 4, 7, 8])
+        cfg.define_knob("slab", up_to(steps, 1, 2, 4))  # Steps of 32 bytes of source channels staged at once.
+        cfg.define_knob("slots", [2, 1, 3] if steps > 2 else [1])
+        last, dense = gather.source.channels_last, row_tiles > 1
+        wishes = [
+            {
+                "height": 2 if dense or gather.axes[1].spread > 1 else 4,
+                "width": 4,
+                "row_tiles": 4,
+                "bundle_warps": 2 if last and not dense else 1,
+                "cell_warps": 4,
+                "slab": 2 if steps == 2 else 1,
+            },
+            {"height": 1},
+            {"row_tiles": 2, "cell_warps": 2},
+            {"row_tiles": 1, "bundle_warps": 1, "cell_warps": 1, "slab": 1, "slots": 1, "width": 1},
+        ]
+        set_default(self, cfg, workload, target, wishes)
+
+    def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
+        kernel = _Kernel(gather_of(workload), cfg, target)
+        across, pixels = kernel.gather.axes[2], math.prod(kernel.tile)
+        registers = 4 * kernel.row_tiles * (pixels + across.taps) + 2 * len(across.offsets(kernel.tile[2])) + 30
+        require(kernel.threads <= 512, "has too many warps")
+        shared = k.shared_bytes(*kernel.shared)
+        results = (
+            pixels * TILE_COLUMNS * math.prod(kernel.warps) * kernel.row_tiles * TILE_ROWS * kernel.cells.use
+        )
+        return {
+            **launch_features(target, math.prod(kernel.grid), kernel.threads, shared, registers),
+            "tile_use": kernel.cells.use,
+            "results": pixels * kernel.row_tiles,
+            "staged_per_result": kernel.stage.size * kernel.slabs / results,
+            "weights_per_result": kernel.slab_size * kernel.slabs / results,
+            "load_bytes": 16 if kernel.stage.is_async else kernel.stage.run * itemsize(workload.dtype),
+            "lane_bytes": kernel.stage.planes * 16,
+            "row_cells": kernel.cells.counts[-1],
+        }
+
+    def compute(
+        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        kernel = _Kernel(gather_of(workload), cfg, target)
+        return k.extern(workload.op, [inputs[0], kernel.fragments(inputs[1])], workload.outputs, kernel.emit)
+
+
+class _Kernel:
+    def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
+        self.gather, self.bundles = gather, Bundles(gather, target)
+        self.tile = [gather.axes[0].phases, cfg["height"].val, cfg["width"].val]
+        self.row_tiles, self.slab = cfg["row_tiles"].val, cfg["slab"].val
+        self.warps = [cfg[name].val for name in ("bundle_warps", "row_warps", "cell_warps")]
+        self.threads = math.prod(self.warps) * WARP
+        self.cells = Cells(gather, self.tile, TILE_COLUMNS * self.warps[2])
+        self.step = 32 // itemsize(gather.dtype)  # Source channels in one `mma`.
+        self.slabs = k.ceil_div(self.bundles.source_width, self.slab * self.step)
+        self.slots = min(cfg["slots"].val, self.slabs)
+        reach, staged = self.cells.source_reach(), self.slab * self.step
+        self.stage = Stage(gather.source, reach, self.bundles.source_width, self.warps[0], staged)
+        self.block_rows = self.warps[1] * self.row_tiles * TILE_ROWS
+        self.owners = [
+            k.ceil_div(self.bundles.count, self.warps[0]),
+            k.ceil_div(self.bundles.result_width, self.block_rows),
+        ]
+        self.grid = [*self.cells.blocks, *self.owners]
+        self.slab_shape = [*self.warps[:2], self.slab, gather.taps, self.row_tiles, WARP, self.stage.chunk]
+        self.slab_size = math.prod(self.slab_shape)
+        self.shared = [
+            (self.slots * self.stage.size, gather.dtype),
+            (self.slots * self.slab_size, gather.dtype),
+        ]
+
+    def fragments(self, kernel: te.Tensor) -> te.Tensor:
+        """The weights in the order in which lanes hold them. A lane's rows are neighbouring channels."""
+        w, per_register = self.gather.workload, self.stage.chunk // 4
+
+        def element(*index: Any) -> Any:
+            bundle_block, row_block, slab, bundle, warp, step, tap, row_tile, lane, part = index
+            register = part // per_register
+            row = ((warp * 8 + lane // 4) * self.row_tiles + row_tile) * 2 + register % 2
+            column = (register // 2 * 4 + lane % 4) * per_register + part % per_register
+            exists, source, result = self.bundles.weight(
+                bundle_block * self.warps[0] + bundle,
+                (slab * self.slab + step) * self.step + column,
+                row_block * self.block_rows + row,
+            )
+            taps = [tap // stride % count for stride, count in zip(k.row_major(w.kernel), w.kernel)]
+            weight = kernel(*compute.weight_index(w, source, result, taps))
+            return te.if_then_else(exists, round_to_tf32(weight) if w.tf32 else weight, tirx.const(0, w.dtype))
+
+        return te.compute((*self.owners, self.slabs, *self.slab_shape), element, f"{w.op}_fragments")
+
+    def emit(self, source: Array, fragments: Array, result: Array) -> None:
+        with k.launch(math.prod(self.grid), self.threads) as (block, thread):
+            pixels, weights = k.shared(*self.shared)
+            *place, bundle_block, row_block = k.unravel(block, self.grid)
+            bundle, row_warp, cell_warp, lane = k.unravel(thread, [*self.warps, WARP])
+            chunk = self.stage.chunk
+
+            def fill(slab: Expr, slot: Expr) -> None:
+                start = ((bundle_block * self.owners[1] + row_block) * self.slabs + slab) * self.slab_size
+                for item in k.shared_out(self.slab_size // chunk, thread, self.threads, unroll=True):
+                    copy_async(
+                        weights,
+                        slot * self.slab_size + item * chunk,
+                        fragments,
+                        start + item * chunk,
+                        chunk,
+                        True,
+                    )
+                first = (bundle_block * self.warps[0], slab * self.slab * self.step)
+                self.stage.fill(pixels, slot * self.stage.size, source, place, first, (thread, self.threads))
+
+            # Column 2t + e is cell 4e + t, so that one store of a warp covers neighbouring cells.
+            cell = cell_warp * TILE_COLUMNS + lane % 2 * 4 + lane % 8 // 2
+            own_pixels = k.let(self.stage.cell(cell, bundle * self.stage.planes_per_bundle + lane // 8 % 2))
+            strides = k.row_major(self.slab_shape)
+            own_weights = k.let(bundle * strides[0] + row_warp * strides[1] + lane * chunk)
+            sums = k.local("sums", math.prod(self.tile) * self.row_tiles * 4, "float32")
+            sums.clear()
+            for _, slot in pipelined(self.slabs, self.slots, fill):
+                for step in k.serial(self.slab):
+                    first_pixel = own_pixels + slot * self.stage.size + self.stage.offset_of_planes(2 * step)
+                    first_weight = own_weights + slot * self.slab_size + step * strides[2]
+                    self._multiply(sums, pixels, first_pixel, weights, first_weight)
+            row = row_block * self.block_rows + (row_warp * 8 + lane // 4) * 2 * self.row_tiles
+            first_cell = cell_warp * TILE_COLUMNS + lane % 4
+            self._store(result, sums, place, first_cell, bundle_block * self.warps[0] + bundle, row)
+
+    def _sums_at(self, pixel: list[Expr], row_tile: Expr) -> Expr:
+        return (k.dot(pixel, k.row_major(self.tile)) * self.row_tiles + row_tile) * 4
+
+    def _leading_taps(self) -> Iterator[tuple[Expr, Expr]]:
+        depth, height, _ = self.gather.axes
+        for kd in k.serial(depth.taps):
+            for kh in (k.unrolled if height.taps <= 3 else k.serial)(height.taps):
+                yield kd, kh
+
+    def _multiply(
+        self, sums: Array, pixels: Array, first_pixel: Expr, weights: Array, first_weight: Expr
+    ) -> None:
+        depth, height, across = self.gather.axes
+        columns, held = across.offsets(self.tile[2]), across.taps * self.row_tiles
+        for kd, kh in self._leading_taps():
+            a = k.local("a", 4 * held, "uint32")
+            for i in k.unrolled(held):
+                at = ((kd * height.taps + kh) * held + i) * WARP * self.stage.chunk
+                move(a, 4 * i, weights, first_weight + at, 4)
+            for jd, plane in depth.readers(self.tile[0], kd):
+                for jh, line in height.readers(self.tile[1], kh):
+                    b = k.local("b", 2 * across.span(self.tile[2]), "uint32")
+                    for column in columns:
+                        address = pixels.at(first_pixel + self.stage.offset([plane, line, column]))
+                        load_matrices(b, 2 * (column - columns[0]), 2, address)
+                    for kw in k.unrolled(across.taps):
+                        for jw, column in across.readers(self.tile[2], kw):
+                            for tile in k.unrolled(self.row_tiles):
+                                at, a_at = self._sums_at([jd, jh, jw], tile), 4 * (kw * self.row_tiles + tile)
+                                multiply_add(self.gather.dtype, sums, at, a, a_at, b, 2 * (column - columns[0]))
+
+    def _store(
+        self, result: Array, sums: Array, place: list[Expr], first_cell: Expr, bundle: Expr, member: Expr
+    ) -> None:
+        image, width = self.gather.result._replace(dtype=result.dtype), self.bundles.result_width
+        origins = range(0, self.cells.blocks[3] * self.cells.counts[3] * self.tile[2], self.tile[2])
+        row = Row(image, range(self.tile[2]), origins, 2 * self.row_tiles, width)
+        channel = k.let(bundle * width + member)
+        full = width % self.block_rows == 0 and image.channels % (width * self.warps[0]) == 0
+        left = None if full else k.let(k.minimum(width - member, image.channels - channel))
+        for half in k.unrolled(2):
+            cell = zip(
+                place, self.cells.counts, k.unravel(first_cell + 4 * half, self.cells.counts), self.cells.tile
+            )
+            n, d, h, origin = (k.let((block * count + at) * tile) for block, count, at, tile in cell)
+            for jd in k.unrolled(self.tile[0]):
+                for jh in k.unrolled(self.tile[1]):
+                    with k.when(k.all_of(n < image.batch, d + jd < image.size[0], h + jh < image.size[1])):
+                        done = k.local("done", row.size, result.dtype)
+                        for jw in k.unrolled(self.tile[2]):
+                            for c in k.unrolled(row.channels):
+                                done[row.index(jw, c)] = sums[
+                                    self._sums_at([jd, jh, jw], c // 2) + c % 2 * 2 + half
+                                ]
+                        row.store(result, [n, channel, d + jd, h + jh, origin], done, left)

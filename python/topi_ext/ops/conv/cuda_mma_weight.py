@@ -1,0 +1,230 @@
+"""Backward-weight on tensor cores: an `mma` sums over cells, and a warp keeps the sums of some taps."""
+
+import math
+
+from tvm import te
+from tvm.target import Target
+
+from ...autotvm.implementation import Template
+from ...autotvm.space import ConfigEntity, require
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...kernels.memory import move, pipelined
+from ...kernels.reduce import GridSum
+from ...kernels.resources import MULTIPROCESSORS, launch_features, set_default
+from ...kernels.tensor_core import TILE_ROWS, WARP, load_matrices, multiply_add
+from ...runtime.workload import itemsize
+from .geometry import Gather, gather_of
+from .staging import Bundles, Cells, Stage, up_to
+from .workload import ConvWorkload
+
+
+class MmaWeight(Template):
+    name = "conv_mma_weight.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
+        gather = gather_of(workload)
+        bundles = Bundles(gather, target)
+        rows, columns = (k.ceil_div(width, TILE_ROWS) for width in (bundles.result_width, bundles.source_width))
+        cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
+        cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8))
+        cfg.define_knob(
+            "height_taps", [gather.axes[1].taps, 1]
+        )  # In one warp. Depth taps always have a warp each.
+        cfg.define_knob("row_tiles", up_to(rows, 1, 2))  # Of 16 output channels, in one warp.
+        cfg.define_knob("row_warps", up_to(rows, 1, 2, 4))
+        cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))
+        cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
+        cfg.define_knob("cell_warps", [1, 2, 4, 8])
+        cfg.define_knob("slots", [2, 1, 3] if gather.source.channels_last else [1, 2])
+        cfg.define_knob("blocks_per_sm", [2, 1, 3, 4, 6, 8])
+        last, dense, strided = gather.source.channels_last, rows > 1, gather.axes[1].spread > 1
+        wishes = [
+            {
+                "height": 1 if strided else 2,
+                "width": 2 if strided and last else 4,
+                "row_warps": 4,
+                "column_warps": 2,
+                "bundle_warps": 2 if last and not dense else 1,
+                "cell_warps": 1 if dense else 2 if last or gather.axes[0].taps > 1 else 4,
+                "blocks_per_sm": 2 if last else 4,
+            },
+            {"row_warps": 2, "column_warps": 1, "height": 1, "blocks_per_sm": 1},
+            {"row_warps": 1, "bundle_warps": 1, "cell_warps": 1, "slots": 1},
+            {"height_taps": 1},
+            {"width": 1},
+        ]
+        set_default(self, cfg, workload, target, wishes)
+
+    def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
+        kernel = _Kernel(gather_of(workload), cfg, target)
+        total = kernel.total
+        registers = total.values + 4 * (kernel.row_tiles * kernel.tile[2] + kernel.held[1]) + 36
+        require(
+            total.partial.nbytes <= max(workload.nbytes, 1 << 20), "needs more scratch than the tensors' size"
+        )
+        shared = max(k.shared_bytes(*kernel.shared), k.shared_bytes(total.staging))
+        return {
+            **launch_features(target, kernel.splits * total.tiles, kernel.threads, shared, registers),
+            "tile_use": kernel.cells.use,
+            "staged_share": sum(stage.size for stage in kernel.stages)
+            * kernel.items
+            * total.tiles
+            / workload.nbytes,
+            "load_bytes": 16 if kernel.stages[1].is_async else kernel.stages[1].run * itemsize(workload.dtype),
+            "lane_bytes": kernel.stages[1].planes * 16,
+            "row_cells": kernel.cells.counts[-1],
+            "turns": kernel.turns,
+            "scratch_share": total.partial.nbytes / workload.nbytes,
+        }
+
+    def compute(
+        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        kernel = _Kernel(gather_of(workload), cfg, target)
+        partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
+        return k.extern(workload.op, partial, workload.outputs, kernel.finish)
+
+
+class _Kernel:
+    def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
+        self.gather, self.bundles = gather, Bundles(gather, target)
+        self.tile = [1, cfg["height"].val, cfg["width"].val]
+        self.row_tiles, self.slots, replicas = cfg["row_tiles"].val, cfg["slots"].val, cfg["cell_warps"].val
+        depth, height, across = gather.axes
+        self.held = [cfg["height_taps"].val, across.taps]
+        channel_warps = [cfg[name].val for name in ("bundle_warps", "row_warps", "column_warps")]
+        self.warps = [*channel_warps, depth.taps, height.taps // self.held[0]]
+        self.threads = replicas * math.prod(self.warps) * WARP
+        self.step = 32 // itemsize(gather.dtype)  # Cells in one `mma`.
+        self.cells = Cells(gather, self.tile, self.step * replicas)
+        self.block_channels = [self.warps[1] * self.row_tiles * TILE_ROWS, self.warps[2] * TILE_ROWS]
+        widths = [self.bundles.result_width, self.bundles.source_width]
+        operands = zip(
+            (gather.result, gather.source), (self.cells.result_reach(), self.cells.source_reach()), widths
+        )
+        self.stages = [
+            Stage(*operand, self.warps[0], channels, odd_planes=gather.workload.tf32)
+            for operand, channels in zip(operands, self.block_channels)
+        ]
+        self.shared = [(self.slots * stage.size, gather.dtype) for stage in self.stages]
+        self.owners = [
+            k.ceil_div(*pair)
+            for pair in zip([self.bundles.count, *widths], [self.warps[0], *self.block_channels])
+        ]
+        self.items = math.prod(self.cells.blocks)
+        wanted = max(1, MULTIPROCESSORS * cfg["blocks_per_sm"].val // math.prod(self.owners))
+        self.turns = k.ceil_div(self.items, wanted)
+        self.splits = k.ceil_div(self.items, self.turns)
+        self.values = [*self.held, self.row_tiles, 2, 4]  # The 2 are halves of 16 input channels.
+        lanes = self.threads // replicas
+        self.total = GridSum(
+            self.splits, math.prod(self.owners), replicas, lanes, math.prod(self.values), "float32"
+        )
+
+    def emit(self, grad: Array, data: Array, partial: Array) -> None:
+        with k.launch(self.splits * self.total.tiles, self.threads) as (block, thread):
+            *tiles, staging = k.shared(*self.shared, reused_as=self.total.staging)
+            split, bundle_block, *channel_blocks = k.unravel(block, [self.splits, *self.owners])
+            replica, bundle, row_warp, column_warp, kd, tap_group, lane = k.unravel(
+                thread, [self.total.replicas, *self.warps, WARP]
+            )
+
+            def fill(turn: Expr, slot: Expr) -> None:
+                place = k.unravel(turn * self.splits + split, self.cells.blocks)
+                for i, (stage, array) in enumerate(zip(self.stages, (grad, data))):
+                    first = (bundle_block * self.warps[0], channel_blocks[i] * self.block_channels[i])
+                    stage.fill(tiles[i], slot * stage.size, array, place, first, (thread, self.threads))
+
+            warp_channels = [row_warp * self.row_tiles * TILE_ROWS, column_warp * TILE_ROWS]
+            readers = [
+                _Reader(stage, tile, bundle, channel, replica * self.step, lane, is_b=bool(i))
+                for i, (stage, tile, channel) in enumerate(zip(self.stages, tiles, warp_channels))
+            ]
+            sums = k.local("sums", self.total.values, "float32")
+            sums.clear()
+            turns = k.let((self.items + self.splits - 1 - split) // self.splits)
+            for _, slot in pipelined(turns, self.slots, fill):
+                for jh in k.serial(self.tile[1]):
+                    self._multiply(sums, readers, slot, jh, kd, tap_group * self.held[0])
+            self.total.write(sums, staging, partial, block, thread)
+
+    def _multiply(
+        self, sums: Array, readers: list["_Reader"], slot: Expr, jh: Expr, kd: Expr, first_kh: Expr
+    ) -> None:
+        depth, height, across = self.gather.axes
+        width, columns = self.tile[2], across.offsets(self.tile[2])
+        a = k.local("a", 4 * width * self.row_tiles, "uint32")
+        for jw in k.unrolled(width):
+            for tile in k.unrolled(self.row_tiles):
+                readers[0].load(a, 4 * (jw * self.row_tiles + tile), slot, [0, jh, jw], tile)
+        for kh in k.unrolled(self.held[0]):
+            row = [depth.reads(0, kd)[1], height.reads(jh, first_kh + kh)[1]]
+            for position in k.unrolled(across.span(width)):
+                b, column = k.local("b", 4, "uint32"), columns[0] + position
+                if len(columns) == across.span(width):
+                    readers[1].load(b, 0, slot, [*row, column], 0)
+                for jw, kw in across.users(width, column):
+                    if len(columns) < across.span(width):  # A dilation leaves columns that nothing reads.
+                        readers[1].load(b, 0, slot, [*row, column], 0)
+                    for tile in k.unrolled(self.row_tiles):
+                        for half in k.unrolled(2):
+                            at = k.dot([kh, kw, tile, half, 0], k.row_major(self.values))
+                            multiply_add(
+                                self.gather.dtype, sums, at, a, 4 * (jw * self.row_tiles + tile), b, 2 * half
+                            )
+
+    def finish(self, partial: Array, result: Array) -> None:
+        def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
+            bundle_block, row_block, column_block = k.unravel(owner, self.owners)
+            bundle, row_warp, column_warp, kd, tap_group, lane = k.unravel(thread, [*self.warps, WARP])
+            kh, kw, tile, half, part = k.unravel(value, self.values)
+            row = (row_warp * self.row_tiles + tile) * TILE_ROWS + part // 2 * 8 + lane // 4
+            column = column_warp * TILE_ROWS + half * 8 + lane % 4 * 2 + part % 2
+            exists, source, channel = self.bundles.weight(
+                bundle_block * self.warps[0] + bundle,
+                column_block * self.block_channels[1] + column,
+                row_block * self.block_channels[0] + row,
+            )
+            return exists, self.gather.weight_offset(source, channel, [kd, tap_group * self.held[0] + kh, kw])
+
+        self.total.finish(partial, result, place)
+
+
+class _Reader:
+    """Loads fragments of 16 channels by one step of cells. A's registers go by channels first, and B's by cells."""
+
+    def __init__(
+        self, stage: Stage, tile: Array, bundle: Expr, channel: Expr, cell: Expr, lane: Expr, is_b: bool
+    ) -> None:
+        self.stage, self.tile, self.is_b = stage, tile, is_b
+        plane = bundle * stage.planes_per_bundle + channel // stage.chunk
+        if stage.chunk == 8:
+            channel_half, cell_half = self._halves(lane // 8)
+            self.starts = [k.let(stage.cell(cell + cell_half * 8 + lane % 8, plane + channel_half))]
+        else:
+            # `ldmatrix` cannot transpose words. With odd planes, every second cell is in another bank.
+            self.starts = [
+                k.let(stage.cell(cell + lane % 4 * 2 + i, plane + lane // 16) + lane // 4 % 4) for i in (0, 1)
+            ]
+
+    def _halves(self, register: Expr) -> tuple[Expr, Expr]:
+        return (register // 2, register % 2) if self.is_b else (register % 2, register // 2)
+
+    def load(self, to: Array, at: Expr, slot: Expr, pixel: list[Expr], tile: Expr) -> None:
+        stage = self.stage
+        offset = (
+            slot * stage.size + stage.offset(pixel) + stage.offset_of_planes(tile * (TILE_ROWS // stage.chunk))
+        )
+        if stage.chunk == 8:
+            load_matrices(to, at, 4, self.tile.at(self.starts[0] + offset), transpose=True)
+            return
+        for register in range(4):
+            channel_half, cell_half = self._halves(register)
+            move(
+                to,
+                at + register,
+                self.tile,
+                self.starts[cell_half] + offset + stage.offset_of_planes(2 * channel_half),
+                1,
+            )

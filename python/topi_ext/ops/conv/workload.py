@@ -1,0 +1,198 @@
+"""One pass of one convolution: its checks, shapes and cost."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from tvm import te
+
+from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, Workload
+from .. import arguments
+from ..arguments import Item
+from . import compute, reference
+
+FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = DIRECTIONS = ("forward", "backward_data", "backward_weight")
+# The order in memory of a kernel's output channels, input channels and taps.
+KERNEL_LAYOUTS = ("OIK", "OKI", "KIO")
+Padding = tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvWorkload(Workload):
+    """Sizes are those of the forward pass, whatever the direction. Build one with `create`."""
+
+    NEARNESS: ClassVar = {
+        "batch": 0.3,
+        "groups": 0.5,
+        "in_channels": 4.0,
+        "out_channels": 4.0,
+        "size": 0.7,
+        "kernel": 6.0,
+        "stride": 12.0,
+        "padding": 0.1,
+        "dilation": 6.0,
+        "kernel_layout": 0.5,
+        "dtype": 0.1,
+        "out_dtype": 0.5,
+        "flip": 0.1,
+        "tf32": 1.0,
+    }
+    direction: str
+    batch: int
+    groups: int
+    in_channels: int  # Of one group, as is `out_channels`.
+    out_channels: int
+    size: tuple[int, ...]
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: Padding
+    dilation: tuple[int, ...]
+    layout: str
+    kernel_layout: str
+    dtype: str
+    out_dtype: str | None = None  # None unless it differs from `dtype`.
+    flip: bool = False
+    tf32: bool = False
+
+    @classmethod
+    def create(
+        cls,
+        input_shape: Sequence[int],
+        weight_shape: Sequence[int],
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+        *,
+        dtype: str,
+        direction: str = FORWARD,
+        layout: str = CHANNELS_FIRST,
+        kernel_layout: str = "OIK",
+        out_dtype: str | None = None,
+        flip: bool = False,
+        tf32: bool = False,
+        odd_pixel_first: bool = False,
+    ) -> Self:
+        """Checks a call. Shapes are in PyTorch's order, whatever the layouts."""
+        input_shape = arguments.image_shape("input", input_shape)
+        weight_shape = arguments.integers("weight", weight_shape, 1)
+        if len(weight_shape) != len(input_shape):
+            raise ValueError(
+                f"weight must have {len(input_shape)} axes, as input has, got shape {weight_shape}"
+            )
+        batch, channels, *size = input_shape
+        filters, in_channels, *kernel = weight_shape
+        groups = arguments.integer("groups", groups, 1)
+        if channels % groups or filters % groups:
+            raise ValueError(
+                f"groups must divide the {channels} input and {filters} output channels, got {groups}"
+            )
+        if in_channels * groups != channels:
+            raise ValueError(
+                f"weight must have {channels // groups} input channels, for an input of {channels} channels "
+                f"and groups={groups}, got {in_channels}"
+            )
+        stride = arguments.per_axis("stride", stride, len(size))
+        dilation = arguments.per_axis("dilation", dilation, len(size))
+        reach = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation)]
+        pairs = _padding_pairs(padding, reach, odd_pixel_first)
+        padded = [length + sum(pair) for length, pair in zip(size, pairs)]
+        if any(need > have for need, have in zip(reach, padded)):
+            raise ValueError(
+                f"weight spans {reach} pixels with its dilation, more than the padded input's {padded}"
+            )
+        arguments.integers("padding plus the input's size", padded, 1)
+        dtype = arguments.float_dtype("dtype", dtype)
+        return cls(
+            direction,
+            batch,
+            groups,
+            in_channels,
+            filters // groups,
+            tuple(size),
+            tuple(kernel),
+            stride,
+            pairs,
+            dilation,
+            layout,
+            kernel_layout,
+            dtype,
+            arguments.other_dtype(out_dtype, dtype),
+            arguments.flag("flip", flip),
+            arguments.flag("allow_tf32", tf32) and dtype == "float32",
+        )
+
+    def turned(self, direction: str) -> Self:
+        """Another pass of the same convolution."""
+        return dataclasses.replace(self, direction=direction)
+
+    @property
+    def op(self) -> str:
+        return f"conv{len(self.size)}d" + ("" if self.direction == FORWARD else f"_{self.direction}")
+
+    @property
+    def out_size(self) -> tuple[int, ...]:
+        axes = zip(self.size, self.kernel, self.stride, self.padding, self.dilation)
+        return tuple((n + sum(pair) - (taps - 1) * gap - 1) // step + 1 for n, taps, step, pair, gap in axes)
+
+    def kernel_order(self, out_channel: Item, in_channel: Item, taps: Sequence[Item]) -> tuple[Item, ...]:
+        """A kernel's lengths or indices in the order of memory."""
+        parts = {"O": [out_channel], "I": [in_channel], "K": taps}
+        return tuple(item for letter in self.kernel_layout for item in parts[letter])
+
+    def kernel_index(self, out_channel: Any, in_channel: Any, taps: Sequence[Any]) -> tuple[Any, ...]:
+        """Where the weight lies that a correlation would have at `taps`."""
+        stored = [count - 1 - tap if self.flip else tap for tap, count in zip(taps, self.kernel, strict=True)]
+        return self.kernel_order(out_channel, in_channel, stored)
+
+    def _specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
+        filters = self.groups * self.out_channels
+        data = arguments.lay_out(self.layout, self.batch, self.groups * self.in_channels, self.size)
+        return (
+            TensorSpec("data", data, self.dtype),
+            TensorSpec("kernel", self.kernel_order(filters, self.in_channels, self.kernel), self.dtype),
+            TensorSpec("grad", arguments.lay_out(self.layout, self.batch, filters, self.out_size), self.dtype),
+        )
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        data, kernel, grad = self._specs()
+        return {FORWARD: (data, kernel), BACKWARD_DATA: (grad, kernel), BACKWARD_WEIGHT: (grad, data)}[
+            self.direction
+        ]
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        data, kernel, grad = self._specs()
+        like = {FORWARD: grad, BACKWARD_DATA: data, BACKWARD_WEIGHT: kernel}[self.direction]
+        return (TensorSpec(self.op, like.shape, self.out_dtype or self.dtype),)
+
+    @property
+    def flops(self) -> int:
+        weights = self.groups * self.out_channels * self.in_channels * math.prod(self.kernel)
+        return 2 * self.batch * math.prod(self.out_size) * weights
+
+    @property
+    def tolerance(self) -> float:
+        return max(super().tolerance, TF32_TOLERANCE * self.tf32)
+
+    def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
+        return [getattr(compute, self.direction)(self, *inputs)]
+
+    def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        return [getattr(reference, self.direction)(self, *inputs)]
+
+
+def _padding_pairs(padding: Any, reach: Sequence[int], odd_pixel_first: bool) -> Padding:
+    """From a name, a number for all axes or each, a pair for each, or TOPI's all starts then all ends."""
+    rank = len(reach)
+    if isinstance(padding, str):
+        same = arguments.one_of("padding", padding, ("valid", "same")) == "same"
+        halves = [((span - 1) // 2 * same, span // 2 * same) for span in reach]
+        return tuple((more, less) if odd_pixel_first else (less, more) for less, more in halves)
+    if arguments.is_sequence(padding) and len(padding) == 2 * rank:
+        padding = [(padding[axis], padding[rank + axis]) for axis in range(rank)]
+    sides = [arguments.per_axis("padding", item, 2, 0) for item in arguments.repeated("padding", padding, rank)]
+    return tuple((before, after) for before, after in sides)

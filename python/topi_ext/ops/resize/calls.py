@@ -1,0 +1,106 @@
+"""Resize on `te.Tensor`s, with the option names of TOPI and Relax."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import te
+
+from .. import arguments
+from ..operator import Described, Operator
+from .workload import BACKWARD, FORWARD, METHODS, ResizeWorkload
+
+
+def _resize(
+    data: te.Tensor,
+    size: int | Sequence[int],
+    layout: str | None = None,
+    method: str = "linear",
+    coordinate_transformation_mode: str = "half_pixel",
+    rounding_method: str = "",
+    cubic_alpha: float | None = None,
+    cubic_exclude: bool = False,
+    out_dtype: str | None = None,
+    *,
+    antialias: bool = False,
+    scale_factor: float | Sequence[float] | None = None,
+) -> Described:
+    """`data` resized to `size`. A `scale_factor` replaces the ratio of the sizes in the coordinates."""
+    shapes = _shapes("data", data, "size", size, layout)
+    filter_options = (method, coordinate_transformation_mode, rounding_method, cubic_alpha, cubic_exclude)
+    return _describe(FORWARD, data, *shapes, *filter_options, out_dtype, antialias, scale_factor)
+
+
+def _resize_backward(
+    grad: te.Tensor,
+    input_size: int | Sequence[int],
+    layout: str | None = None,
+    method: str = "linear",
+    coordinate_transformation_mode: str = "half_pixel",
+    rounding_method: str = "",
+    cubic_alpha: float | None = None,
+    cubic_exclude: bool = False,
+    out_dtype: str | None = None,
+    *,
+    antialias: bool = False,
+    scale_factor: float | Sequence[float] | None = None,
+) -> Described:
+    """The gradient of a resize's input, whose spatial size is `input_size`."""
+    layout, shape, input_size = _shapes("grad", grad, "input_size", input_size, layout)
+    shapes = (layout, (*shape[:2], *input_size), shape[2:])
+    filter_options = (method, coordinate_transformation_mode, rounding_method, cubic_alpha, cubic_exclude)
+    return _describe(BACKWARD, grad, *shapes, *filter_options, out_dtype, antialias, scale_factor)
+
+
+def _shapes(
+    name: str, tensor: te.Tensor, size_name: str, size: Any, layout: str | None
+) -> tuple[str, Any, Any]:
+    shape = arguments.float_tensor(name, tensor, (3, 4, 5)).shape
+    layout = arguments.data_layout(layout, len(shape) - 2)
+    shape = arguments.image_shape(name, arguments.channels_first(layout, shape))
+    return layout, shape, arguments.per_axis(size_name, size, len(shape) - 2)
+
+
+def _describe(
+    direction: str,
+    tensor: te.Tensor,
+    layout: str,
+    input_shape: Sequence[int],
+    size: Sequence[int],
+    method: str,
+    coordinates: str,
+    rounding: str,
+    cubic_alpha: float | None,
+    cubic_exclude: bool,
+    out_dtype: str | None,
+    antialias: bool,
+    scale_factor: Any,
+) -> Described:
+    steps = None
+    if scale_factor is not None:
+        factors = [
+            arguments.real("scale_factor", f)
+            for f in arguments.repeated("scale_factor", scale_factor, len(size))
+        ]
+        if any(abs(n * factor - m) >= 1 for n, factor, m in zip(input_shape[2:], factors, size)):
+            raise ValueError(f"scale_factor {scale_factor} does not take size {input_shape[2:]} to {size}")
+        steps = [1 / factor for factor in factors]
+    workload = ResizeWorkload.create(
+        input_shape,
+        size,
+        arguments.one_of("method", method, (*METHODS, "nearest_neighbor")).removesuffix("_neighbor"),
+        dtype=str(tensor.dtype),
+        direction=direction,
+        layout=layout,
+        coordinates=coordinates,
+        rounding=rounding or ("round" if str(coordinates).lower() == "align_corners" else "floor"),
+        steps=steps,
+        antialias=antialias,
+        cubic_alpha=cubic_alpha,
+        cubic_exclude=cubic_exclude,
+        out_dtype=out_dtype,
+    )
+    return Described(workload, [tensor])
+
+
+resize = Operator("resize", _resize)
+resize_backward = Operator("resize_backward", _resize_backward)

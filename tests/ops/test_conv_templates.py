@@ -1,0 +1,66 @@
+import pytest
+from support.running import CUDA_SITES, check, default_config, random_config, task_at
+from support.workloads import WIDE_GROUPS, random_conv
+
+from topi_ext.ops.conv import ConvWorkload
+from topi_ext.ops.conv.workload import DIRECTIONS
+from topi_ext.runtime.workload import LAYOUTS
+
+each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
+each_site = pytest.mark.parametrize("site", CUDA_SITES)
+
+
+def name(family, direction):
+    return f"conv_{family}{'_weight' * (direction == 'backward_weight')}.cuda"
+
+
+@each_direction
+@pytest.mark.parametrize("seed", range(8))
+def test_cpu(direction, seed):
+    task = task_at("cpu", random_conv(seed, direction))
+    check("cpu", task, random_config(task, "conv.cpu", seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(3))
+def test_general(site, direction, seed):
+    task = task_at(site, random_conv(seed, direction))
+    check(site, task, random_config(task, "conv_general.cuda", seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(8))
+def test_direct(site, direction, seed):
+    task = task_at(site, random_conv(seed, direction))
+    check(site, task, random_config(task, name("direct", direction), seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(8))
+def test_tensor_cores(site, direction, seed):
+    dtype = ["float16", "float32", "bfloat16", "float32"][seed // 2 % 4]
+    task = task_at(site, random_conv(seed, direction, WIDE_GROUPS, [dtype], tf32=True))
+    check(site, task, random_config(task, name("mma", direction), seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_depthwise_31x31_runs_on_the_direct_template(site, direction, layout):
+    workload = ConvWorkload.create(
+        [1, 4, 9, 20], [4, 1, 31, 31], 1, 15, 1, 4, dtype="float16", direction=direction, layout=layout
+    )
+    task = task_at(site, workload)
+    assert task.defaults()[0] == default_config(task, name("direct", direction))
+    check(site, task, task.defaults()[0])
+
+
+@each_direction
+def test_float32_avoids_tensor_cores_unless_tf32_is_allowed(direction):
+    workload = ConvWorkload.create(
+        [1, 32, 8, 8], [32, 16, 3, 3], groups=2, dtype="float32", direction=direction
+    )
+    assert "TF32" in task_at("emulated", workload).declined[name("mma", direction)]
