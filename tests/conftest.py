@@ -1,7 +1,6 @@
 import os
 
 import pytest
-
 import topi_ext  # noqa: F401
 from topi_ext.runtime.target import has_gpu
 

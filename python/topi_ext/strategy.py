@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 from tvm import te
 from tvm.target import Target
 
-from .autotvm.dispatch import Choice, DispatchContext
+from .autotvm.dispatch import Choice, DispatchContext, forget_kernels, set_workspace_limit
 from .autotvm.implementation import Template
 from .autotvm.registry import Call, PairTemplate, remember
 from .autotvm.task import Task
 from .runtime.target import resolve_target
 from .runtime.workload import Workload
 
-__all__ = ["OpStrategy", "create_task", "register", "select_implementation"]
+__all__ = ["OpStrategy", "create_task", "register", "select_implementation", "set_workspace_limit"]
 
 
 class Implementation(NamedTuple):
@@ -53,7 +53,7 @@ def register(ops: str | Sequence[str], target_kind: str) -> Callable[[Extender],
     def decorate(extender: Extender) -> Extender:
         for op in [ops] if isinstance(ops, str) else ops:
             _extenders[op, target_kind].append(extender)
-        DispatchContext.current.kernels.clear()
+        forget_kernels()
         return extender
 
     return decorate

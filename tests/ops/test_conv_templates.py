@@ -1,7 +1,6 @@
 import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, task_at
 from support.workloads import WIDE_GROUPS, random_conv
-
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.workload import LAYOUTS
@@ -60,7 +59,5 @@ def test_depthwise_31x31_runs_on_the_direct_template(site, direction, layout):
 
 @each_direction
 def test_float32_avoids_tensor_cores_unless_tf32_is_allowed(direction):
-    workload = ConvWorkload.create(
-        [1, 32, 8, 8], [32, 16, 3, 3], groups=2, dtype="float32", direction=direction
-    )
+    workload = ConvWorkload.create([1, 32, 8, 8], [32, 16, 3, 3], groups=2, dtype="float32", direction=direction)
     assert "TF32" in task_at("emulated", workload).declined[name("mma", direction)]

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
-
 from topi_ext import strategy
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.build import cuda_source
@@ -57,7 +56,7 @@ def run(site, task, config, inputs, repeatable=True):
             scratch, kernel = library.scratch, _on_device(library.load(), local_device(task.target))
         runs = []
         for backwards in (False, True):
-            written = [spec.poison() for spec in (*outputs, *scratch)]
+            written = [spec.sized(task.workload.runtime_sizes).poison() for spec in (*outputs, *scratch)]
             kernel(*(array.copy() for array in inputs), *written, backwards=backwards)
             runs.append(written[: len(outputs)])
     if repeatable:

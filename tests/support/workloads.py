@@ -21,12 +21,8 @@ def random_conv(seed, direction, widths=ANY_GROUPS, dtypes=FLOAT_DTYPES, tf32=Fa
     dilation = [rng.choice([1, 1, 1, 2, 3]) for _ in range(rank)]
     stride = [rng.choice([1, 1, 2] + [3] * (rank < 3)) for _ in range(rank)]
     padding = [(rng.randrange(4), rng.randrange(4)) for _ in range(rank)]
-    size = [rng.randrange(1, [0, 60, 14, 7][rank]) for _ in range(rank - 1)] + [
-        rng.choice([5, 8, 12, 16, 19, 24])
-    ]
-    size = [
-        max(n, (taps - 1) * gap + 1 - sum(pair)) for n, taps, gap, pair in zip(size, kernel, dilation, padding)
-    ]
+    size = [rng.randrange(1, [0, 60, 14, 7][rank]) for _ in range(rank - 1)] + [rng.choice([5, 8, 12, 16, 19, 24])]
+    size = [max(n, (taps - 1) * gap + 1 - sum(pair)) for n, taps, gap, pair in zip(size, kernel, dilation, padding)]
     dtype = rng.choice(dtypes)
     return ConvWorkload.create(
         [rng.choice([1, 2, 3]), groups * inputs, *size],

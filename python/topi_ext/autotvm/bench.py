@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,9 +19,10 @@ from ..runtime.build import Program
 from ..runtime.cache import Library, cached_library
 from ..runtime.schedule import schedule_rest, to_schedule
 from ..runtime.target import is_cuda, local_device
-from ..runtime.workload import TensorSpec, Workload, accumulator
+from ..runtime.workload import TensorSpec, Workload, accumulator, relative_error
 from .record import MeasureErrorNo, MeasureResult
 
+_SLOW_SECONDS = 0.03  # A run this long is timed well enough with few repeats.
 _COLUMNS = 1 << 18
 _FLUSH = TensorSpec("flush", (32 << 20,), "float32")  # 128 MiB: more than any L2.
 _FLUSH_FUNCTION = "topi_ext.flush_l2"
@@ -40,14 +42,17 @@ class Problem(NamedTuple):
     sample_inputs: Callable[[np.random.Generator], list[np.ndarray]]
     outputs: tuple[TensorSpec, ...]
     tolerance: float
+    sizes: dict[str, int]
     oracle: Library
     comparers: tuple[Library, ...]
 
 
 def describe_problem(workload: Workload, target: Target, oracle: Library) -> Problem:
-    outputs, tolerance = workload.outputs, workload.tolerance
+    outputs, limits = workload.outputs, (workload.tolerance, workload.runtime_sizes)
     comparers = tuple(_comparer(spec, target) for spec in outputs)
-    return Problem(str(oracle.path), str(target), workload.sample_inputs, outputs, tolerance, oracle, comparers)
+    return Problem(
+        f"{oracle.path} {hash(workload)}", str(target), workload.sample_inputs, outputs, *limits, oracle, comparers
+    )
 
 
 def _column_maxima(spec: TensorSpec, count: int, value: Callable[..., Any], target: Target) -> Program:
@@ -67,9 +72,7 @@ def _column_maxima(spec: TensorSpec, count: int, value: Callable[..., Any], targ
 
 
 def _comparer(spec: TensorSpec, target: Target) -> Library:
-    return cached_library(
-        ["compare", *spec[1:]], target, lambda: _column_maxima(spec, 2, lambda a, b: a - b, target)
-    )
+    return cached_library(["compare", *spec[1:]], target, lambda: _column_maxima(spec, 2, lambda a, b: a - b, target))
 
 
 class Site:
@@ -93,9 +96,7 @@ class Site:
         if not is_cuda(self.target):
             return {}
         # Reading leaves no dirty lines for the timed kernel to write back, as TVM's own copy would.
-        reader = cached_library(
-            "flush", self.target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, self.target)
-        )
+        reader = cached_library("flush", self.target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, self.target))
         read, tensors = reader.load(), [self.empty(spec) for spec in (_FLUSH, *reader.scratch)]
         tvm_ffi.register_global_func(_FLUSH_FUNCTION, lambda *_: read(*tensors), override=True)
         return {"f_preproc": _FLUSH_FUNCTION}
@@ -123,11 +124,9 @@ class Bench:
         self.poison = [site.upload(spec.poison()) for spec in problem.outputs]
         self.outputs = [site.empty(spec) for spec in problem.outputs]
         self.expected = [site.empty(spec) for spec in problem.outputs]
-        scratch = [site.empty(spec) for spec in problem.oracle.scratch]
+        scratch = [site.empty(spec.sized(problem.sizes)) for spec in problem.oracle.scratch]
         site.module(problem.oracle.path)["main"](*self.inputs, *self.expected, *scratch)
-        self._comparers = [
-            (site.module(made.path)["main"], site.empty(*made.scratch)) for made in problem.comparers
-        ]
+        self._comparers = [(site.module(made.path)["main"], site.empty(*made.scratch)) for made in problem.comparers]
         zeros = [site.upload(np.zeros(spec.shape, spec.dtype)) for spec in problem.outputs]
         self._scales = [largest or 1.0 for largest in self._differences(zeros)]
 
@@ -140,13 +139,17 @@ class Bench:
 
     def trial(self, library: Library, timing: Timing) -> MeasureResult:
         module = self.site.module(library.path)
-        args = [*self.inputs, *self.outputs, *(self.site.upload(spec.poison()) for spec in library.scratch)]
+        scratch = [self.site.upload(spec.sized(self.problem.sizes).poison()) for spec in library.scratch]
+        args = [*self.inputs, *self.outputs, *scratch]
         for poison, output in zip(self.poison, self.outputs):
             poison.copyto(output)
+        start = time.perf_counter()
         module["main"](*args)
         error = max(found / scale for found, scale in zip(self._differences(self.outputs), self._scales))
         if not error <= self.problem.tolerance:
             return MeasureResult.now((), MeasureErrorNo.WRONG_ANSWER, f"relative error {min(error, 1e30):.3g}")
+        if time.perf_counter() - start > _SLOW_SECONDS:
+            timing = Timing(1, min(2, timing.repeat), 0)
         timer = module.time_evaluator("main", self.site.device, *timing, **self.site.cold_cache)
         return MeasureResult.now(timer(*args).results)
 
@@ -170,6 +173,16 @@ def prepare_locally(problem: Problem, keep: int) -> None:
 
 def run_locally(key: str, library: Library, timing: Timing) -> MeasureResult:
     return _benches[key].trial(library, timing)
+
+
+def reference_error(workload: Workload, target: str, library: Library) -> float:
+    """How far a library is from the NumPy reference, on inputs that no trial has seen."""
+    site, inputs = _local_site(target), workload.sample_inputs(np.random.default_rng())
+    specs = [spec.sized(workload.runtime_sizes) for spec in (*workload.outputs, *library.scratch)]
+    written = [site.upload(spec.poison()) for spec in specs]
+    library.load()(*map(site.upload, inputs), *written)
+    got = [tensor.numpy() for tensor in written[: len(workload.outputs)]]
+    return relative_error(got, workload.reference(*inputs))
 
 
 def run_remotely(

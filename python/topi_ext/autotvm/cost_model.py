@@ -44,9 +44,7 @@ class XGBoostCostModel:
                     numeric = isinstance(leaf, int | float)
                     named[f"knob.{name}.{position if numeric else leaf}"] = leaf if numeric else 1.0
             with self._lock:
-                rows.append(
-                    {self._columns.setdefault(name, len(self._columns)): v for name, v in named.items()}
-                )
+                rows.append({self._columns.setdefault(name, len(self._columns)): v for name, v in named.items()})
         return rows
 
     def add(self, task: Task, config: ConfigEntity, seconds: float) -> None:
@@ -58,9 +56,7 @@ class XGBoostCostModel:
     def winners_near(self, workload: Workload, count: int) -> list[ConfigEntity]:
         """The best config of each of the other workloads that are most like this one."""
         with self._lock:
-            best = {
-                other: min(trials, key=lambda trial: trial.seconds) for other, trials in self._trials.items()
-            }
+            best = {other: min(trials, key=lambda trial: trial.seconds) for other, trials in self._trials.items()}
         others = [other for other, trial in best.items() if other != workload and trial.seconds < math.inf]
         others.sort(key=lambda other: workload.distance(other.to_json()))
         return [best[other].config for other in others[:count]]

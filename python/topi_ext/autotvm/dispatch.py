@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -19,6 +20,8 @@ from .task import Task
 # Past this distance a layer is of another kind, and the default suits it better than the record.
 NEAREST_LIMIT = 12.0
 _PACKAGE = Path(__file__).parents[1]
+_workspace_limit: int | None = None
+_contexts: "weakref.WeakSet[DispatchContext]" = weakref.WeakSet()
 
 
 class Choice(NamedTuple):
@@ -52,9 +55,8 @@ class DispatchContext:
     def __init__(self, history: History | None = None) -> None:
         self._history = history
         self._outer: list[DispatchContext] = []
-        self.kernels: dict[
-            Any, Any
-        ] = {}  # Front ends keep what they loaded here: other logs mean other choices.
+        self.kernels: dict[Any, Any] = {}  # Front ends keep what they loaded here: other logs mean other choices.
+        _contexts.add(self)
 
     def __enter__(self) -> Self:
         self._outer.append(DispatchContext.current)
@@ -81,11 +83,21 @@ class DispatchContext:
         return trials[0].input.config if trials else ConfigEntity()
 
     def choose(self, task: Task) -> Choice:
+        limit = workspace_limit()
+        for config, reason in self._choices(task):
+            if fitting := task.within(config, limit):
+                return Choice(fitting, reason + "; made leaner for the workspace limit" * (fitting != config))
+        least = min(map(task.workspace, task.defaults()))
+        raise ValueError(
+            f"the workspace limit of {limit:,} bytes is too low for {task.workload.key}; {least:,} would be enough"
+        )
+
+    def _choices(self, task: Task) -> Iterator[Choice]:
         histories = self._histories(task.device)
         for history in histories:
             for inp, result in history.exact(task.device, task.workload):
                 if task.is_legal(inp.config):
-                    return Choice(inp.config, f"recorded in {history.label}, at {result.seconds * 1e6:.1f} us")
+                    yield Choice(inp.config, f"recorded in {history.label}, at {result.seconds * 1e6:.1f} us")
         neighbours = [
             (distance, history.label, record.input)
             for history in histories
@@ -94,8 +106,9 @@ class DispatchContext:
         ]
         for _, label, inp in sorted(neighbours, key=lambda neighbour: neighbour[0]):
             if config := task.adapt(inp.config):
-                return Choice(config, f"adapted from the nearest record, in {label}: {inp.key[1]}")
-        return Choice(task.defaults()[0], f"the default: no log has a record like this for {task.device}")
+                yield Choice(config, f"adapted from the nearest record, in {label}: {inp.key[1]}")
+        for config in task.defaults():
+            yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
 
 
 DispatchContext.current = DispatchContext()
@@ -112,6 +125,26 @@ def apply_history_best(records: str | os.PathLike | Iterable[Any]) -> DispatchCo
         else:
             pairs.append(item)
     return DispatchContext(History(pairs, ", ".join(names) or "the given records"))
+
+
+def workspace_limit() -> int | None:
+    return _workspace_limit
+
+
+def set_workspace_limit(limit: int | None) -> int | None:
+    """From now on, chooses only kernels that take at most `limit` bytes of scratch memory. Returns the old limit."""
+    global _workspace_limit
+    if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int) or limit < 0):
+        raise ValueError(f"limit must be a number of bytes or None, got {limit!r}")
+    old, _workspace_limit = _workspace_limit, limit
+    forget_kernels()
+    return old
+
+
+def forget_kernels() -> None:
+    """Makes the front ends choose again, after a change to what may be chosen."""
+    for context in _contexts:
+        context.kernels.clear()
 
 
 def user_log() -> Path:

@@ -1,6 +1,6 @@
 """What every implementation of an operator provides."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tvm import s_tir, te
@@ -29,6 +29,10 @@ class Template:
         """Numbers for the cost model, found without lowering. Raises `InstantiationError` if `cfg` is illegal."""
         return {}
 
+    def leaner(self, cfg: ConfigEntity, workload: Any, target: Target) -> Iterator[dict[str, Any]]:
+        """Changes to `cfg` that take less and less workspace, for when it is over the user's limit."""
+        return iter(())
+
     def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         return workload.define(*inputs)
 
@@ -42,11 +46,9 @@ class Template:
         self.schedule(cfg, workload, target, s)
         return schedule_rest(s, target)
 
-    def instantiate(
-        self, cfg: ConfigEntity, workload: Any, target: Target
-    ) -> tuple[s_tir.Schedule, list[te.Tensor]]:
+    def instantiate(self, cfg: ConfigEntity, workload: Any, target: Target) -> tuple[s_tir.Schedule, list[te.Tensor]]:
         """The scheduled function over fresh placeholders, and its arguments."""
-        inputs = [spec.placeholder() for spec in workload.inputs]
+        inputs = workload.placeholders()
         args = [*inputs, *self.compute(cfg, workload, target, *inputs)]
         return self.create_schedule(cfg, workload, target, args), args
 

@@ -136,6 +136,10 @@ class LocalRunner:
                 self._worker.kill()  # A fault leaves the CUDA context unusable.
                 return MeasureResult.now((), MeasureErrorNo.RUNTIME_ERROR, last_line(error))
 
+    def reference_error(self, task: Task, library: Library) -> float:
+        with self._busy:
+            return self._call(_SETUP_SECONDS, bench.reference_error, task.workload, str(task.target), library)
+
     def close(self) -> None:
         self.closed = True
         self._worker.kill()

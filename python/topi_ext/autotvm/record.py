@@ -106,9 +106,7 @@ def decode(line: str | bytes) -> Record:
         return source[name]
 
     if field(fields, "format", int) > FORMAT:
-        raise NewerFormatError(
-            f"is in log format {fields['format']}, and topi_ext {VERSION} reads up to {FORMAT}"
-        )
+        raise NewerFormatError(f"is in log format {fields['format']}, and topi_ext {VERSION} reads up to {FORMAT}")
     field(field(fields, "workload", dict), "op", str)
     config = ConfigEntity(
         field(fields, "config", dict),

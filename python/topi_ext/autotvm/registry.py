@@ -78,9 +78,7 @@ def parameters(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
     return [*(t for t in stages([*passed, *outs]) if isinstance(t.op, te.PlaceholderOp)), *outs]
 
 
-def create_schedule(
-    outs: te.Tensor | Sequence[te.Tensor], args: Sequence[te.Tensor] | None = None
-) -> s_tir.Schedule:
+def create_schedule(outs: te.Tensor | Sequence[te.Tensor], args: Sequence[te.Tensor] | None = None) -> s_tir.Schedule:
     """An `s_tir.Schedule` of the function over `args`: by default the placeholders in order of use, then `outs`."""
     building = _building.get()
     s = to_schedule(args or (building and building.args) or parameters(as_list(outs)))
@@ -187,9 +185,7 @@ class WholeTemplate(FunctionTemplate):
     def __init__(self, name: str, function: Function) -> None:
         self.name, self.function = name, function
 
-    def instantiate(
-        self, cfg: ConfigEntity, workload: Any, target: Target
-    ) -> tuple[s_tir.Schedule, list[te.Tensor]]:
+    def instantiate(self, cfg: ConfigEntity, workload: Any, target: Target) -> tuple[s_tir.Schedule, list[te.Tensor]]:
         with _build_with(cfg, target):
             s, args = self.function(*workload.arguments())
         expected = [TensorSpec.of(parameter) for parameter in s.mod["main"].params]
@@ -225,9 +221,7 @@ class PairTemplate(FunctionTemplate):
             s = self.schedule_function(cfg, [t for t in args if not isinstance(t.op, te.PlaceholderOp)])
         return schedule_rest(s, target)
 
-    def instantiate(
-        self, cfg: ConfigEntity, workload: Any, target: Target
-    ) -> tuple[s_tir.Schedule, list[te.Tensor]]:
+    def instantiate(self, cfg: ConfigEntity, workload: Any, target: Target) -> tuple[s_tir.Schedule, list[te.Tensor]]:
         if not isinstance(workload, CallWorkload):
             return super().instantiate(cfg, workload, target)
         arguments = workload.arguments()
@@ -238,9 +232,7 @@ class PairTemplate(FunctionTemplate):
 _pairs: dict[str, PairTemplate] = {}
 
 
-def _positional(
-    function: Function, skip: int, args: Sequence[Any], keywords: dict[str, Any]
-) -> tuple[Any, ...]:
+def _positional(function: Function, skip: int, args: Sequence[Any], keywords: dict[str, Any]) -> tuple[Any, ...]:
     """A call's arguments with defaults filled in, so that every spelling of it is one workload."""
     bound = inspect.signature(function).bind(*[None] * skip, *args, **keywords)
     bound.apply_defaults()
@@ -251,9 +243,7 @@ def _positional(
 
 def _register(made: FunctionTemplate, function: Function, skip: int) -> None:
     def create(args: Sequence[Any], keywords: dict[str, Any], target: Target) -> Task:
-        return Task(
-            CallWorkload(made.name, _describe(_positional(function, skip, args, keywords))), target, [made]
-        )
+        return Task(CallWorkload(made.name, _describe(_positional(function, skip, args, keywords))), target, [made])
 
     FACTORIES[made.name] = create
 

@@ -39,9 +39,7 @@ class Entity(NamedTuple):
 class ConfigEntity:
     """Values for the knobs of one implementation. A knob with no value takes its first candidate."""
 
-    def __init__(
-        self, values: Mapping[str, Any] | None = None, implementation: str = "", version: int = 1
-    ) -> None:
+    def __init__(self, values: Mapping[str, Any] | None = None, implementation: str = "", version: int = 1) -> None:
         self.values = {name: freeze(value) for name, value in (values or {}).items()}
         self.implementation, self.version = implementation, version
         self.is_fallback = values is None

@@ -77,9 +77,7 @@ class Task:
         """Each implementation's default config, in order of priority."""
         found = [space.default for space in self.config_space.spaces.values() if self.is_legal(space.default)]
         if not found:
-            raise ValueError(
-                f"no implementation of {self.name} applies on {self.target.kind.name}: {self.declined}"
-            )
+            raise ValueError(f"no implementation of {self.name} applies on {self.target.kind.name}: {self.declined}")
         return found
 
     def instantiate(self, config: ConfigEntity) -> tuple[s_tir.Schedule, list[te.Tensor]]:
@@ -88,9 +86,21 @@ class Task:
     def program(self, config: ConfigEntity) -> Program:
         return self.templates[config.implementation].program(config, self.workload, self.target)
 
+    def workspace(self, config: ConfigEntity) -> int:
+        """The bytes of scratch memory that a run takes."""
+        return sum(spec.sized(self.workload.runtime_sizes).nbytes for spec in self.program(config).scratch)
+
+    def within(self, config: ConfigEntity, limit: int | None) -> ConfigEntity | None:
+        """`config`, or the nearest leaner one, whose workspace is at most `limit`."""
+        if limit is None:
+            return config
+        changes = self.templates[config.implementation].leaner(config, self.workload, self.target)
+        leaner = (ConfigEntity(config.values | change, config.implementation, config.version) for change in changes)
+        return next((one for one in (config, *filter(self.is_legal, leaner)) if self.workspace(one) <= limit), None)
+
     def library(self, config: ConfigEntity) -> Library:
         """The built config, from the build cache."""
-        identity: list[Any] = [self.workload.key, config.key]
+        identity: list[Any] = [self.workload.code_key, config.key]
         if self.templates[config.implementation].cacheable:
             return cached_library(identity, self.target, lambda: self.program(config))
         program = self.program(config)
@@ -100,9 +110,7 @@ class Task:
         return f"Task({self.workload.key}, {self.device})"
 
 
-def create(
-    task_name: str, args: Sequence[Any], target: Target | str | dict | None = None, **keywords: Any
-) -> Task:
+def create(task_name: str, args: Sequence[Any], target: Target | str | dict | None = None, **keywords: Any) -> Task:
     """The task for one call of a registered template or operator. Tensors in `args` are `te.Tensor`s."""
     if task_name not in FACTORIES:
         raise ValueError(f"task_name {task_name!r} is not registered; the names are {sorted(FACTORIES)}")

@@ -29,7 +29,7 @@ def round_up(a: int, multiple: int) -> int:
 class Array:
     """A flat array in global, shared or thread-local memory."""
 
-    def __init__(self, buffer: Any, size: int, dtype: str) -> None:
+    def __init__(self, buffer: Any, size: Expr, dtype: str) -> None:
         self.buffer, self.size, self.dtype = buffer, size, dtype
 
     def __getitem__(self, index: Expr) -> Expr:
@@ -42,13 +42,10 @@ class Array:
         """The address of an element."""
         return T.address_of(self[index])
 
-    def offset(self, coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
-        """A flat index, in 64 bits if this array is too long for 32."""
-        # Halo coordinates lie outside the array, so their indices need headroom.
-        dtype = "int64" if self.size > INT32_LIMIT // 2 else "int32"
-        terms = [
-            cast(at, dtype) * tirx.IntImm(dtype, step) for at, step in zip(coordinates, strides, strict=True)
-        ]
+    def offset(self, coordinates: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
+        """A flat index, in 64 bits if this array is, or may be, too long for 32."""
+        dtype = _index_dtype(self.size)
+        terms = [cast(at, dtype) * cast(step, dtype) for at, step in zip(coordinates, strides, strict=True)]
         return sum(terms[1:], terms[0])
 
     def clear(self) -> None:
@@ -63,7 +60,10 @@ def cast(value: Expr, dtype: str) -> Expr:
 def extern(
     name: str, inputs: Sequence[te.Tensor], outputs: Sequence[TensorSpec], body: Callable[..., None]
 ) -> list[te.Tensor]:
-    """A stage that runs `body(*inputs, *outputs)` over flat arrays. The body opens one or more `launch`es."""
+    """A stage that runs `body(*inputs, *outputs)` over flat arrays. The body opens one or more `launch`es.
+
+    Shapes may hold the inputs' run-time lengths.
+    """
 
     def declare(shape: Any, dtype: str, label: str) -> Any:
         return tirx.decl_buffer(shape, dtype, label, layout=None)
@@ -85,9 +85,17 @@ def extern(
 
 
 def _flatten(buffer: Any) -> Array:
-    spec = TensorSpec.of(buffer)
-    length = tirx.IntImm("int64" if spec.size > INT32_LIMIT // 2 else "int32", spec.size)
-    return Array(T.decl_buffer((length,), spec.dtype, data=buffer.data, layout=None), spec.size, spec.dtype)
+    dtype = str(buffer.dtype)
+    if all(isinstance(length, tirx.IntImm) for length in buffer.shape):
+        size = math.prod(map(int, buffer.shape))
+    else:
+        size = math.prod(length.astype("int64") for length in buffer.shape)
+    return Array(T.decl_buffer((cast(size, _index_dtype(size)),), dtype, data=buffer.data, layout=None), size, dtype)
+
+
+def _index_dtype(size: Expr) -> str:
+    # Halo coordinates lie outside the array, so their indices need headroom.
+    return "int32" if isinstance(size, int) and size <= INT32_LIMIT // 2 else "int64"
 
 
 @contextlib.contextmanager
@@ -124,8 +132,10 @@ def shared(*arrays: tuple[int, str], reused_as: tuple[int, str] | None = None) -
     placed = [(array, shared_bytes(*arrays[:position])) for position, array in enumerate(arrays)]
     placed += [(reused_as, 0)] if reused_as else []
     total = max(start + shared_bytes(array) for array, start in placed)
-    pool = T.alloc_buffer((total,), "uint8", scope="shared.dyn", layout=None, align=128)
-    IRBuilder.name("shared", pool)
+    # TVM gives the pool the dtype of its views but keeps its length, and all kernels of a module share its name.
+    unit = arrays[0][1]
+    pool = T.alloc_buffer((total // itemsize(unit),), unit, scope="shared.dyn", layout=None, align=128)
+    IRBuilder.name(f"shared_{unit}", pool)
     views = []
     for (size, dtype), first_byte in placed:
         start = first_byte // itemsize(dtype)

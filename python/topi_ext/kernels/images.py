@@ -41,9 +41,7 @@ class Row:
     `columns` count from an origin in `origins`. The first channel is a multiple of `channel_step`.
     """
 
-    def __init__(
-        self, image: Image, columns: Sequence[int], origins: range, channels: int, channel_step: int
-    ) -> None:
+    def __init__(self, image: Image, columns: Sequence[int], origins: range, channels: int, channel_step: int) -> None:
         self.image, self.origins, self.channels = image, origins, channels
         self.accesses: list[tuple[int, int, int]] = []  # Column, channel, element count.
         if image.channels_last:
@@ -52,9 +50,7 @@ class Row:
             self._low, self._span = columns[0], columns[-1] + 1 - columns[0]
         else:
             width = vector_width(image.dtype, origins.step, image.size[-1])
-            covers = [
-                _cover([c for c in columns if c // width == n]) for n in sorted({c // width for c in columns})
-            ]
+            covers = [_cover([c for c in columns if c // width == n]) for n in sorted({c // width for c in columns})]
             self.accesses = [(column, c, count) for c in range(channels) for column, count in covers]
             self._low = columns[0] // width * width
             self._span = (columns[-1] // width + 1) * width - self._low
@@ -85,16 +81,12 @@ class Row:
         for i in unrolled(self.size):
             wide[at + i] = raw[i]
 
-    def store(
-        self, array: Array, corner: Sequence[Expr], raw: Array, channels_left: Expr | None = None
-    ) -> None:
+    def store(self, array: Array, corner: Sequence[Expr], raw: Array, channels_left: Expr | None = None) -> None:
         """Writes the part of `raw` that lies inside the image, and among the first `channels_left` channels."""
         strides = self.image.strides
         start = let(array.offset(corner, strides))
         for column, channel, count in self.accesses:
-            with when(
-                all_of(self._inside(corner[-1], column), channels_left is None or channel < channels_left)
-            ):
+            with when(all_of(self._inside(corner[-1], column), channels_left is None or channel < channels_left)):
                 index = start + (channel * strides[1] + column * strides[-1])
                 move(array, index, raw, self.index(column, channel), count)
 

@@ -56,18 +56,29 @@ class GridSum:
     A block is split x tiles + tile, and a thread is replica x lanes + lane. Splits and replicas are summed over.
     """
 
-    def __init__(self, splits: int, tiles: int, replicas: int, lanes: int, values: int, dtype: str) -> None:
-        self.tiles, self.replicas, self.lanes, self.values = tiles, replicas, lanes, values
+    def __init__(self, tiles: int, replicas: int, lanes: int, values: int, dtype: str) -> None:
+        self.tiles, self.replicas, self.lanes, self.values, self.dtype = tiles, replicas, lanes, values, dtype
         self._per_round = ceil_div(values, ceil_div(values, 32))
         # With many replicas, each sum is left in several pieces, so that all threads help.
         self._pieces = max(1, min(8, replicas // self._per_round))
         self._pitch = lanes * replicas | 1  # Odd, against bank conflicts.
         self.staging = (self._per_round * self._pitch if replicas > 1 else 1, dtype)
-        self.partial = TensorSpec("partial", (splits * self._pieces, tiles, values, lanes), dtype)
+        self.splits = 1
+
+    @property
+    def partial(self) -> TensorSpec:
+        return TensorSpec("partial", (self.splits * self._pieces, self.tiles, self.values, self.lanes), self.dtype)
+
+    def split(self, rounds: int, blocks: int, scratch_bytes: int) -> int:
+        """Shares `rounds` of work among up to `blocks` blocks and that much scratch. Returns the rounds of each."""
+        affordable = scratch_bytes * self.splits // self.partial.nbytes
+        turns = ceil_div(rounds, max(1, min(blocks // self.tiles, affordable)))
+        self.splits = ceil_div(rounds, turns)
+        return turns
 
     def write(self, accumulators: Array, staging: Array, partial: Array, block: Expr, thread: Expr) -> None:
         """Ends the first kernel. `staging` is shared memory, which may have had another use until now."""
-        split, tile = unravel(block, [self.partial.shape[0] // self._pieces, self.tiles])
+        split, tile = unravel(block, [self.splits, self.tiles])
         replica, lane = unravel(thread, [self.replicas, self.lanes])
 
         def store(piece: Expr, value: Expr, total: Expr) -> None:
@@ -96,9 +107,7 @@ class GridSum:
                             total[0] += staging[value * self._pitch + other * self.lanes + lane]
                     store(piece, first + value, total[0])
 
-    def finish(
-        self, partial: Array, out: Array, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
-    ) -> None:
+    def finish(self, partial: Array, out: Array, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]) -> None:
         """The second kernel. `place(tile, value, lane)` says whether a sum is wanted, and where in `out`."""
         parts, *lengths = self.partial.shape
         sum_parts(partial, parts, out, lambda column: place(*unravel(column, lengths)))

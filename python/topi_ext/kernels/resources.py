@@ -7,7 +7,7 @@ from tvm.target import Target
 
 from ..autotvm.implementation import Template
 from ..autotvm.space import ConfigEntity, InstantiationError, require
-from ..runtime.target import shared_memory_limit
+from ..runtime.target import capability, shared_memory_limit
 from ..runtime.workload import INT32_LIMIT
 
 # An H100's. Other chips get the same features, and their own logs correct for the difference.
@@ -15,14 +15,18 @@ MULTIPROCESSORS = 132
 REGISTER_FILE = 65536
 
 
-def launch_features(target: Target, blocks: int, threads: int, shared: int, registers: int) -> dict[str, float]:
-    """Raises `InstantiationError` if the launch cannot run, or would spill most of its `registers`."""
+def launch_features(
+    target: Target, blocks: int, threads: int, shared: int, registers: int, resident: int = 0
+) -> dict[str, float]:
+    """Raises `InstantiationError` if the launch cannot run, or would spill most of its `registers`.
+
+    `resident` is its launch bound, if it has one.
+    """
     require(threads <= 1024, "needs over 1024 threads")
     require(0 < blocks * threads <= INT32_LIMIT, "needs an empty or too large grid")
     require(shared <= shared_memory_limit(target), "needs too much shared memory")
     require(registers <= min(255, REGISTER_FILE // threads), "needs too many registers")
-    by_shared = (shared_memory_limit(target) + 1024) // (shared + 1024)
-    resident = max(1, min(32, 2048 // threads, REGISTER_FILE // (threads * registers), by_shared))
+    resident = resident or resident_blocks(target, threads, shared, registers)
     waves = blocks / (MULTIPROCESSORS * resident)
     return {
         "threads": threads,
@@ -35,9 +39,13 @@ def launch_features(target: Target, blocks: int, threads: int, shared: int, regi
     }
 
 
-def blocks_for(register_cap: int, threads: int) -> int:
-    """The launch bound that keeps a thread to about `register_cap` registers. 0 leaves it to the compiler."""
-    return register_cap and max(1, min(2048 // threads, 32, REGISTER_FILE // (register_cap * threads)))
+def resident_blocks(target: Target, threads: int, shared: int, registers: int) -> int:
+    """How many blocks fit on a multiprocessor. As a launch bound, it keeps a thread to about `registers`."""
+    warps = -(-threads // 32)
+    most_warps = REGISTER_FILE // 4 // (32 * (-(-registers // 8) * 8)) * 4  # Each scheduler has its own quarter.
+    by_shared = (shared_memory_limit(target) + 1024) // (shared + 1024)
+    hopper_like = capability(target) in (80, 90, 100, 103)
+    return max(1, min(32 if hopper_like else 16, min(most_warps, 64 if hopper_like else 32) // warps, by_shared))
 
 
 def set_default(
@@ -59,4 +67,4 @@ def set_default(
             reason = error
         else:
             return
-    raise InstantiationError(f"even its smallest config {reason}")
+    raise InstantiationError(f"{reason}, even in its smallest config")

@@ -23,9 +23,7 @@ def integer(name: str, value: Any, least: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     if not least <= int(value) <= INT32_LIMIT:
-        raise ValueError(
-            f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {value}"
-        )
+        raise ValueError(f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {value}")
     return int(value)
 
 

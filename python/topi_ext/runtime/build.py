@@ -11,6 +11,7 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from . import nvrtc
+from .lengths import formula
 from .target import is_cuda
 from .workload import TensorSpec
 
@@ -32,11 +33,10 @@ def expose_scratch(func: tirx.PrimFunc) -> Program:
     root = func.body.block
     scratch = [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]
     kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
-    block = s_tir.SBlock(
-        [], [], [], root.name_hint, root.body, None, kept, root.match_buffers, root.annotations
-    )
+    block = s_tir.SBlock([], [], [], root.name_hint, root.body, None, kept, root.match_buffers, root.annotations)
     exposed = tirx.PrimFunc([*func.params, *scratch], s_tir.SBlockRealize([], True, block), attrs=func.attrs)
-    return Program(exposed, tuple(map(TensorSpec.of, scratch)))
+    specs = (TensorSpec(buffer.name, tuple(map(formula, buffer.shape)), str(buffer.dtype)) for buffer in scratch)
+    return Program(exposed, tuple(specs))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from tvm.target import Target
 from . import nvrtc
 from .build import Program, compile_function
 from .target import has_gpu, is_cuda
-from .workload import TensorSpec
+from .workload import TensorSpec, freeze
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -62,7 +62,7 @@ def _read(path: Path) -> Library | None:
     """The entry at `path`. A missing, half-written or damaged one is a miss."""
     try:
         manifest = json.loads(path.with_suffix(".json").read_bytes())
-        scratch = tuple(TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in manifest["scratch"])
+        scratch = tuple(TensorSpec(name, freeze(shape), dtype) for name, shape, dtype in manifest["scratch"])
         return Library(path, scratch) if manifest["digest"] == _digest(path.read_bytes()) else None
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -13,8 +13,7 @@ _INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
 _STAND_IN_HEADERS = {
     "cuda/std/cstdint": "namespace cuda::std {"
     + "".join(
-        f"using int{bits}_t = signed {name}; using uint{bits}_t = unsigned {name};"
-        for bits, name in _INTEGERS.items()
+        f"using int{bits}_t = signed {name}; using uint{bits}_t = unsigned {name};" for bits, name in _INTEGERS.items()
     )
     + "}\n#define INFINITY __int_as_float(0x7f800000)\n",
     "cuda/std/type_traits": """namespace cuda::std {

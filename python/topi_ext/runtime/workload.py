@@ -11,6 +11,8 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from tvm import te, tirx
 
+from .lengths import evaluate
+
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 CHANNELS_FIRST, CHANNELS_LAST = LAYOUTS = ("channels_first", "channels_last")
 INT32_LIMIT = 2**31 - 1
@@ -31,10 +33,10 @@ def accumulator(dtype: str) -> str:
 
 
 class TensorSpec(NamedTuple):
-    """A dense row-major tensor, as it lies in memory."""
+    """A dense row-major tensor, as it lies in memory. Only scratch has lengths that are formulas, until `sized`."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]
     dtype: str
 
     @classmethod
@@ -43,6 +45,9 @@ class TensorSpec(NamedTuple):
         if not all(isinstance(length, tirx.IntImm) for length in tensor.shape):
             raise ValueError(f"{tensor.name} must have a static shape, got {list(tensor.shape)}")
         return cls(tensor.name, tuple(int(length) for length in tensor.shape), str(tensor.dtype))
+
+    def sized(self, sizes: Mapping[str, int]) -> Self:
+        return self._replace(shape=tuple(evaluate(length, sizes) for length in self.shape))
 
     @property
     def size(self) -> int:
@@ -75,6 +80,8 @@ class Workload:
     # What a field adds to `distance`: per doubling of a number, or for a different name.
     # A field that is left out must match.
     NEARNESS: ClassVar[Mapping[str, float]] = {}
+    # Fields that only describe what to time on. Built code must not depend on them.
+    RUNTIME_FIELDS: ClassVar[tuple[str, ...]] = ()
 
     @property
     def op(self) -> str:
@@ -92,6 +99,15 @@ class Workload:
     @property
     def flops(self) -> int:
         raise NotImplementedError
+
+    def placeholders(self) -> list[te.Tensor]:
+        """The built function's inputs. A length that is a run-time value is a variable named in `runtime_sizes`."""
+        return [spec.placeholder() for spec in self.inputs]
+
+    @property
+    def runtime_sizes(self) -> dict[str, int]:
+        """The values that `inputs` and `outputs` give to those variables."""
+        return {}
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
         """The operator as tensor expressions."""
@@ -126,6 +142,11 @@ class Workload:
             if (value := getattr(self, field.name)) != field.default
         }
         return workload_key({"op": self.op, **changed})
+
+    @property
+    def code_key(self) -> str:
+        """Workloads with the same one can share a built kernel."""
+        return workload_key({name: value for name, value in self.to_json().items() if name not in self.RUNTIME_FIELDS})
 
     def like(self, logged: Mapping[str, Any]) -> Self:
         """The workload of this class that a log describes. Raises TypeError or ValueError if there is none."""

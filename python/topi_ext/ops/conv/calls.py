@@ -96,9 +96,7 @@ class _Rank:
         shapes = (input_shape, (grad_shape[1], max(1, input_shape[1] // groups), *taps))
         order = self._kernel_layout(kernel_layout, layout)
         options = dict(layout=layout, kernel_layout=order[-3:], out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
-        described = _checked(
-            BACKWARD_WEIGHT, (*shapes, strides, padding, dilation, groups), options, grad, data
-        )
+        described = _checked(BACKWARD_WEIGHT, (*shapes, strides, padding, dilation, groups), options, grad, data)
         if order != _GROUPED:
             return described
         grouped = (groups, grad_shape[1] // groups, *shapes[1][1:])
@@ -108,8 +106,7 @@ class _Rank:
         if given is None:
             return "OIK" if layout == CHANNELS_FIRST else "KIO"
         names = {
-            order.replace("K", arguments.SPATIAL_LETTERS[self.rank]): order
-            for order in (*KERNEL_LAYOUTS, _GROUPED)
+            order.replace("K", arguments.SPATIAL_LETTERS[self.rank]): order for order in (*KERNEL_LAYOUTS, _GROUPED)
         }
         return names[arguments.one_of("kernel_layout", given, names)]
 

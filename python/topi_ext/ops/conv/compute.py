@@ -37,18 +37,14 @@ def forward(w: "ConvWorkload", data: te.Tensor, kernel: te.Tensor) -> te.Tensor:
 def backward_data(w: "ConvWorkload", grad: te.Tensor, kernel: te.Tensor) -> te.Tensor:
     # With a stride, only every `period`th tap reaches a given pixel.
     periods = [step // math.gcd(step, gap) for step, gap in zip(w.stride, w.dilation)]
-    turns = [
-        te.reduce_axis((0, -(-count // n)), f"turn{i}") for i, (count, n) in enumerate(zip(w.kernel, periods))
-    ]
+    turns = [te.reduce_axis((0, -(-count // n)), f"turn{i}") for i, (count, n) in enumerate(zip(w.kernel, periods))]
 
     def read(axis: int, pixel: Any) -> _Read:
         step, gap, period = w.stride[axis], w.dilation[axis], periods[axis]
         common, padded = step // period, pixel + w.padding[axis][0]
         tap = padded // common % period * pow(gap // common, -1, period) % period + turns[axis] * period
         source = (padded - tap * gap) // step
-        return _Read(
-            tap, source, [padded % common == 0, tap < w.kernel[axis], source >= 0, source < w.out_size[axis]]
-        )
+        return _Read(tap, source, [padded % common == 0, tap < w.kernel[axis], source >= 0, source < w.out_size[axis]])
 
     return _gather(w, grad, kernel, turns, lambda pixel: [read(*item) for item in enumerate(pixel)])
 
@@ -77,9 +73,7 @@ def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.T
 
 def widths(w: "ConvWorkload") -> tuple[int, int]:
     """A group's channels in the image that the pass gathers from, and in the one that it gathers for."""
-    return (
-        (w.out_channels, w.in_channels) if w.direction == "backward_data" else (w.in_channels, w.out_channels)
-    )
+    return (w.out_channels, w.in_channels) if w.direction == "backward_data" else (w.in_channels, w.out_channels)
 
 
 def weight_index(w: "ConvWorkload", source: Any, result: Any, taps: Sequence[Any]) -> tuple[Any, ...]:
@@ -115,9 +109,7 @@ def _gather(
         n, *pixel, channel = index
         reads = reads_of(pixel)
         value = source(n, *(read.pixel for read in reads), channel // result_width * source_width + member)
-        return te.sum(
-            _where(reads, value * weights(*(read.tap for read in reads), member, channel)), [*steps, member]
-        )
+        return te.sum(_where(reads, value * weights(*(read.tap for read in reads), member, channel)), [*steps, member])
 
     sums = te.compute((batch, *size, channels), total, stage_name(w, "sums"))
 

@@ -18,9 +18,7 @@ class Cpu(Template):
         channels = workload.groups * result_width
         # A vector should read one source channel, or neighbouring ones; anything else is a slow gather.
         easy = channels if source_width == result_width == 1 else result_width
-        cfg.define_knob(
-            "lanes", [*divisors_among(easy, 16, 8, 32, 4, 64, 2), *divisors_among(channels, 8, 16, 1)]
-        )
+        cfg.define_knob("lanes", [*divisors_among(easy, 16, 8, 32, 4, 64, 2), *divisors_among(channels, 8, 16, 1)])
         # Neighbours along the last axis of the sums, which share each load of the other operand.
         inner = {"forward": workload.out_size[-1], "backward_data": workload.size[-1]}.get(
             workload.direction, source_width
@@ -33,9 +31,7 @@ class Cpu(Template):
         inner, neighbours = s.split(inner, [None, cfg["unroll"].val])
         channel, lanes = s.split(channel, [None, cfg["lanes"].val])
         # A long sum gives each thread its own channels, so that threads stream different memory.
-        parallel = (
-            [channel, *outer, inner] if workload.direction == BACKWARD_WEIGHT else [*outer, inner, channel]
-        )
+        parallel = [channel, *outer, inner] if workload.direction == BACKWARD_WEIGHT else [*outer, inner, channel]
         s.reorder(*parallel, *reduction, neighbours, lanes)
         written = s.cache_write(sums, 0, "local")
         s.reverse_compute_at(written, parallel[-1])

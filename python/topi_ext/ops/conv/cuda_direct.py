@@ -14,7 +14,7 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
-from ...kernels.resources import blocks_for, launch_features, set_default
+from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...runtime.workload import itemsize
 from . import compute
 from .geometry import Gather, Sweep, gather_of
@@ -32,6 +32,7 @@ class Direct(Template):
         cfg.define_knob("rolled", [0, *(n + 1 for n in range(2) if gather.axes[n].taps > 1)])
         # The most channel vectors that neighbouring threads take, before the next thread takes another tile.
         cfg.define_knob("lanes", [4096, 32, 16, 8] if gather.result.channels_last else [1])
+        cfg.define_knob("register_cap", [0, 168, 128, 96, 80, 64])  # 0 leaves it to the compiler.
         cfg.define_knob("pack", [int(gather.result.channels_last), 0, 1])
         wishes: list[dict[str, Any]] = [
             {**preferred_tile(gather), "rolled": int(gather.axes[0].taps > 1)},
@@ -43,26 +44,24 @@ class Direct(Template):
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
-        kernel = _Kernel(gather_of(workload), cfg)
+        kernel = _Kernel(gather_of(workload), cfg, target)
         values = math.prod(kernel.tile) * kernel.vector + kernel.weights_held + len(kernel.source_row.accesses)
         registers = values * itemsize(kernel.wide) // 4 + 24
         require(registers <= (cfg["register_cap"].val or 255) + 24, "would spill under its register cap")
-        launch = launch_features(target, kernel.blocks, cfg["threads"].val, 0, registers)
+        launch = launch_features(target, kernel.blocks, kernel.threads, 0, registers, kernel.resident)
         return {**launch, **kernel.features(kernel.sweeps), "lane_bytes": kernel.lanes * kernel.vector}
 
-    def compute(
-        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor
-    ) -> list[te.Tensor]:
+    def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         source, weights = inputs
         if cfg["pack"].val:
             weights = compute.wide_taps(workload, weights)
         return k.extern(
-            workload.op, [source, weights], workload.outputs, _Kernel(gather_of(workload), cfg).emit
+            workload.op, [source, weights], workload.outputs, _Kernel(gather_of(workload), cfg, target).emit
         )
 
 
 class _Kernel(RegisterTile):
-    def __init__(self, gather: Gather, cfg: ConfigEntity) -> None:
+    def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
         super().__init__(gather, cfg)
         self.cfg, self.threads = cfg, cfg["threads"].val
         self.sweeps = [Sweep(gather.axes[n], self.tile[n], n < cfg["rolled"].val) for n in range(2)]
@@ -71,10 +70,11 @@ class _Kernel(RegisterTile):
         self.lanes = max(n for n in range(1, min(self.vectors, cfg["lanes"].val) + 1) if self.vectors % n == 0)
         self.items = [gather.result.batch, self.vectors // self.lanes, *self.counts, self.lanes]
         self.blocks = k.ceil_div(math.prod(self.items), self.threads)
+        cap = cfg["register_cap"].val
+        self.resident = cap and resident_blocks(target, self.threads, 0, cap)
 
     def emit(self, source: Array, weights: Array, result: Array) -> None:
-        bound = blocks_for(self.cfg["register_cap"].val, self.threads)
-        with k.launch(self.blocks, self.threads, bound) as (block, thread):
+        with k.launch(self.blocks, self.threads, self.resident) as (block, thread):
             image, outer, *place, lane = k.unravel(block * self.threads + thread, self.items)
             with k.when(image < self.items[0]):
                 channel = k.let((outer * self.lanes + lane) * self.vector)

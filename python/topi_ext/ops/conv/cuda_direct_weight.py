@@ -13,7 +13,7 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.reduce import GridSum
-from ...kernels.resources import MULTIPROCESSORS, blocks_for, launch_features, set_default
+from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...runtime.workload import itemsize
 from .geometry import Gather, Sweep, gather_of
 from .register_tile import RegisterTile, preferred_tile
@@ -31,9 +31,11 @@ class DirectWeight(Template):
         cfg.define_knob("depth_taps", [depth, 1])
         cfg.define_knob("height_taps", [height, *(n for n in (4, 2) if height > 5), 1])
         cfg.define_knob("lanes", [64, 32, 16, 8] if gather.result.channels_last else [1])
-        cfg.define_knob("blocks_per_sm", [4, 1, 2, 3, 6, 8, 12, 16, 32])
+        cfg.define_knob("register_cap", [128, 255, 168, 96, 80, 64])
+        cfg.define_knob("waves", [1, 2, 4, 8])
         wishes = [
             {**preferred_tile(gather), "depth_taps": depth if gather.taps <= 27 else 1},
+            {"register_cap": 168},
             {"height": 2},
             {
                 "height_taps": 1,
@@ -43,44 +45,36 @@ class DirectWeight(Template):
             },
             {"vector": 1},
             {"width": 4},
-            {"width": 1, "blocks_per_sm": 1},
+            {"width": 1, "register_cap": 255},
         ]
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
-        kernel = _Kernel(gather_of(workload), cfg)
+        kernel = _Kernel(gather_of(workload), cfg, target)
         total = kernel.total
         values = math.prod(kernel.tile) * kernel.vector + total.values + len(kernel.source_row.accesses)
         registers = values * itemsize(kernel.wide) // 4 + 28
-        require(registers <= (cfg["register_cap"].val or 255) + 24, "would spill under its register cap")
-        require(
-            total.partial.nbytes <= max(workload.nbytes, 1 << 20), "needs more scratch than the tensors' size"
-        )
-        launch = launch_features(
-            target, kernel.blocks, kernel.threads, k.shared_bytes(total.staging), registers
-        )
+        require(registers <= cfg["register_cap"].val + 24, "would spill under its register cap")
+        launch = launch_features(target, kernel.blocks, kernel.threads, kernel.shared, registers, kernel.resident)
         return {
             **launch,
             **kernel.features(kernel.sweeps),
             "lane_bytes": kernel.lanes * kernel.vector,
             "rereads": math.prod(kernel.owners[1:]),
             "turns": kernel.turns,
-            "turn_use": math.prod(kernel.items) / (kernel.turns * kernel.splits * total.replicas),
+            "turn_use": math.prod(kernel.items) / (kernel.turns * total.splits * total.replicas),
             "scratch_share": total.partial.nbytes / workload.nbytes,
         }
 
-    def compute(
-        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor
-    ) -> list[te.Tensor]:
-        kernel = _Kernel(gather_of(workload), cfg)
+    def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
+        kernel = _Kernel(gather_of(workload), cfg, target)
         partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
         return k.extern(workload.op, partial, workload.outputs, kernel.finish)
 
 
 class _Kernel(RegisterTile):
-    def __init__(self, gather: Gather, cfg: ConfigEntity) -> None:
+    def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
         super().__init__(gather, cfg)
-        self.cfg = cfg
         self.held = [cfg["depth_taps"].val, cfg["height_taps"].val, gather.axes[2].taps]
         self.sweeps = [Sweep(gather.axes[n]._replace(taps=self.held[n]), self.tile[n]) for n in range(2)]
         most = min(self.vectors, cfg["lanes"].val)
@@ -92,19 +86,18 @@ class _Kernel(RegisterTile):
         self.owners = [k.ceil_div(self.vectors, self.lanes), gather.source_width, *tap_groups]
         self.items = [gather.result.batch, *self.counts]
         require(math.prod(self.items) < 1 << 30, "has too many tiles")
-        rounds = k.ceil_div(math.prod(self.items), replicas)
-        wanted = max(1, MULTIPROCESSORS * cfg["blocks_per_sm"].val // math.prod(self.owners))
-        self.turns = k.ceil_div(rounds, wanted)
-        self.splits = k.ceil_div(rounds, self.turns)
-        self.blocks = self.splits * math.prod(self.owners)
         values = math.prod(self.held) * self.vector
-        self.total = GridSum(self.splits, math.prod(self.owners), replicas, self.lanes, values, self.wide)
+        self.total = GridSum(math.prod(self.owners), replicas, self.lanes, values, self.wide)
+        self.shared = k.shared_bytes(self.total.staging)
+        self.resident = resident_blocks(target, self.threads, self.shared, cfg["register_cap"].val)
+        blocks = MULTIPROCESSORS * self.resident * cfg["waves"].val
+        self.turns = self.total.split(k.ceil_div(math.prod(self.items), replicas), blocks, gather.workload.nbytes)
+        self.blocks = self.total.splits * self.total.tiles
 
     def emit(self, grad: Array, data: Array, partial: Array) -> None:
-        bound = blocks_for(self.cfg["register_cap"].val, self.threads)
-        with k.launch(self.blocks, self.threads, bound) as (block, thread):
+        with k.launch(self.blocks, self.threads, self.resident) as (block, thread):
             (staging,) = k.shared(self.total.staging)
-            split, outer, member, *tap_group = k.unravel(block, [self.splits, *self.owners])
+            split, outer, member, *tap_group = k.unravel(block, [self.total.splits, *self.owners])
             replica, lane = k.unravel(thread, [self.total.replicas, self.lanes])
             channel = k.let((outer * self.lanes + lane) * self.vector)
             sums = k.local("sums", self.total.values, self.wide)

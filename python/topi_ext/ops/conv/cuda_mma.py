@@ -16,7 +16,7 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.images import Row
 from ...kernels.memory import copy_async, move, pipelined
-from ...kernels.resources import launch_features, set_default
+from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add, round_to_tf32
 from ...runtime.workload import itemsize
 from . import compute
@@ -59,15 +59,13 @@ class Mma(Template):
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(gather_of(workload), cfg, target)
-        across, pixels = kernel.gather.axes[2], math.prod(kernel.tile)
-        registers = 4 * kernel.row_tiles * (pixels + across.taps) + 2 * len(across.offsets(kernel.tile[2])) + 30
+        pixels = math.prod(kernel.tile)
         require(kernel.threads <= 512, "has too many warps")
-        shared = k.shared_bytes(*kernel.shared)
-        results = (
-            pixels * TILE_COLUMNS * math.prod(kernel.warps) * kernel.row_tiles * TILE_ROWS * kernel.cells.use
-        )
+        results = pixels * TILE_COLUMNS * math.prod(kernel.warps) * kernel.row_tiles * TILE_ROWS * kernel.cells.use
         return {
-            **launch_features(target, math.prod(kernel.grid), kernel.threads, shared, registers),
+            **launch_features(
+                target, math.prod(kernel.grid), kernel.threads, k.shared_bytes(*kernel.shared), kernel.registers
+            ),
             "tile_use": kernel.cells.use,
             "results": pixels * kernel.row_tiles,
             "staged_per_result": kernel.stage.size * kernel.slabs / results,
@@ -77,9 +75,7 @@ class Mma(Template):
             "row_cells": kernel.cells.counts[-1],
         }
 
-    def compute(
-        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor
-    ) -> list[te.Tensor]:
+    def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
         return k.extern(workload.op, [inputs[0], kernel.fragments(inputs[1])], workload.outputs, kernel.emit)
 
@@ -109,6 +105,10 @@ class _Kernel:
             (self.slots * self.stage.size, gather.dtype),
             (self.slots * self.slab_size, gather.dtype),
         ]
+        across = gather.axes[2]
+        held = 4 * self.row_tiles * (math.prod(self.tile) + across.taps) + 2 * len(across.offsets(self.tile[2]))
+        self.registers = max(64, held + 30)
+        self.resident = resident_blocks(target, self.threads, k.shared_bytes(*self.shared), self.registers)
 
     def fragments(self, kernel: te.Tensor) -> te.Tensor:
         """The weights in the order in which lanes hold them. A lane's rows are neighbouring channels."""
@@ -131,7 +131,7 @@ class _Kernel:
         return te.compute((*self.owners, self.slabs, *self.slab_shape), element, f"{w.op}_fragments")
 
     def emit(self, source: Array, fragments: Array, result: Array) -> None:
-        with k.launch(math.prod(self.grid), self.threads) as (block, thread):
+        with k.launch(math.prod(self.grid), self.threads, self.resident) as (block, thread):
             pixels, weights = k.shared(*self.shared)
             *place, bundle_block, row_block = k.unravel(block, self.grid)
             bundle, row_warp, cell_warp, lane = k.unravel(thread, [*self.warps, WARP])
@@ -176,9 +176,7 @@ class _Kernel:
             for kh in (k.unrolled if height.taps <= 3 else k.serial)(height.taps):
                 yield kd, kh
 
-    def _multiply(
-        self, sums: Array, pixels: Array, first_pixel: Expr, weights: Array, first_weight: Expr
-    ) -> None:
+    def _multiply(self, sums: Array, pixels: Array, first_pixel: Expr, weights: Array, first_weight: Expr) -> None:
         depth, height, across = self.gather.axes
         columns, held = across.offsets(self.tile[2]), across.taps * self.row_tiles
         for kd, kh in self._leading_taps():
@@ -208,9 +206,7 @@ class _Kernel:
         full = width % self.block_rows == 0 and image.channels % (width * self.warps[0]) == 0
         left = None if full else k.let(k.minimum(width - member, image.channels - channel))
         for half in k.unrolled(2):
-            cell = zip(
-                place, self.cells.counts, k.unravel(first_cell + 4 * half, self.cells.counts), self.cells.tile
-            )
+            cell = zip(place, self.cells.counts, k.unravel(first_cell + 4 * half, self.cells.counts), self.cells.tile)
             n, d, h, origin = (k.let((block * count + at) * tile) for block, count, at, tile in cell)
             for jd in k.unrolled(self.tile[0]):
                 for jh in k.unrolled(self.tile[1]):
@@ -218,7 +214,5 @@ class _Kernel:
                         done = k.local("done", row.size, result.dtype)
                         for jw in k.unrolled(self.tile[2]):
                             for c in k.unrolled(row.channels):
-                                done[row.index(jw, c)] = sums[
-                                    self._sums_at([jd, jh, jw], c // 2) + c % 2 * 2 + half
-                                ]
+                                done[row.index(jw, c)] = sums[self._sums_at([jd, jh, jw], c // 2) + c % 2 * 2 + half]
                         row.store(result, [n, channel, d + jd, h + jh, origin], done, left)

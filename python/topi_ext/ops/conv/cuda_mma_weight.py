@@ -11,7 +11,7 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, pipelined
 from ...kernels.reduce import GridSum
-from ...kernels.resources import MULTIPROCESSORS, launch_features, set_default
+from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import TILE_ROWS, WARP, load_matrices, multiply_add
 from ...runtime.workload import itemsize
 from .geometry import Gather, gather_of
@@ -28,16 +28,14 @@ class MmaWeight(Template):
         rows, columns = (k.ceil_div(width, TILE_ROWS) for width in (bundles.result_width, bundles.source_width))
         cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
         cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8))
-        cfg.define_knob(
-            "height_taps", [gather.axes[1].taps, 1]
-        )  # In one warp. Depth taps always have a warp each.
+        cfg.define_knob("height_taps", [gather.axes[1].taps, 1])  # In one warp. Depth taps always have a warp each.
         cfg.define_knob("row_tiles", up_to(rows, 1, 2))  # Of 16 output channels, in one warp.
         cfg.define_knob("row_warps", up_to(rows, 1, 2, 4))
         cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))
         cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
         cfg.define_knob("cell_warps", [1, 2, 4, 8])
         cfg.define_knob("slots", [2, 1, 3] if gather.source.channels_last else [1, 2])
-        cfg.define_knob("blocks_per_sm", [2, 1, 3, 4, 6, 8])
+        cfg.define_knob("register_cap", [168, 255, 128, 96])
         last, dense, strided = gather.source.channels_last, rows > 1, gather.axes[1].spread > 1
         wishes = [
             {
@@ -47,12 +45,13 @@ class MmaWeight(Template):
                 "column_warps": 2,
                 "bundle_warps": 2 if last and not dense else 1,
                 "cell_warps": 1 if dense else 2 if last or gather.axes[0].taps > 1 else 4,
-                "blocks_per_sm": 2 if last else 4,
+                "register_cap": 128,
             },
-            {"row_warps": 2, "column_warps": 1, "height": 1, "blocks_per_sm": 1},
+            {"register_cap": 168},
+            {"row_warps": 2, "column_warps": 1, "height": 1},
             {"row_warps": 1, "bundle_warps": 1, "cell_warps": 1, "slots": 1},
             {"height_taps": 1},
-            {"width": 1},
+            {"width": 1, "register_cap": 255},
         ]
         set_default(self, cfg, workload, target, wishes)
 
@@ -60,17 +59,12 @@ class MmaWeight(Template):
         kernel = _Kernel(gather_of(workload), cfg, target)
         total = kernel.total
         registers = total.values + 4 * (kernel.row_tiles * kernel.tile[2] + kernel.held[1]) + 36
-        require(
-            total.partial.nbytes <= max(workload.nbytes, 1 << 20), "needs more scratch than the tensors' size"
-        )
-        shared = max(k.shared_bytes(*kernel.shared), k.shared_bytes(total.staging))
+        require(registers <= cfg["register_cap"].val + 12, "would spill under its register cap")
+        blocks, registers = total.splits * total.tiles, min(registers, cfg["register_cap"].val)
         return {
-            **launch_features(target, kernel.splits * total.tiles, kernel.threads, shared, registers),
+            **launch_features(target, blocks, kernel.threads, kernel.shared_bytes, registers, kernel.resident),
             "tile_use": kernel.cells.use,
-            "staged_share": sum(stage.size for stage in kernel.stages)
-            * kernel.items
-            * total.tiles
-            / workload.nbytes,
+            "staged_share": sum(stage.size for stage in kernel.stages) * kernel.items * total.tiles / workload.nbytes,
             "load_bytes": 16 if kernel.stages[1].is_async else kernel.stages[1].run * itemsize(workload.dtype),
             "lane_bytes": kernel.stages[1].planes * 16,
             "row_cells": kernel.cells.counts[-1],
@@ -78,9 +72,7 @@ class MmaWeight(Template):
             "scratch_share": total.partial.nbytes / workload.nbytes,
         }
 
-    def compute(
-        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor
-    ) -> list[te.Tensor]:
+    def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
         partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
         return k.extern(workload.op, partial, workload.outputs, kernel.finish)
@@ -100,38 +92,33 @@ class _Kernel:
         self.cells = Cells(gather, self.tile, self.step * replicas)
         self.block_channels = [self.warps[1] * self.row_tiles * TILE_ROWS, self.warps[2] * TILE_ROWS]
         widths = [self.bundles.result_width, self.bundles.source_width]
-        operands = zip(
-            (gather.result, gather.source), (self.cells.result_reach(), self.cells.source_reach()), widths
-        )
+        operands = zip((gather.result, gather.source), (self.cells.result_reach(), self.cells.source_reach()), widths)
         self.stages = [
             Stage(*operand, self.warps[0], channels, odd_planes=gather.workload.tf32)
             for operand, channels in zip(operands, self.block_channels)
         ]
         self.shared = [(self.slots * stage.size, gather.dtype) for stage in self.stages]
         self.owners = [
-            k.ceil_div(*pair)
-            for pair in zip([self.bundles.count, *widths], [self.warps[0], *self.block_channels])
+            k.ceil_div(*pair) for pair in zip([self.bundles.count, *widths], [self.warps[0], *self.block_channels])
         ]
         self.items = math.prod(self.cells.blocks)
-        wanted = max(1, MULTIPROCESSORS * cfg["blocks_per_sm"].val // math.prod(self.owners))
-        self.turns = k.ceil_div(self.items, wanted)
-        self.splits = k.ceil_div(self.items, self.turns)
         self.values = [*self.held, self.row_tiles, 2, 4]  # The 2 are halves of 16 input channels.
         lanes = self.threads // replicas
-        self.total = GridSum(
-            self.splits, math.prod(self.owners), replicas, lanes, math.prod(self.values), "float32"
-        )
+        self.total = GridSum(math.prod(self.owners), replicas, lanes, math.prod(self.values), "float32")
+        self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.total.staging))
+        self.resident = resident_blocks(target, self.threads, self.shared_bytes, cfg["register_cap"].val)
+        self.turns = self.total.split(self.items, MULTIPROCESSORS * self.resident, gather.workload.nbytes)
 
     def emit(self, grad: Array, data: Array, partial: Array) -> None:
-        with k.launch(self.splits * self.total.tiles, self.threads) as (block, thread):
+        with k.launch(self.total.splits * self.total.tiles, self.threads, self.resident) as (block, thread):
             *tiles, staging = k.shared(*self.shared, reused_as=self.total.staging)
-            split, bundle_block, *channel_blocks = k.unravel(block, [self.splits, *self.owners])
+            split, bundle_block, *channel_blocks = k.unravel(block, [self.total.splits, *self.owners])
             replica, bundle, row_warp, column_warp, kd, tap_group, lane = k.unravel(
                 thread, [self.total.replicas, *self.warps, WARP]
             )
 
             def fill(turn: Expr, slot: Expr) -> None:
-                place = k.unravel(turn * self.splits + split, self.cells.blocks)
+                place = k.unravel(turn * self.total.splits + split, self.cells.blocks)
                 for i, (stage, array) in enumerate(zip(self.stages, (grad, data))):
                     first = (bundle_block * self.warps[0], channel_blocks[i] * self.block_channels[i])
                     stage.fill(tiles[i], slot * stage.size, array, place, first, (thread, self.threads))
@@ -143,15 +130,13 @@ class _Kernel:
             ]
             sums = k.local("sums", self.total.values, "float32")
             sums.clear()
-            turns = k.let((self.items + self.splits - 1 - split) // self.splits)
+            turns = k.let((self.items + self.total.splits - 1 - split) // self.total.splits)
             for _, slot in pipelined(turns, self.slots, fill):
                 for jh in k.serial(self.tile[1]):
                     self._multiply(sums, readers, slot, jh, kd, tap_group * self.held[0])
             self.total.write(sums, staging, partial, block, thread)
 
-    def _multiply(
-        self, sums: Array, readers: list["_Reader"], slot: Expr, jh: Expr, kd: Expr, first_kh: Expr
-    ) -> None:
+    def _multiply(self, sums: Array, readers: list["_Reader"], slot: Expr, jh: Expr, kd: Expr, first_kh: Expr) -> None:
         depth, height, across = self.gather.axes
         width, columns = self.tile[2], across.offsets(self.tile[2])
         a = k.local("a", 4 * width * self.row_tiles, "uint32")
@@ -170,9 +155,7 @@ class _Kernel:
                     for tile in k.unrolled(self.row_tiles):
                         for half in k.unrolled(2):
                             at = k.dot([kh, kw, tile, half, 0], k.row_major(self.values))
-                            multiply_add(
-                                self.gather.dtype, sums, at, a, 4 * (jw * self.row_tiles + tile), b, 2 * half
-                            )
+                            multiply_add(self.gather.dtype, sums, at, a, 4 * (jw * self.row_tiles + tile), b, 2 * half)
 
     def finish(self, partial: Array, result: Array) -> None:
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
@@ -213,9 +196,7 @@ class _Reader:
 
     def load(self, to: Array, at: Expr, slot: Expr, pixel: list[Expr], tile: Expr) -> None:
         stage = self.stage
-        offset = (
-            slot * stage.size + stage.offset(pixel) + stage.offset_of_planes(tile * (TILE_ROWS // stage.chunk))
-        )
+        offset = slot * stage.size + stage.offset(pixel) + stage.offset_of_planes(tile * (TILE_ROWS // stage.chunk))
         if stage.chunk == 8:
             load_matrices(to, at, 4, self.tile.at(self.starts[0] + offset), transpose=True)
             return

@@ -95,9 +95,7 @@ class Sweep(NamedTuple):
 
     @property
     def rows_read(self) -> int:
-        return (
-            self.tile * self.axis.taps // self.axis.phases if self.rolled else len(self.axis.offsets(self.tile))
-        )
+        return self.tile * self.axis.taps // self.axis.phases if self.rolled else len(self.axis.offsets(self.tile))
 
     def first_taps(self) -> Iterator[Expr]:
         return serial(self.axis.taps if self.rolled else 1)
@@ -118,9 +116,7 @@ class Gather:
 
     def __init__(self, w: ConvWorkload) -> None:
         require(w.batch > 0, "takes no empty batch")
-        require(
-            max(w.kernel) <= 128 and max(w.stride) <= 16, "takes up to 128 taps an axis, and strides up to 16"
-        )
+        require(max(w.kernel) <= 128 and max(w.stride) <= 16, "takes up to 128 taps an axis, and strides up to 16")
         require(
             w.groups * w.out_channels * w.in_channels * math.prod(w.kernel) < 1 << 28,
             "takes under 2^28 weights",
@@ -129,9 +125,7 @@ class Gather:
         self.workload, self.groups, self.dtype = w, w.groups, w.dtype
         self.source_width, self.result_width = compute.widths(w)
         sizes = zip(three_axes(w.size), three_axes(w.out_size), three_axes(w.kernel))
-        steps = zip(
-            three_axes(w.stride), three_axes(w.dilation), three_axes([pair[0] for pair in w.padding], 0)
-        )
+        steps = zip(three_axes(w.stride), three_axes(w.dilation), three_axes([pair[0] for pair in w.padding], 0))
         self.axes = [
             Axis(n, m, taps, 1, -gap, before, stride)
             if w.direction == BACKWARD_DATA

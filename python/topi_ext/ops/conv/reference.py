@@ -21,9 +21,7 @@ def forward(w: "ConvWorkload", data: np.ndarray, kernel: np.ndarray) -> np.ndarr
 
 def backward_data(w: "ConvWorkload", grad: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     grad, weights = _grouped(w, grad), _weights(w, kernel)
-    padded = np.zeros(
-        (w.batch, w.groups, w.in_channels, *(n + sum(pair) for n, pair in zip(w.size, w.padding)))
-    )
+    padded = np.zeros((w.batch, w.groups, w.in_channels, *(n + sum(pair) for n, pair in zip(w.size, w.padding))))
     for tap, window in _windows(w):
         padded[window] += np.einsum("ngo...,goi->ngi...", grad, weights[tap], optimize=True)
     return _ungrouped(w, padded[..., *(slice(before, before + n) for n, (before, _) in zip(w.size, w.padding))])

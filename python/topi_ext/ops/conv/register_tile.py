@@ -20,14 +20,10 @@ class RegisterTile:
         self.tile = [cfg[name].val for name in ("depth", "height", "width")]
         self.counts = [axis.tiles(tile) for axis, tile in zip(gather.axes, self.tile)]
         self.vectors = gather.result.channels // self.vector
-        self.sources = max(
-            1, self.vector // gather.result_width
-        )  # Source channels that the vector reads at once.
+        self.sources = max(1, self.vector // gather.result_width)  # Source channels that the vector reads at once.
         self.wide = accumulator(gather.dtype)
         across, width = gather.axes[-1], self.tile[-1]
-        self.source_row = Row(
-            gather.source, across.offsets(width), across.origins(width), self.sources, self.sources
-        )
+        self.source_row = Row(gather.source, across.offsets(width), across.origins(width), self.sources, self.sources)
         image = gather.result
         if gather.workload.direction != BACKWARD_WEIGHT:
             image = image._replace(dtype=gather.workload.outputs[0].dtype)
@@ -42,7 +38,6 @@ class RegisterTile:
         cfg.define_knob("width", width.tile_choices(2, 4, 6, 7, 8, 14, 16, 28))
         cfg.define_knob("vector", gather.vector_choices())
         cfg.define_knob("threads", [128, 256, 64])
-        cfg.define_knob("register_cap", [0, 168, 128, 96, 64])
 
     def source_channel(self, channel: Expr, member: Expr) -> Expr:
         return k.let(channel // self.gather.result_width * self.gather.source_width + member)
@@ -76,9 +71,7 @@ class RegisterTile:
         for jd in k.unrolled(self.tile[0]):
             for jh in k.unrolled(self.tile[1]):
                 pixel = [at * tile + j for at, tile, j in zip(place, self.tile, (jd, jh, 0))]
-                exists = k.all_of(
-                    *(k.any_of(n % tile == 0, at < n) for at, n, tile in zip(pixel[:2], size, self.tile))
-                )
+                exists = k.all_of(*(k.any_of(n % tile == 0, at < n) for at, n, tile in zip(pixel[:2], size, self.tile)))
                 yield (jd * self.tile[1] + jh) * self.result_row.size, pixel, exists
 
     def result_index(self, pixel: list[Expr], v: Expr) -> Expr:

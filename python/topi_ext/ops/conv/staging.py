@@ -35,9 +35,7 @@ class Bundles:
     def __init__(self, gather: Gather, target: Target) -> None:
         if reason := why_not_tensor_cores(gather.dtype, gather.workload.tf32, target):
             raise InstantiationError(reason)
-        require(
-            gather.source_width * gather.result_width >= 4, "would multiply mostly zeros in such narrow groups"
-        )
+        require(gather.source_width * gather.result_width >= 4, "would multiply mostly zeros in such narrow groups")
         self.merged = max(1, min(gather.groups, TILE_ROWS // max(gather.source_width, gather.result_width)))
         self.count = k.ceil_div(gather.groups, self.merged)
         self.source_width, self.result_width = (
@@ -75,9 +73,7 @@ class Cells:
         batch = gather.result.batch
         self.axes, self.tile = (Axis(batch, batch, 1, 1, 1, 0, 1), *gather.axes), (1, *tile)
         self.counts = _arrange(self.axes, self.tile, count, gather.source.channels_last)
-        self.blocks = [
-            k.ceil_div(axis.tiles(n), cells) for axis, n, cells in zip(self.axes, self.tile, self.counts)
-        ]
+        self.blocks = [k.ceil_div(axis.tiles(n), cells) for axis, n, cells in zip(self.axes, self.tile, self.counts)]
         covered = math.prod(self.blocks) * count * math.prod(tile)
         self.use = batch * math.prod(gather.result.size) / covered
 
@@ -89,10 +85,7 @@ class Cells:
 
 
 def _reach(axes: Sequence[Axis], tile: Sequence[int], counts: Sequence[int]) -> list[Reach]:
-    return [
-        Reach(cells, axis.step(n), axis.offsets(n)[0], axis.span(n))
-        for axis, n, cells in zip(axes, tile, counts)
-    ]
+    return [Reach(cells, axis.step(n), axis.offsets(n)[0], axis.span(n)) for axis, n, cells in zip(axes, tile, counts)]
 
 
 @functools.lru_cache(16384)
@@ -248,9 +241,7 @@ class Stage:
                 column = cell * across.step + run * self.run
                 index, inside, left = map(k.let, self._locate(array, corner, first, plane, [*rows, column]))
                 inside = k.let(k.all_of(plane < self.planes, inside, left > 0, column < across.length))
-                targets[i] = (
-                    plane * self.plane_pitch + self._row_start(rows) + run * self.run * self._columns + cell
-                )
+                targets[i] = plane * self.plane_pitch + self._row_start(rows) + run * self.run * self._columns + cell
                 for c in k.unrolled(self.chunk):
                     valid = k.all_of(inside, k.any_of(self._whole_chunks, c < left))
                     at = index + array.offset([c], [self.image.strides[1]])

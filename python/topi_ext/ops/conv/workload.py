@@ -79,16 +79,12 @@ class ConvWorkload(Workload):
         input_shape = arguments.image_shape("input", input_shape)
         weight_shape = arguments.integers("weight", weight_shape, 1)
         if len(weight_shape) != len(input_shape):
-            raise ValueError(
-                f"weight must have {len(input_shape)} axes, as input has, got shape {weight_shape}"
-            )
+            raise ValueError(f"weight must have {len(input_shape)} axes, as input has, got shape {weight_shape}")
         batch, channels, *size = input_shape
         filters, in_channels, *kernel = weight_shape
         groups = arguments.integer("groups", groups, 1)
         if channels % groups or filters % groups:
-            raise ValueError(
-                f"groups must divide the {channels} input and {filters} output channels, got {groups}"
-            )
+            raise ValueError(f"groups must divide the {channels} input and {filters} output channels, got {groups}")
         if in_channels * groups != channels:
             raise ValueError(
                 f"weight must have {channels // groups} input channels, for an input of {channels} channels "
@@ -100,9 +96,7 @@ class ConvWorkload(Workload):
         pairs = _padding_pairs(padding, reach, odd_pixel_first)
         padded = [length + sum(pair) for length, pair in zip(size, pairs)]
         if any(need > have for need, have in zip(reach, padded)):
-            raise ValueError(
-                f"weight spans {reach} pixels with its dilation, more than the padded input's {padded}"
-            )
+            raise ValueError(f"weight spans {reach} pixels with its dilation, more than the padded input's {padded}")
         arguments.integers("padding plus the input's size", padded, 1)
         dtype = arguments.float_dtype("dtype", dtype)
         return cls(
@@ -159,9 +153,7 @@ class ConvWorkload(Workload):
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         data, kernel, grad = self._specs()
-        return {FORWARD: (data, kernel), BACKWARD_DATA: (grad, kernel), BACKWARD_WEIGHT: (grad, data)}[
-            self.direction
-        ]
+        return {FORWARD: (data, kernel), BACKWARD_DATA: (grad, kernel), BACKWARD_WEIGHT: (grad, data)}[self.direction]
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:

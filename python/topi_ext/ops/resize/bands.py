@@ -22,9 +22,7 @@ class Windows(NamedTuple):
         return self.weights.shape[1]
 
 
-def spans(
-    results: np.ndarray, sources: np.ndarray, tiles: int, length: int, align: int = 1
-) -> tuple[np.ndarray, int]:
+def spans(results: np.ndarray, sources: np.ndarray, tiles: int, length: int, align: int = 1) -> tuple[np.ndarray, int]:
     """Equally long runs inside `length`, one for each tile in `results`, that hold its `sources`."""
     low, high = np.full(tiles, length), np.zeros(tiles, np.int64)
     np.minimum.at(low, results, sources)

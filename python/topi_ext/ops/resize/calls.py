@@ -51,9 +51,7 @@ def _resize_backward(
     return _describe(BACKWARD, grad, *shapes, *filter_options, out_dtype, antialias, scale_factor)
 
 
-def _shapes(
-    name: str, tensor: te.Tensor, size_name: str, size: Any, layout: str | None
-) -> tuple[str, Any, Any]:
+def _shapes(name: str, tensor: te.Tensor, size_name: str, size: Any, layout: str | None) -> tuple[str, Any, Any]:
     shape = arguments.float_tensor(name, tensor, (3, 4, 5)).shape
     layout = arguments.data_layout(layout, len(shape) - 2)
     shape = arguments.image_shape(name, arguments.channels_first(layout, shape))
@@ -78,8 +76,7 @@ def _describe(
     steps = None
     if scale_factor is not None:
         factors = [
-            arguments.real("scale_factor", f)
-            for f in arguments.repeated("scale_factor", scale_factor, len(size))
+            arguments.real("scale_factor", f) for f in arguments.repeated("scale_factor", scale_factor, len(size))
         ]
         if any(abs(n * factor - m) >= 1 for n, factor, m in zip(input_shape[2:], factors, size)):
             raise ValueError(f"scale_factor {scale_factor} does not take size {input_shape[2:]} to {size}")

@@ -83,8 +83,6 @@ def _backward_table(found: Filter, name: str) -> _Table:
 
     def transposed(pixel: Any, step: Any) -> Any:
         out = out_of(pixel, step)
-        return te.sum(
-            te.if_then_else(pixels(out, tap) == pixel, weights(out, tap), tirx.const(0, found.real)), tap
-        )
+        return te.sum(te.if_then_else(pixels(out, tap) == pixel, weights(out, tap), tirx.const(0, found.real)), tap)
 
     return out_of, te.compute((found.n, span), transposed, f"{name}_transposed")

@@ -28,13 +28,9 @@ class _Shape:
         require(w.batch > 0, "takes no empty batch")
         require(w.dtype != "float64", "has float32 tables")
         self.transposed = w.direction == BACKWARD
-        self.planes, self.channels = (
-            (w.batch * w.channels, 1) if w.layout == CHANNELS_FIRST else (w.batch, w.channels)
-        )
+        self.planes, self.channels = (w.batch * w.channels, 1) if w.layout == CHANNELS_FIRST else (w.batch, w.channels)
         require(self.planes < 1 << 30, "has too many planes")
-        self.source, self.result = (
-            three_axes(size) for size in (w.size, w.out_size)[:: -1 if self.transposed else 1]
-        )
+        self.source, self.result = (three_axes(size) for size in (w.size, w.out_size)[:: -1 if self.transposed else 1])
         *leading, self.across = filters(w)
         self.leading = [*[None] * (2 - len(leading)), *leading]
         self.columns = windows(self.across, self.transposed, 1)
@@ -51,9 +47,7 @@ class Fused(Template):
         cfg.define_knob("depth", [n for n in (1, 2) if n <= depth])
         cfg.define_knob("height", [n for n in (2, 1, 4, 8) if n < 2 * height])
         parts = [k.round_up(k.ceil_div(width, n), 8) for n in (2, 3, 4)]
-        cfg.define_knob(
-            "width", [width, *(n for n in (*parts, 1024, 256, 64, 32, 16, 8, 4, 2, 1) if n < width)]
-        )
+        cfg.define_knob("width", [width, *(n for n in (*parts, 1024, 256, 64, 32, 16, 8, 4, 2, 1) if n < width)])
         cfg.define_knob("channels", slices + [channels] * (channels <= 128 or not slices))
         # Elements that a thread sums in the first step, and in the second.
         aligned = shape.source[2] * channels % 4 == 0
@@ -82,8 +76,7 @@ class Fused(Template):
         blocks, shared = math.prod(kernel.grid), k.shared_bytes(kernel.parked)
         reads = blocks * kernel.planes * kernel.length * math.prod(one.span for one in kernel.windows)
         uses = [
-            n * kernel.planes / k.round_up(n * kernel.planes, kernel.threads)
-            for n in (kernel.lanes, kernel.groups)
+            n * kernel.planes / k.round_up(n * kernel.planes, kernel.threads) for n in (kernel.lanes, kernel.groups)
         ]
         return {
             **launch_features(target, blocks, kernel.threads, shared, registers),
@@ -177,9 +170,7 @@ class _Kernel(_Shape):
         for v in k.unrolled(count):
             element = k.minimum(self._element(lane, v), self.length - width)
             whole = self.slice == self.channels
-            offsets[v] = (
-                element if whole else k.dot(k.unravel(element, [self.length, self.slice]), [self.channels, 1])
-            )
+            offsets[v] = element if whole else k.dot(k.unravel(element, [self.length, self.slice]), [self.channels, 1])
         sums = k.local("sums", self.rows * self.load, "float32")
         sums.clear()
         for kd in k.serial(depth.span):
@@ -189,9 +180,7 @@ class _Kernel(_Shape):
                 raw = k.local("raw", self.in_flight * self.load, source.dtype)
                 top = k.let(start + source.offset([kd, chunk * self.in_flight], strides[1:3]))
                 for u in k.unrolled(self.in_flight):  # All loads come first, so that they overlap.
-                    exists = k.any_of(
-                        height.span % self.in_flight == 0, chunk * self.in_flight + u < height.span
-                    )
+                    exists = k.any_of(height.span % self.in_flight == 0, chunk * self.in_flight + u < height.span)
                     for v in k.unrolled(count):
                         index = top + offsets[v] + source.offset([u], strides[2:3])
                         move(raw, u * self.load + v, source, index, width, exists)
@@ -224,36 +213,25 @@ class _Kernel(_Shape):
         sums = k.local("sums", self.store * self.rows, "float32")
         sums.clear()
         for p in k.unrolled(self.store // together):
-            ahead, channel = (
-                (0, member) if together == self.store else k.unravel(member + p, [self.store, self.slice])
-            )
+            ahead, channel = (0, member) if together == self.store else k.unravel(member + p, [self.store, self.slice])
             left = k.let((_look_up(self.columns.first, column + ahead) - run_start) * self.slice + channel)
             for read in (k.unrolled if reads <= 8 else k.serial)(reads):
                 weights = _read(table, read * self.result[2] + column + ahead, per_read)
                 for q in k.unrolled(per_read):
                     tap = read * per_read + q
-                    with k.when(k.all_of(tap < taps, weights[q] != 0)):
-                        values, skewed = (
-                            k.local("values", self.rows, "float32"),
-                            k.let(self._skewed(left + tap * self.slice)),
-                        )
+                    with k.when(tap < taps):
+                        values = k.local("values", together * self.rows, "float32")
+                        skewed = k.let(self._skewed(left + tap * self.slice))
                         for v in k.unrolled(together):
                             for part in k.unrolled(self.rows // self.stack):
-                                first_row = part * self.stack
-                                move(
-                                    values,
-                                    first_row,
-                                    parked,
-                                    self._slot(own, first_row, skewed + v),
-                                    self.stack,
-                                )
-                            for i in k.unrolled(self.rows):
-                                sums[(p + v) * self.rows + i] += weights[q] * values[i]
+                                slot = self._slot(own, part * self.stack, skewed + v)
+                                move(values, v * self.rows + part * self.stack, parked, slot, self.stack)
+                        with k.when(weights[q] != 0):
+                            for i in k.unrolled(values.size):
+                                sums[p * self.rows + i] += weights[q] * values[i]
         return sums
 
-    def _store(
-        self, result: Array, sums: Array, plane: Expr, place: list[Expr], column: Expr, channel: Expr
-    ) -> None:
+    def _store(self, result: Array, sums: Array, plane: Expr, place: list[Expr], column: Expr, channel: Expr) -> None:
         strides = k.row_major([self.planes_total, *self.result, self.channels])
         d, h = (at * n for at, n in zip(place, self.tile[:2]))
         start = k.let(result.offset([plane, d, h, column, channel], strides))

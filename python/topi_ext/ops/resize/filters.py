@@ -130,7 +130,5 @@ def filters(w: "ResizeWorkload") -> list[Filter]:
         step = w.steps[axis] if w.steps else n / m
         if w.coordinates == "align_corners":
             step = (n - 1) / (m - 1) if m > 1 else float(n == 1)
-        made.append(
-            Filter(n, m, step, w.method, w.coordinates, w.rounding, w.antialias, w.cubic_alpha, drops, real)
-        )
+        made.append(Filter(n, m, step, w.method, w.coordinates, w.rounding, w.antialias, w.cubic_alpha, drops, real))
     return made

@@ -88,9 +88,7 @@ class ResizeWorkload(Workload):
         usual_alpha = -0.5 if antialias else -0.75
         alpha = usual_alpha if cubic_alpha is None else arguments.real("cubic_alpha", cubic_alpha)
         from_sizes = tuple(n / m for n, m in zip(in_size, out_size))
-        unused = (
-            steps is None or tuple(steps) == from_sizes or coordinates == "align_corners" or method == "area"
-        )
+        unused = steps is None or tuple(steps) == from_sizes or coordinates == "align_corners" or method == "area"
         dtype = arguments.float_dtype("dtype", dtype)
         return cls(
             direction,
@@ -146,9 +144,7 @@ class ResizeWorkload(Workload):
             if not recompute_scale_factor:
                 # The ratios at which PyTorch takes a short cut, and so ignores the factor.
                 exact = (1, 2) if mode == "nearest" else (1,) if method == "linear" or antialias else ()
-                steps = [
-                    n / m if m / n in exact else 1 / factor for n, m, factor in zip(in_size, size, factors)
-                ]
+                steps = [n / m if m / n in exact else 1 / factor for n, m, factor in zip(in_size, size, factors)]
         corners = align_corners is not None and arguments.flag("align_corners", align_corners)
         nearest = {"nearest": "asymmetric", "nearest-exact": "tf_half_pixel_for_nn"}
         coordinates = nearest.get(mode, "align_corners" if corners else "half_pixel")
@@ -156,18 +152,18 @@ class ResizeWorkload(Workload):
             input_shape, size, method, coordinates=coordinates, steps=steps, antialias=antialias, **options
         )
 
-    def turned(self, direction: str) -> Self:
-        """The other pass of the same resize."""
-        return dataclasses.replace(self, direction=direction)
+    def transposed(self) -> Self:
+        """The other pass of the same resize, which takes this one's result and gives its argument."""
+        dtypes = (self.out_dtype, self.dtype) if self.out_dtype else (self.dtype, None)
+        direction = BACKWARD if self.direction == FORWARD else FORWARD
+        return dataclasses.replace(self, direction=direction, dtype=dtypes[0], out_dtype=dtypes[1])
 
     @property
     def op(self) -> str:
         return "resize" if self.direction == FORWARD else "resize_backward"
 
     def _shape(self, of_input: bool) -> tuple[int, ...]:
-        return arguments.lay_out(
-            self.layout, self.batch, self.channels, self.size if of_input else self.out_size
-        )
+        return arguments.lay_out(self.layout, self.batch, self.channels, self.size if of_input else self.out_size)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

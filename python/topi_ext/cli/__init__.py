@@ -1,0 +1,5 @@
+"""The `topi-ext` command."""
+
+from .main import main
+
+__all__ = ["main"]

@@ -1,0 +1,188 @@
+"""The bench command: our time, PyTorch's and the device's floor, on the same tensors through autograd."""
+
+import argparse
+import contextlib
+import csv
+import functools
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from tvm.target import Target
+
+from .. import strategy
+from ..runtime.target import device_model, is_cuda, local_device
+from ..runtime.workload import TF32_TOLERANCE
+from ..torch.launch import empty, in_memory
+from .calls import CALLS, Call
+from .output import Table, progress
+from .workload_file import Row
+
+Prepare = Callable[[], Callable[[], Any]]  # Does the untimed part, and returns the timed one.
+_COLUMNS = [
+    "family",
+    "name",
+    "pass",
+    "dtype",
+    "layout",
+    "floor_us",
+    "peer_us",
+    "ours_us",
+    "error",
+    "implementation",
+]
+
+
+class _Clock:
+    """Times on one device, and knows its measured ceilings."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.on_gpu = device, device.type == "cuda"
+        self._flush = torch.ones(32 << 20 if self.on_gpu else 1, device=device)
+        source = torch.randn(256 << 20 if self.on_gpu else 16 << 20, device=device)
+        copy = functools.partial(torch.neg, source, out=torch.empty_like(source))
+        self.bytes_per_us = 2 * source.nbytes / self.median_us(lambda: copy)
+        self._flops_per_us: dict[tuple[str, bool], float] = {}
+
+    def median_us(self, prepare: Prepare) -> float:
+        for _ in range(2):
+            prepare()()
+        times: list[float] = []
+        while len(times) < 3 or (len(times) < 21 and sum(times) < 60e3):
+            times.append(self._once(prepare()))
+        return statistics.median(times)
+
+    def _once(self, function: Callable[[], Any]) -> float:
+        if not self.on_gpu:
+            began = time.perf_counter()
+            function()
+            return (time.perf_counter() - began) * 1e6
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(4_000_000)  # The host queues the launches meanwhile, so their cost is left out.
+        self._flush.sum()  # Reading empties the L2 and leaves no dirty lines.
+        start.record()
+        function()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3
+
+    def floor_us(self, row: Row) -> float:
+        key = (row.variant.dtype, row.layer.get("allow_tf32", True))
+        if key not in self._flops_per_us:
+            side = 8192 if self.on_gpu else 512
+            square = torch.randn(side, side, device=self.device, dtype=getattr(torch, row.variant.dtype))
+            self._flops_per_us[key] = 2 * side**3 / self.median_us(lambda: lambda: square @ square.t())
+        tensors = {(spec.name, spec.shape): spec.nbytes for w in row.workloads for spec in (*w.inputs, *w.outputs)}
+        flops = sum(workload.flops for workload in row.workloads)
+        return max(sum(tensors.values()) / self.bytes_per_us, flops / self._flops_per_us[key])
+
+
+@contextlib.contextmanager
+def _backends(tf32: bool, benchmark: bool) -> Iterator[None]:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    saved = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
+    cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = tf32, tf32, benchmark
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = saved
+
+
+def _one_pass(
+    function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], name: str, grad: torch.Tensor
+) -> Any:
+    """A function that runs the pass alone, and returns its results."""
+    wanted = {"forward": [], "data": [0], "weight": [len(inputs) - 1]}.get(name, range(len(inputs)))
+    leaves = [tensor.detach().requires_grad_(i in wanted) for i, tensor in enumerate(inputs)]
+    if name == "forward":
+        return lambda: [function(*leaves)]
+    out = function(*leaves)
+    return lambda: torch.autograd.grad(out, [leaves[i] for i in wanted], grad)
+
+
+def _error(call: Call, name: str, grad: torch.Tensor) -> float:
+    """The worse of the 2-norm and the maximum norm, against the peer in at least float32."""
+    got, wide = _one_pass(call.ours, call.inputs, name, grad)(), torch.promote_types(grad.dtype, torch.float32)
+    with _backends(tf32=False, benchmark=False):
+        want = _one_pass(call.peer, [tensor.to(wide) for tensor in call.inputs], name, grad.to(wide))()
+    errors = torch.stack([(a - b).norm(p) / b.norm(p) for a, b in zip(got, want) for p in (2, math.inf)])
+    return errors.max().nan_to_num(math.inf, math.inf).item()
+
+
+def _measure(row: Row, clock: _Clock) -> tuple[float, float, float, float]:
+    name, dtype, layout, _ = row.variant
+
+    def random(shape: Sequence[int], scale: float = 1.0) -> torch.Tensor:
+        memory_shape = in_memory(torch.empty(shape, device="meta"), layout).shape
+        return empty(memory_shape, layout, dtype, clock.device).normal_(0, scale)
+
+    torch.manual_seed(0)
+    call = CALLS[row.layer["op"]](row.layer, random)
+    grad = random(call.ours(*call.inputs).shape)
+    routes = [call.peer]
+    if call.peer_widens and grad.element_size() == 2:
+        widened = lambda *tensors: call.peer(*(tensor.float() for tensor in tensors)).to(grad.dtype)  # noqa: E731
+        routes = [*routes, widened] if clock.on_gpu else [widened]
+    times = [
+        clock.median_us(functools.partial(_one_pass, route, call.inputs, name, grad)) for route in (call.ours, *routes)
+    ]
+    return clock.floor_us(row), min(times[1:]), times[0], _error(call, name, grad)
+
+
+def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
+    local_device(target)
+    gains, failures = defaultdict(list), 0
+    with contextlib.ExitStack() as stack:
+        file = args.out and stack.enter_context(args.out.open("w", buffering=1, newline=""))
+        write = csv.writer(file, lineterminator="\n").writerow if file else list
+        write(_COLUMNS)
+        clock = _Clock(torch.device("cuda" if is_cuda(target) else "cpu"))
+        print(f"{device_model(target)}, {clock.bytes_per_us / 1e6:.2f} TB/s; torch {torch.__version__}")
+        columns = [
+            ("floor us", 9),
+            ("peer us", 9),
+            ("ours us", 9),
+            ("speed-up", 8),
+            ("error", 8),
+            ("implementation", -1),
+        ]
+        table, advance = (
+            Table([row.label for row in rows], *columns),
+            stack.enter_context(progress("timing", len(rows))),
+        )
+        for row in rows:
+            with _backends(row.layer.get("allow_tf32", True), benchmark=True):
+                floor, peer, mine, error = _measure(row, clock)
+            chosen = "+".join(strategy.select_implementation(w, target)[1].config.implementation for w in row.workloads)
+            right = error <= max(TF32_TOLERANCE, *(workload.tolerance for workload in row.workloads))
+            table.add(
+                row.label,
+                floor,
+                peer,
+                mine,
+                f"{peer / mine:.2f}x",
+                f"{error:.1e}",
+                chosen + " WRONG" * (not right),
+            )
+            write(
+                [
+                    row.layer["family"],
+                    row.layer["name"],
+                    *row.variant[:3],
+                    *(f"{t:.1f}" for t in (floor, peer, mine)),
+                    f"{error:.1e}",
+                    chosen,
+                ]
+            )
+            gains[f"{row.layer['family']} {row.variant.pass_name}".strip()].append(peer / mine)
+            failures += not right
+            advance(1)
+    for group, values in gains.items():
+        print(
+            f"{group}: {statistics.geometric_mean(values):.2f}x (geometric mean of {len(values)}; worst {min(values):.2f}x)"
+        )
+    return int(failures > 0)

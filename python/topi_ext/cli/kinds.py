@@ -1,0 +1,79 @@
+"""The operators that a workload file can name: their fields, their passes and their workloads."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ..ops import arguments
+from ..ops.conv import ConvWorkload
+from ..ops.resize import ResizeWorkload
+from ..runtime.workload import CHANNELS_LAST, Workload
+
+
+class Variant(NamedTuple):
+    """What a layer is run as."""
+
+    pass_name: str
+    dtype: str
+    layout: str
+    on_gpu: bool
+
+
+class Kind(NamedTuple):
+    required: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    passes: tuple[str, ...]
+    # The workloads that PyTorch's call runs for one pass, from all the fields.
+    workloads: Callable[[Mapping[str, Any], Variant], list[Workload]]
+
+
+def kernel_layout(weight: tuple[int, ...], layout: str) -> str:
+    """That of a PyTorch weight in this memory format. Where the two formats are alike, it counts as contiguous."""
+    return "OKI" if layout == CHANNELS_LAST and weight[1:2] != (1,) and math.prod(weight[2:]) > 1 else "OIK"
+
+
+def _conv(rank: int) -> Kind:
+    directions = {"forward": "forward", "data": "backward_data", "weight": "backward_weight"}
+
+    def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+        if len(arguments.integers("input", layer["input"], 1)) != rank + 2:
+            raise ValueError(f"input must have {rank + 2} axes for conv{rank}d, got {layer['input']}")
+        workload = ConvWorkload.create(
+            *(layer[field] for field in ("input", "weight", "stride", "padding", "dilation", "groups")),
+            dtype=variant.dtype,
+            direction=directions[variant.pass_name],
+            layout=variant.layout,
+            kernel_layout=kernel_layout(arguments.integers("weight", layer["weight"], 1), variant.layout),
+            tf32=arguments.flag("allow_tf32", layer["allow_tf32"]) and variant.on_gpu,
+        )
+        return [workload]
+
+    defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "allow_tf32": True}
+    return Kind(("input", "weight"), defaults, tuple(directions), workloads)
+
+
+INTERPOLATE_DEFAULTS = {
+    "size": None,
+    "scale_factor": None,
+    "mode": "nearest",
+    "align_corners": None,
+    "recompute_scale_factor": None,
+    "antialias": False,
+}
+
+
+def _resize(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+    workload = ResizeWorkload.from_interpolate(
+        arguments.integers("input", layer["input"], 1),
+        **{field: layer[field] for field in INTERPOLATE_DEFAULTS},
+        dtype=variant.dtype,
+        direction=variant.pass_name,
+        layout=variant.layout,
+    )
+    return [workload]
+
+
+KINDS = {
+    **{f"conv{rank}d": _conv(rank) for rank in (1, 2, 3)},
+    "interpolate": Kind(("input",), INTERPOLATE_DEFAULTS, ("forward", "backward"), _resize),
+}

@@ -1,0 +1,105 @@
+"""Reads a workload file: a JSON list of layers."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..ops import arguments
+from ..runtime.workload import Workload
+from .kinds import KINDS, Variant
+
+BUILT_IN = Path(__file__).with_name("layers.json")
+_LABELS = ("name", "family", "op", "passes")
+
+
+class Selection(NamedTuple):
+    """Which rows of a file are wanted. `passes` overrides the file's own."""
+
+    only: re.Pattern[str]
+    dtypes: Sequence[str]
+    layouts: Sequence[str]
+    passes: Sequence[str] | None
+    on_gpu: bool
+
+
+class Row(NamedTuple):
+    """One pass of one layer, in one dtype and layout."""
+
+    layer: dict[str, Any]  # With every field.
+    variant: Variant
+    workloads: list[Workload]
+
+    @property
+    def label(self) -> str:
+        return " ".join([self.layer["name"], *self.variant[:3]])
+
+
+def read_rows(path: Path, selection: Selection) -> list[Row]:
+    """Raises ValueError with one line that names the file, the entry and the field."""
+    try:
+        entries = json.loads(path.read_bytes(), object_pairs_hook=_Entry)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path}: not valid JSON: {error}") from None
+    if not isinstance(entries, list) or not entries:
+        raise ValueError(f"{path}: must hold a JSON list of one or more layers")
+    rows: list[Row] = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            rows += _rows(entry, number, selection)
+        except (TypeError, ValueError) as error:
+            name = f" ({entry['name']!r})" if isinstance(entry, dict) and "name" in entry else ""
+            raise ValueError(f"{path}: entry {number}{name}: {error}") from None
+    if not rows:
+        raise ValueError(f"{path}: no layer matches --only {selection.only.pattern!r} and has one of the passes")
+    return rows
+
+
+class _Entry(dict[str, Any]):
+    """A JSON object with its keys in lower case."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        keys = [key.strip().lower() for key, _ in pairs]
+        super().__init__(zip(keys, (value for _, value in pairs)))
+        self.repeated = [key for key in self if keys.count(key) > 1]
+
+
+def _rows(entry: Any, number: int, selection: Selection) -> Iterator[Row]:
+    if not isinstance(entry, _Entry):
+        raise TypeError(f"must be an object with an op and its fields, got {entry!r}")
+    if entry.repeated:
+        raise ValueError(f"{entry.repeated[0]} is given twice")
+    labels = {"name": f"entry-{number}", "family": ""} | {f: entry[f] for f in ("name", "family") if f in entry}
+    for field, text in labels.items():
+        if not isinstance(text, str):
+            raise TypeError(f"{field} must be a string, got {text!r}")
+    if not selection.only.search(f"{labels['family']} {labels['name']}".strip()):
+        return
+    op = arguments.one_of("op", entry.get("op"), KINDS)
+    kind = KINDS[op]
+    known = [*_LABELS, *kind.required, *kind.defaults]
+    if unknown := [field for field in entry if field not in known]:
+        raise ValueError(f"{unknown[0]!r} is no field of {op}; it has {', '.join(known)}")
+    if missing := [field for field in kind.required if field not in entry]:
+        raise ValueError(f"{missing[0]} is missing")
+    listed = entry.get("passes", kind.passes)
+    if not arguments.is_sequence(listed) or not listed:
+        raise TypeError(f"passes must be a list of some of {', '.join(kind.passes)}; got {listed!r}")
+    own = [arguments.one_of("passes", name, kind.passes) for name in listed]
+    passes = [name for name in kind.passes if name in (selection.passes or own)]
+    fields = {field: value.strip().lower() if isinstance(value, str) else value for field, value in entry.items()}
+    layer = {**kind.defaults, **fields, **labels, "op": op}
+    for dtype, layout, pass_name in itertools.product(selection.dtypes, selection.layouts, passes):
+        variant = Variant(pass_name, dtype, layout, selection.on_gpu)
+        yield Row(layer, variant, kind.workloads(layer, variant))
+
+
+def distinct_workloads(rows: Sequence[Row]) -> dict[Workload, str]:
+    """Each workload once, with a label."""
+    found: dict[Workload, str] = {}
+    for row in rows:
+        for workload in row.workloads:
+            found.setdefault(workload, row.label + f" {workload.op}" * (len(row.workloads) > 1))
+    return found
