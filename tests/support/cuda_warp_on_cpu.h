@@ -1,0 +1,1 @@
+// Warp-wide intrinsics, for cuda_on_cpu.h.
