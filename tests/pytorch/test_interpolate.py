@@ -35,7 +35,7 @@ def test_nearest_downsampling_leaves_zeros(device):
 def test_a_factor_that_keeps_the_size_copies(device):
     x, out, dx = run_case("resize_scale_same_size", device, ones=False)
     assert torch.equal(out, x)
-    assert torch.equal(dx, random(x.shape, device, torch.bfloat16, seed=9).float())
+    assert torch.equal(dx.cpu(), random(x.shape, "cpu", torch.bfloat16, seed=9).float())
 
 
 @each_device

@@ -29,7 +29,7 @@ def output_and_gradients(function, inputs, grad=None):
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     out = function(*leaves)
     if grad is None:
-        grad = random(out.shape, out.device, torch.bfloat16, seed=9)  # Exact in every dtype.
+        grad = random(out.shape, "cpu", torch.bfloat16, seed=9)  # The same on every device and in every dtype.
     return [out.detach(), *torch.autograd.grad(out, leaves, grad.to(out))]
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
-import tvm_ffi
+from cuda.bindings import driver
 from tvm import te, tirx
 from tvm.target import Target
 
@@ -25,7 +25,6 @@ from .record import MeasureErrorNo, MeasureResult
 _SLOW_SECONDS = 0.03  # A run this long is timed well enough with few repeats.
 _COLUMNS = 1 << 18
 _FLUSH = TensorSpec("flush", (32 << 20,), "float32")  # 128 MiB: more than any L2.
-_FLUSH_FUNCTION = "topi_ext.flush_l2"
 
 
 class Timing(NamedTuple):
@@ -90,16 +89,36 @@ class Site:
     def upload(self, array: np.ndarray) -> Any:
         return tvm.runtime.tensor(array, self.device)
 
-    @functools.cached_property
-    def cold_cache(self) -> dict[str, Any]:
-        """Arguments of `time_evaluator` that empty the GPU's L2 before each repeat."""
-        if not is_cuda(self.target):
-            return {}
-        # Reading leaves no dirty lines for the timed kernel to write back, as TVM's own copy would.
-        reader = cached_library("flush", self.target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, self.target))
-        read, tensors = reader.load(), [self.empty(spec) for spec in (_FLUSH, *reader.scratch)]
-        tvm_ffi.register_global_func(_FLUSH_FUNCTION, lambda *_: read(*tensors), override=True)
-        return {"f_preproc": _FLUSH_FUNCTION}
+    def time(self, module: Any, args: Sequence[Any], timing: Timing) -> Sequence[float]:
+        cold = {"cache_flush_bytes": _FLUSH.nbytes} if is_cuda(self.target) else {}
+        return module.time_evaluator("main", self.device, *timing, **cold)(*args).results
+
+
+class GpuSite(Site):
+    """Times with a busy queue. TVM's timer starts from an idle one, which adds the host's cost to every launch."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # Reading leaves no dirty lines in the L2 for the timed kernel to write back, as a copy would.
+        reader = cached_library("flush", target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, target))
+        self._flush = functools.partial(reader.load(), *(self.empty(spec) for spec in (_FLUSH, *reader.scratch)))
+        self._flush()
+        self._events = [driver.cuEventCreate(0)[1] for _ in range(2)]
+
+    def time(self, module: Any, args: Sequence[Any], timing: Timing) -> Sequence[float]:
+        if timing.min_repeat_ms:
+            return super().time(module, args, timing)
+        run, (start, end), found = module["main"], self._events, []
+        for _ in range(timing.repeat):
+            for _ in range(4):  # The host queues the rest meanwhile.
+                self._flush()
+            driver.cuEventRecord(start, 0)
+            for _ in range(timing.number):
+                run(*args)
+            driver.cuEventRecord(end, 0)
+            self.device.sync()
+            found.append(driver.cuEventElapsedTime(start, end)[1] / 1e3 / timing.number)
+        return found
 
 
 class RemoteSite(Site):
@@ -108,7 +127,6 @@ class RemoteSite(Site):
     def __init__(self, target: Target, session: Any) -> None:
         self.target, self.session = target, session
         self.device = session.cuda() if is_cuda(target) else session.cpu()
-        self.cold_cache = {"cache_flush_bytes": _FLUSH.nbytes} if is_cuda(target) else {}
 
     def module(self, path: Path) -> Any:
         self.session.upload(str(path))
@@ -150,8 +168,7 @@ class Bench:
             return MeasureResult.now((), MeasureErrorNo.WRONG_ANSWER, f"relative error {min(error, 1e30):.3g}")
         if time.perf_counter() - start > _SLOW_SECONDS:
             timing = Timing(1, min(2, timing.repeat), 0)
-        timer = module.time_evaluator("main", self.site.device, *timing, **self.site.cold_cache)
-        return MeasureResult.now(timer(*args).results)
+        return MeasureResult.now(self.site.time(module, args, timing))
 
 
 _benches: collections.OrderedDict[str, Bench] = collections.OrderedDict()
@@ -159,7 +176,11 @@ _benches: collections.OrderedDict[str, Bench] = collections.OrderedDict()
 
 @functools.cache
 def _local_site(target: str) -> Site:
-    return Site(Target(target))
+    return (GpuSite if is_cuda(Target(target)) else Site)(Target(target))
+
+
+def open_device(target: str) -> None:
+    _local_site(target)
 
 
 def prepare_locally(problem: Problem, keep: int) -> None:

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from .task import Task
 
 _PARAMETERS = {"max_depth": 6, "eta": 0.2, "min_child_weight": 0.2, "nthread": 1, "max_bin": 64, "verbosity": 0}
 _TREES = 40
+Features = Callable[[ConfigEntity], dict[str, float] | None]
 
 
 class _Trial(NamedTuple):
@@ -34,11 +35,11 @@ class XGBoostCostModel:
         with self._lock:
             return sum(map(len, self._trials.values()))
 
-    def _rows(self, task: Task, configs: Sequence[ConfigEntity]) -> list[dict[int, float]]:
+    def _rows(self, task: Task, configs: Sequence[ConfigEntity], features: Features) -> list[dict[int, float]]:
         common = task.workload.features()
         rows = []
         for config in configs:
-            named = {**common, **task.features(config), config.implementation: 1.0}
+            named = {**common, **(features(config) or {}), config.implementation: 1.0}
             for name, value in config.values.items():
                 for position, leaf in enumerate(leaves(value)):
                     numeric = isinstance(leaf, int | float)
@@ -49,7 +50,7 @@ class XGBoostCostModel:
 
     def add(self, task: Task, config: ConfigEntity, seconds: float) -> None:
         """Learns from a legal config's trial. A failed one takes infinite time."""
-        (row,) = self._rows(task, [config])
+        (row,) = self._rows(task, [config], task.features)
         with self._lock:
             self._trials[task.workload].append(_Trial(config, row, seconds))
 
@@ -61,11 +62,11 @@ class XGBoostCostModel:
         others.sort(key=lambda other: workload.distance(other.to_json()))
         return [best[other].config for other in others[:count]]
 
-    def predict(self, task: Task, configs: Sequence[ConfigEntity]) -> np.ndarray:
+    def predict(self, task: Task, configs: Sequence[ConfigEntity], features: Features) -> np.ndarray:
         """Trains on every trial so far, and scores legal configs. Higher is faster."""
         import xgboost  # It is slow to import, and only tuning needs it.
 
-        candidates = self._rows(task, configs)
+        candidates = self._rows(task, configs, features)
         rows, speeds, weights = [], [], []
         with self._lock:
             width = len(self._columns)

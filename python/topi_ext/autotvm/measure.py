@@ -113,6 +113,12 @@ class LocalRunner:
         self._worker.send(function, args, timeout=timeout)
         return self._worker.recv()
 
+    def start(self, target: Target) -> None:
+        """Starts the worker, which takes seconds, so that it can happen while the first candidates build."""
+        if not self._worker.is_alive():
+            with self._busy:
+                self._call(_SETUP_SECONDS, bench.open_device, str(target))
+
     def _prepare(self, problem: bench.Problem) -> None:
         self._call(_SETUP_SECONDS, bench.prepare_locally, problem, self.tasks_kept)
 
@@ -172,6 +178,9 @@ class RPCRunner(LocalRunner):
         if self.key not in known:
             raise ValueError(f"key {self.key!r} has no server at the tracker; it has {sorted(known)}")
 
+    def start(self, target: Target) -> None:
+        """This machine need not have the device."""
+
     def _prepare(self, problem: bench.Problem) -> None:
         """Each trial has a session of its own."""
 
@@ -189,6 +198,7 @@ class MeasureOption(NamedTuple):
         problem = self.builder.problem(task)
         builds = [self.builder.build(task, config) for config in configs]
         try:
+            self.runner.start(task.target)
             if not is_cuda(task.target):  # The builds would compete with the trials for the cores.
                 concurrent.futures.wait(builds)
             for config, build in zip(configs, builds):

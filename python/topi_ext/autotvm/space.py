@@ -105,11 +105,14 @@ class ConfigEntity:
     def key(self) -> str:
         return json.dumps([self.implementation, self.version, self.values], sort_keys=True)
 
+    def _identity(self) -> tuple[Any, ...]:
+        return self.implementation, self.version, frozenset(self.values.items())
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, ConfigEntity) and self.key == other.key
+        return isinstance(other, ConfigEntity) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash(self._identity())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "schedule": None}
@@ -157,9 +160,8 @@ class ConfigSpace:
 
     def __contains__(self, config: ConfigEntity) -> bool:
         values = config.values
-        return config == self.default or (
-            values.keys() == self.knobs.keys() and all(values[name] in self.knobs[name] for name in values)
-        )
+        declared = values.keys() == self.knobs.keys() and all(values[name] in self.knobs[name] for name in values)
+        return declared or config == self.default
 
     def snap(self, config: ConfigEntity) -> ConfigEntity:
         """The config here that is most like one from another workload."""

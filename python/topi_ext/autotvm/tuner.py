@@ -9,7 +9,7 @@ from .cost_model import XGBoostCostModel
 from .dispatch import DispatchContext
 from .measure import MeasureOption
 from .record import MeasureInput, MeasureResult, Record
-from .space import ConfigEntity
+from .space import ConfigEntity, InstantiationError
 from .task import Task
 
 __all__ = ["GridSearchTuner", "RandomTuner", "Tuner", "XGBTuner"]
@@ -23,6 +23,7 @@ class Tuner:
         self.best_config: ConfigEntity | None = None
         self.best_seconds = math.inf
         self.measured: dict[ConfigEntity, float] = {}
+        self._features: dict[ConfigEntity, dict[str, float] | None] = {}
 
     @property
     def best_flops(self) -> float:
@@ -38,9 +39,18 @@ class Tuner:
     def _fresh(self, configs: Iterable[ConfigEntity]) -> Iterator[ConfigEntity]:
         seen = set()
         for config in configs:
-            if config not in self.measured and config not in seen and self.task.is_legal(config):
+            if config not in self.measured and config not in seen and self.features(config) is not None:
                 seen.add(config)
                 yield config
+
+    def features(self, config: ConfigEntity) -> dict[str, float] | None:
+        """None for an illegal config. They are remembered, since most of a search's own time goes here."""
+        if config not in self._features:
+            try:
+                self._features[config] = self.task.features(config)
+            except InstantiationError:
+                self._features[config] = None
+        return self._features[config]
 
     def update(self, config: ConfigEntity, seconds: float) -> None:
         self.measured[config] = min(seconds, self.measured.get(config, math.inf))
@@ -113,7 +123,8 @@ class XGBTuner(RandomTuner):
     The model is retrained every `plan_size` trials; by default that is one for each builder process.
     """
 
-    POOL = 240  # Configs ranked for each batch.
+    POOL = 150  # Configs ranked for each batch.
+    HOPELESS = 2.5  # An implementation this many times behind gets no more trials, while others have some left.
 
     def __init__(
         self,
@@ -150,22 +161,37 @@ class XGBTuner(RandomTuner):
         yield from self._starts
         borrowed = [*filter(None, map(self.task.adapt, self.cost_model.winners_near(self.task.workload, 6)))]
         yield from borrowed[:2]
-        fastest = sorted(
-            (c for c, seconds in self.measured.items() if seconds < math.inf), key=self.measured.__getitem__
-        )
-        mutants = self._mutants(
-            [*fastest[:1] * 3, *fastest[:4], *borrowed[:3]] if fastest else [*self._starts, *borrowed]
-        )
+        mutants = self._mutants(self._parents(borrowed))
         drawn = super().candidates(self.POOL)
         pool = [*itertools.islice(self._fresh(mutants), self.POOL * 2 // 3), *self._fresh(borrowed)]
+        # Where few draws are legal, mutants are the cheaper source. With none of those, search on.
+        drawn = itertools.islice(drawn, 2 * self.POOL if pool else None)
         pool += itertools.islice(self._fresh(drawn), self.POOL // 3)
+        pool = [config for config in pool if self._lag(config.implementation) < self.HOPELESS] or pool
         if pool and len(self.cost_model) >= 4:
-            ranked = [pool[i] for i in (-self.cost_model.predict(self.task, pool)).argsort(kind="stable")]
+            ranked = [
+                pool[i] for i in (-self.cost_model.predict(self.task, pool, self.features)).argsort(kind="stable")
+            ]
             for position, config in enumerate(ranked, 1):
                 yield config
                 if position % 5 == 0:  # The model knows only what it has been shown.
                     yield self.rng.choice(pool)
         yield from pool
+
+    def _lag(self, implementation: str) -> float:
+        """How many times slower its best trial is than the best of all. 1 if there is nothing to go by."""
+        times = [t for config, t in self.measured.items() if config.implementation == implementation and t < math.inf]
+        return min(times) / self.best_seconds if times else 1.0
+
+    def _parents(self, borrowed: list[ConfigEntity]) -> list[ConfigEntity]:
+        fastest = sorted(
+            (c for c, seconds in self.measured.items() if seconds < math.inf), key=self.measured.__getitem__
+        )
+        if not fastest:
+            return [self._starts[0], self._starts[-1], *borrowed[:3]]
+        champions = {config.implementation: config for config in reversed(fastest)}
+        rivals = [config for name, config in champions.items() if self._lag(name) < self.HOPELESS]
+        return [*fastest[:1] * 2, *fastest[:4], *rivals, *borrowed[:2]]
 
     def _mutants(self, parents: Sequence[ConfigEntity]) -> Iterator[ConfigEntity]:
         for _ in range(2 * self.POOL):

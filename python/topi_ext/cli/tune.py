@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import importlib
 import math
 import os
 import statistics
@@ -23,7 +24,7 @@ from ..runtime.workload import Workload
 from .output import Table, progress
 from .workload_file import Row, distinct_workloads
 
-_PLAN_SIZE = 4
+_PLAN_SIZE = 6
 # NumPy takes about a second at these sizes. Larger winners have passed the tuner's check against the definition.
 _REFERENCE_FLOPS, _REFERENCE_BYTES = 1e9, 48e6
 
@@ -47,7 +48,7 @@ class _Session:
         record.append(log, [])  # Fails now if it cannot be written.
         # On a CPU, builds would disturb the timing of another workload's trials.
         cores = len(os.sched_getaffinity(0))
-        self.at_once = 1 + cores // 2 if is_cuda(target) else 1
+        self.at_once = 1 + cores // 3 if is_cuda(target) else 1
         self.measure = autotvm.measure_option(runner=autotvm.LocalRunner(tasks_kept=self.at_once))
         self.models: dict[str, XGBoostCostModel] = defaultdict(XGBoostCostModel)
 
@@ -102,6 +103,7 @@ def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
         tuners = [session.tuner(workload) for workload in labels]
         with progress("tuning", len(labels) * args.trials) as advance:
             jobs = [threads.submit(session.tune, tuner, advance) for tuner in tuners]
+            importlib.import_module("xgboost")  # Now, while the workers start, rather than between two batches.
             for label, job in zip(labels.values(), jobs):
                 error = job.exception()
                 if isinstance(error, OSError):

@@ -41,9 +41,9 @@ def _move_bytes(to: Expr, source: Expr, size: int, valid: Expr) -> None:
 def copy_async(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr) -> None:
     """Starts a copy of 4, 8 or 16 bytes from global to shared memory, or of zeros where `valid` is false."""
     size = count * itemsize(to.dtype)
-    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global"
+    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
     read = cast(select(valid, size, 0), "uint32")
-    ptx(instruction, to.at(to_index), source.at(select(valid, index, 0)), size, read)
+    ptx(instruction, to.at(to_index), source.at(index), size, read)
 
 
 def commit_copies() -> None:

@@ -49,22 +49,29 @@ def resident_blocks(target: Target, threads: int, shared: int, registers: int) -
 
 
 def set_default(
-    template: Template, cfg: ConfigEntity, workload: Any, target: Target, wishes: Iterable[Mapping[str, Any]]
+    template: Template,
+    cfg: ConfigEntity,
+    workload: Any,
+    target: Target,
+    wishes: Iterable[Mapping[str, Any]],
+    resident: int = 1,
 ) -> None:
-    """Makes the first legal wish the default, each value rounded to its knob's nearest candidate.
+    """Makes a wish the default, each value rounded to its knob's nearest candidate. Later wishes add to earlier ones.
 
-    Later wishes add to the earlier ones. If none is legal, the template does not apply.
+    It is the first that leaves room for `resident` blocks on a multiprocessor, or else the first legal one.
+    If none is legal, the template does not apply.
     """
     if not cfg.is_fallback:
         return
-    reason = None
+    legal, reason = [], None
     for wish in wishes:
         for name, value in wish.items():
             cfg[name] = min(cfg.knobs[name], key=lambda candidate: abs(candidate - value))
         try:
-            template.features(cfg, workload, target)
+            if template.features(cfg, workload, target).get("resident_blocks", resident) >= resident:
+                return
+            legal.append(dict(cfg.values))
         except InstantiationError as error:
             reason = error
-        else:
-            return
-    raise InstantiationError(f"{reason}, even in its smallest config")
+    require(bool(legal), f"{reason}, even in its smallest config")
+    cfg.values.update(legal[0])

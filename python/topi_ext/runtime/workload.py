@@ -180,7 +180,9 @@ def workload_key(described: Mapping[str, Any]) -> str:
 
 
 def freeze(value: Any) -> Any:
-    """JSON's lists as tuples."""
+    """JSON's lists and objects as tuples."""
+    if isinstance(value, dict):
+        return freeze(list(value.items()))
     return tuple(map(freeze, value)) if isinstance(value, list | tuple) else value
 
 

@@ -41,21 +41,21 @@ class Mma(Template):
         cfg.define_knob("cell_warps", [1, 2, 4, 7, 8])
         cfg.define_knob("slab", up_to(steps, 1, 2, 4))  # Steps of 32 bytes of source channels staged at once.
         cfg.define_knob("slots", [2, 1, 3] if steps > 2 else [1])
-        last, dense = gather.source.channels_last, row_tiles > 1
+        strided = gather.axes[1].spread > 1
         wishes = [
             {
-                "height": 2 if dense or gather.axes[1].spread > 1 else 4,
-                "width": 4,
+                "height": 2 if row_tiles > 1 or strided else 4,
+                "width": 2 if strided and gather.source.channels_last else 4,
                 "row_tiles": 4,
-                "bundle_warps": 2 if last and not dense else 1,
                 "cell_warps": 4,
                 "slab": 2 if steps == 2 else 1,
             },
+            {"height": 2},
             {"height": 1},
             {"row_tiles": 2, "cell_warps": 2},
-            {"row_tiles": 1, "bundle_warps": 1, "cell_warps": 1, "slab": 1, "slots": 1, "width": 1},
+            {"row_tiles": 1, "cell_warps": 1, "slab": 1, "slots": 1, "width": 1},
         ]
-        set_default(self, cfg, workload, target, wishes)
+        set_default(self, cfg, workload, target, wishes, resident=2 if row_tiles > 1 else 3)
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(gather_of(workload), cfg, target)

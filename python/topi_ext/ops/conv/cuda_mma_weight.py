@@ -34,26 +34,26 @@ class MmaWeight(Template):
         cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))
         cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
         cfg.define_knob("cell_warps", [1, 2, 4, 8])
-        cfg.define_knob("slots", [2, 1, 3] if gather.source.channels_last else [1, 2])
+        cfg.define_knob("slots", [2, 1, 3] if gather.source.channels_last and rows > 1 else [1, 2])
         cfg.define_knob("register_cap", [168, 255, 128, 96])
-        last, dense, strided = gather.source.channels_last, rows > 1, gather.axes[1].spread > 1
+        dense, strided = rows > 1, gather.axes[1].spread > 1
         wishes = [
             {
                 "height": 1 if strided else 2,
-                "width": 2 if strided and last else 4,
+                "width": 2 if strided and gather.source.channels_last else 4,
                 "row_warps": 4,
                 "column_warps": 2,
-                "bundle_warps": 2 if last and not dense else 1,
-                "cell_warps": 1 if dense else 2 if last or gather.axes[0].taps > 1 else 4,
+                "cell_warps": 1 if dense else 2 if gather.axes[0].taps > 1 else 4,
                 "register_cap": 128,
             },
             {"register_cap": 168},
-            {"row_warps": 2, "column_warps": 1, "height": 1},
-            {"row_warps": 1, "bundle_warps": 1, "cell_warps": 1, "slots": 1},
+            {"height": 1},
+            {"row_warps": 2, "column_warps": 1},
+            {"row_warps": 1, "cell_warps": 1, "slots": 1},
             {"height_taps": 1},
             {"width": 1, "register_cap": 255},
         ]
-        set_default(self, cfg, workload, target, wishes)
+        set_default(self, cfg, workload, target, wishes, resident=1 if dense else 2)
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(gather_of(workload), cfg, target)

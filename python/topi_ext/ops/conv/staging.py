@@ -188,13 +188,13 @@ class Stage:
 
     def _locate(
         self, array: Array, corner: Sequence[Expr], first: tuple[Expr, Expr], plane: Expr, pixel: Sequence[Expr]
-    ) -> tuple[Expr, Expr, Expr]:
-        """A chunk's index in the image, whether its pixel exists, and how many channels are left from it."""
+    ) -> tuple[Expr, list[Expr], Expr]:
+        """A chunk's index in the image, whether it lies inside along each axis, and how many channels are left from it."""
         bundle, part = k.unravel(plane, [self.planes // self.planes_per_bundle, self.planes_per_bundle])
         member = first[1] + part * self.chunk
         channel = (first[0] + bundle) * self.width + member
         image, *at = (base + offset for base, offset in zip(corner, pixel))
-        inside = k.all_of(image < self.image.batch, *(k.within(*pair) for pair in zip(at, self.image.size)))
+        inside = [image < self.image.batch, *(k.within(*pair) for pair in zip(at, self.image.size))]
         left = k.minimum(self.width - member, self.image.channels - channel)
         return array.offset([image, channel, *at], self.image.strides), inside, left
 
@@ -208,15 +208,19 @@ class Stage:
         thread: Expr,
         threads: int,
     ) -> None:
-        across = self.reach[-1]
-        lengths = [*self._rows, self._row // self._columns, self._columns, self.planes]
+        """A thread copies the same chunk of every row, so that it works out few addresses."""
+        across, (*outer, lines) = self.reach[-1], self._rows
+        lengths = [*outer, self._row // self._columns, self._columns, self.planes]
         for item in k.shared_out(math.prod(lengths), thread, threads):
             *rows, phase, cell, plane = k.unravel(item, lengths)
             column = cell * across.step + phase
-            index, inside, left = self._locate(array, corner, first, plane, [*rows, column])
-            chunk = plane * self.plane_pitch + self._row_start(rows) + phase * self._columns + cell
-            valid = k.let(k.all_of(inside, left > 0, column < across.length))
-            copy_async(tile, start + chunk * self.chunk, array, index, self.chunk, valid)
+            index, (image, depth, _, width), left = self._locate(array, corner, first, plane, [*rows, 0, column])
+            index, valid = k.let(index), k.let(k.all_of(image, depth, width, left > 0, column < across.length))
+            chunk = k.let(plane * self.plane_pitch + self._row_start([*rows, 0]) + phase * self._columns + cell)
+            for line in (k.unrolled if lines <= 20 else k.serial)(lines):
+                to = start + (chunk + self._row_start([0, 0, line])) * self.chunk
+                inside = k.all_of(valid, k.within(corner[2] + line, self.image.size[1]))
+                copy_async(tile, to, array, index + array.offset([line], [self.image.strides[3]]), self.chunk, inside)
 
     def _transpose(
         self,
@@ -239,11 +243,11 @@ class Stage:
             for i in k.unrolled(batch):
                 plane, *rows, cell, run = k.unravel((turn * batch + i) * threads + thread, lengths)
                 column = cell * across.step + run * self.run
-                index, inside, left = map(k.let, self._locate(array, corner, first, plane, [*rows, column]))
-                inside = k.let(k.all_of(plane < self.planes, inside, left > 0, column < across.length))
+                index, inside, left = self._locate(array, corner, first, plane, [*rows, column])
+                wanted = k.let(k.all_of(plane < self.planes, *inside, left > 0, column < across.length))
                 targets[i] = plane * self.plane_pitch + self._row_start(rows) + run * self.run * self._columns + cell
                 for c in k.unrolled(self.chunk):
-                    valid = k.all_of(inside, k.any_of(self._whole_chunks, c < left))
+                    valid = k.all_of(wanted, k.any_of(self._whole_chunks, c < left))
                     at = index + array.offset([c], [self.image.strides[1]])
                     move(raw, i * per_item + c * self.run, array, at, self.run, valid)
             for i in k.unrolled(batch):
