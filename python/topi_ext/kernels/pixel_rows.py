@@ -1,0 +1,134 @@
+"""Images as rows of channels, one for each pixel, which is the form that gathers and matrix products want."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..runtime.workload import CHANNELS_LAST, TensorSpec
+from . import builder as k
+from .builder import Array, Expr
+from .memory import move, vector_width
+
+
+class Chunk(NamedTuple):
+    """Some consecutive images of a batch."""
+
+    first: Expr
+    count: int
+
+
+def chunks(batch: int, size: int) -> Iterator[Chunk]:
+    """A loop on the host, round launches."""
+    for turn in k.serial(batch // size):
+        yield Chunk(turn * size, size)
+    if batch % size:
+        yield Chunk(batch // size * size, batch % size)
+
+
+class Channels(NamedTuple):
+    """`count` channels in runs, each of which is padded with zeros to `padded_run`."""
+
+    count: int
+    run: int
+    padded_run: int
+
+    @property
+    def width(self) -> int:
+        return self.count // self.run * self.padded_run
+
+    @property
+    def is_padded(self) -> bool:
+        return self.run != self.padded_run
+
+    def packed(self, channel: Expr) -> Expr:
+        return channel // self.run * self.padded_run + channel % self.run if self.is_padded else channel
+
+    def unpacked(self, column: Expr) -> tuple[Expr, Expr]:
+        """Whether a column holds a channel, and which."""
+        if not self.is_padded:
+            return True, column
+        return column % self.padded_run < self.run, column // self.padded_run * self.run + column % self.padded_run
+
+
+class Rows(NamedTuple):
+    """The pixels of a chunk, which start at row `first` of `array`."""
+
+    array: Array
+    first: Expr
+    width: int
+
+    def index(self, pixel: Expr, column: Expr) -> Expr:
+        return self.array.offset([self.first, pixel, column], [self.width, self.width, 1])
+
+
+class Repacker(NamedTuple):
+    """Moves chunks of an image tensor to and from rows in scratch, unless it already lies as rows."""
+
+    name: str  # Of the scratch tensor.
+    layout: str
+    volume: int
+    channels: Channels
+    dtype: str
+    forced: bool = False
+
+    @property
+    def copies(self) -> bool:
+        return self.forced or self.layout != CHANNELS_LAST or self.channels.is_padded
+
+    def scratch(self, images: int) -> list[TensorSpec]:
+        return [TensorSpec(self.name, (images * self.volume, self.channels.width), self.dtype)] * self.copies
+
+    def rows(self, image: Array, scratch: dict[str, Array], chunk: Chunk) -> Rows:
+        if self.copies:
+            return Rows(scratch[self.name], 0, self.channels.width)
+        return Rows(image, k.cast(chunk.first, "int64") * self.volume, self.channels.width)
+
+    def pack(self, image: Array, scratch: dict[str, Array], chunk: Chunk) -> Rows:
+        rows = self.rows(image, scratch, chunk)
+        if self.copies:
+            self._copy(image, rows, chunk, to_rows=True)
+        return rows
+
+    def unpack(self, image: Array, scratch: dict[str, Array], chunk: Chunk) -> None:
+        if self.copies:
+            self._copy(image, self.rows(image, scratch, chunk), chunk, to_rows=False)
+
+    def _copy(self, image: Array, rows: Rows, chunk: Chunk, to_rows: bool) -> None:
+        """A thread transposes a small block in registers. A warp covers whole sectors on both sides."""
+        last, count = self.layout == CHANNELS_LAST, self.channels.count
+        columns = vector_width(image.dtype, rows.width)
+        pixels, lanes = (1, 1) if last else (vector_width(image.dtype, self.volume), 8)
+        run = columns if last and not self.channels.is_padded else 1  # Channels in one access of the image.
+        strides = [count * self.volume, *((count, 1) if last else (1, self.volume))]
+        grid = [chunk.count, k.ceil_div(self.volume, lanes * pixels), rows.width // columns, lanes]
+        with k.launch(k.ceil_div(math.prod(grid), 128), 128) as (block, thread):
+            n, stretch, vector, lane = k.unravel(block * 128 + thread, grid)
+            pixel = k.let((stretch * lanes + lane) * pixels)
+            by_channel = k.local("by_channel", columns * pixels, image.dtype)
+            row = k.local("row", columns, rows.array.dtype)
+
+            def move_image() -> None:
+                for c in range(0, columns, run):
+                    exists, channel = self.channels.unpacked(vector * columns + c)
+                    index = image.offset([chunk.first + n, pixel, channel], strides)
+                    if to_rows:
+                        move(by_channel, c * pixels, image, index, run * pixels, exists)
+                    else:
+                        with k.when(exists):
+                            move(image, index, by_channel, c * pixels, run * pixels)
+
+            with k.when(k.all_of(n < chunk.count, pixel < self.volume)):
+                if to_rows:
+                    move_image()
+                for p in k.unrolled(pixels):
+                    index = rows.index(n * self.volume + pixel + p, vector * columns)
+                    if to_rows:
+                        for c in k.unrolled(columns):
+                            row[c] = by_channel[c * pixels + p]
+                        move(rows.array, index, row, 0, columns)
+                    else:
+                        move(row, 0, rows.array, index, columns)
+                        for c in k.unrolled(columns):
+                            by_channel[c * pixels + p] = row[c]
+                if not to_rows:
+                    move_image()

@@ -1,0 +1,130 @@
+"""A counting sort of a chunk's samples by the cell between pixels in which they lie."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tvm import tirx
+
+from ...kernels import builder as k
+from ...kernels import warp
+from ...kernels.atomics import clear, take
+from ...kernels.builder import Array, Expr
+from ...kernels.memory import move
+from ...kernels.pixel_rows import Chunk
+from ...runtime.workload import CHANNELS_FIRST, TensorSpec
+from .motion import Motion
+from .packing import Packing
+from .sample import counts
+
+_THREADS = 256
+# Counters at the start of `starts`.
+_PLACED, CROWDED_PIXELS, _FIRST_CELL = 0, 1, 4
+
+
+class Record(NamedTuple):
+    """A sample, as the gather needs it."""
+
+    row: Expr  # Where its columns start.
+    scale: Expr
+    position: list[Expr]
+
+
+class _Found(NamedTuple):
+    number: Expr
+    cell: Expr
+    record: Record
+
+
+class CellSort:
+    """Cell c along an axis holds the positions from c - 1 up to c, so pixel p is touched by cells p and p + 1.
+
+    A line of cells is contiguous among the records, and ends with an empty cell. Lines come in any order.
+    The records of a cell are in a fixed order, unless it holds more than `crowd`.
+    """
+
+    def __init__(self, packing: Packing, images: int) -> None:
+        self.packing, self.images, w = packing, images, packing.w
+        self.cells = [images, w.offset_groups, *(length + 1 for length in w.size[:-1]), w.size[-1] + 2]
+        self.samples = images * w.offset_groups * packing.pixels * w.taps
+        self.words = k.round_up(2 + len(w.size), 4)
+        self.crowd = max(256, 8 * k.ceil_div(packing.pixels * w.taps, packing.volume))
+
+    @property
+    def scratch(self) -> list[TensorSpec]:
+        return [
+            TensorSpec("starts", (k.round_up(_FIRST_CELL + math.prod(self.cells), 4),), "int32"),
+            TensorSpec("arrivals", (max(self.samples, math.prod(self.cells)),), "int32"),  # Later, a list of pixels.
+            TensorSpec("members", (self.samples,), "int32"),
+            TensorSpec("records", (self.samples, self.words), "float32"),
+        ]
+
+    def cell(self, image: Expr, group: Expr, coordinates: list[Expr]) -> Expr:
+        """Its index in `starts`."""
+        return k.let(_FIRST_CELL + k.dot([image, group, *coordinates], k.row_major(self.cells)))
+
+    def read(self, records: Array, index: Expr) -> Record:
+        words = k.local("record", self.words, "float32")
+        words.clear()  # TVM would trim the words that nothing reads.
+        move(words, 0, records, index * self.words, self.words)
+        position = [words[2 + axis] for axis in range(len(self.packing.w.size))]
+        return Record(tirx.reinterpret("int32", words[0]), words[1], position)
+
+    def run(self, chunk: Chunk, motion: Motion, scratch: dict[str, Array]) -> None:
+        starts, arrivals, members, records = (scratch[spec.name] for spec in self.scratch)
+        clear(starts)
+        for found in self._each_sample(chunk, motion):
+            arrivals[found.number] = take(starts, found.cell)
+        self._counts_to_starts(starts)
+        for found in self._each_sample(chunk, motion):
+            members[starts[found.cell] + arrivals[found.number]] = found.number
+        for found in self._each_sample(chunk, motion):
+            first, rank = k.let(starts[found.cell]), k.local("rank", 1, "int32")
+            count = k.let(starts[found.cell + 1] - first)
+            rank[0] = k.select(count > self.crowd, arrivals[found.number], 0)
+            for turn in k.serial(k.let(k.select(count > self.crowd, 0, (count + 3) // 4))):
+                for i in k.unrolled(4):
+                    other = k.select(turn * 4 + i < count, members[first + turn * 4 + i], found.number)
+                    rank[0] += k.cast(other < found.number, "int32")
+            words, (row, scale, position) = k.local("record", self.words, "float32"), found.record
+            for i, word in enumerate([tirx.reinterpret("float32", row), scale, *position, 0, 0, 0][: self.words]):
+                words[i] = word
+            move(records, (first + rank[0]) * self.words, words, 0, self.words)
+
+    def _each_sample(self, chunk: Chunk, motion: Motion) -> Iterator[_Found]:
+        """A kernel with a thread for each sample that touches its image, in the order of the offsets in memory."""
+        packing, w = self.packing, self.packing.w
+        with k.launch(k.ceil_div(self.samples, _THREADS), _THREADS) as (block, thread):
+            number = k.let(block * _THREADS + thread)
+            with k.when(number < self.samples):
+                if w.layout == CHANNELS_FIRST:
+                    n, group, tap, flat = k.unravel(number, [chunk.count, w.offset_groups, w.taps, packing.pixels])
+                else:
+                    n, flat, group, tap = k.unravel(number, [chunk.count, packing.pixels, w.offset_groups, w.taps])
+                position, scale = motion.read(chunk.first + n, flat, group, tap)
+                with k.when(counts(w.size, position)):
+                    cell = self.cell(n, group, [k.cast(tirx.floor(at), "int32") + 1 for at in position])
+                    row = packing.column_row(n * packing.pixels + flat, tap)
+                    yield _Found(number, cell, Record(row, scale, position))
+
+    def _counts_to_starts(self, starts: Array) -> None:
+        """A warp takes a line of cells, and claims room for its records."""
+        lines, length = math.prod(self.cells[:-1]), self.cells[-1]
+        own, warps = k.ceil_div(length, warp.LANES), _THREADS // warp.LANES
+        loop = k.unrolled if own <= 16 else k.serial
+        with k.launch(k.ceil_div(lines, warps), _THREADS) as (block, thread):
+            line, lane = k.unravel(block * _THREADS + thread, [lines, warp.LANES])
+            first, running = k.let(_FIRST_CELL + line * length + lane * own), k.local("running", 2, "int32")
+            with k.when(line < lines):
+                running.clear()
+                for i in loop(own):
+                    running[0] += k.select(lane * own + i < length, starts[first + i], 0)
+                through = warp.running_sum(k.let(running[0]), lane)
+                with k.when(k.equal(lane, warp.LANES - 1)):
+                    running[1] = take(starts, _PLACED, through)
+                running[0] = warp.shuffle(running[1], warp.LANES - 1) + through - running[0]
+                for i in loop(own):
+                    with k.when(lane * own + i < length):
+                        running[1] = starts[first + i]
+                        starts[first + i] = running[0]
+                        running[0] += running[1]

@@ -1,0 +1,107 @@
+"""What the templates that keep columns in memory share: chunks of the batch, and the knobs of their product."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tvm.target import Target
+
+from ...autotvm.space import ConfigEntity, require
+from ...kernels import builder as k
+from ...kernels.builder import Array
+from ...kernels.matmul import BlockProduct, Matmul, Matrix, Tile
+from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
+from ...runtime.workload import TensorSpec
+from .packing import LINE_VECTORS, Packing
+from .scheduled import DeformTemplate
+from .workload import DeformWorkload
+
+# A block's rows and columns, then its warps along each.
+_TILES = [
+    (128, 128, 2, 4),
+    (128, 128, 2, 2),
+    (128, 144, 4, 1),
+    (128, 96, 4, 1),
+    (128, 64, 2, 2),
+    (64, 128, 2, 2),
+    (64, 128, 2, 4),
+    (64, 64, 2, 2),
+    (128, 16, 4, 1),
+    (16, 128, 1, 4),
+]
+
+
+class ChunkedTemplate(DeformTemplate):
+    """Its knob `chunk` is the number of images whose columns exist at once."""
+
+    def leaner(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> Iterator[dict[str, Any]]:
+        declared = ConfigEntity()
+        self.define_knobs(declared, workload, target)
+        splits = {"splits": 1} if "splits" in declared.knobs else {}
+        return ({"chunk": size, **splits} for size in declared.knobs["chunk"] if size <= cfg["chunk"].val)
+
+
+def columns_spec(packing: Packing, images: int) -> TensorSpec:
+    return TensorSpec("columns", (images * packing.pixels, packing.bundles, packing.depth), packing.w.dtype)
+
+
+def columns_matrix(packing: Packing, columns: Array, images: int) -> Matrix:
+    """As (pixel, column) for each bundle."""
+    shape = (images * packing.pixels, packing.depth)
+    return Matrix(columns, shape, lambda bundle, pixel, column: (pixel * packing.bundles + bundle) * shape[1] + column)
+
+
+def weights_matrix(packing: Packing, weights: Array) -> Matrix:
+    """As (filter, column) for each bundle, and for each further set of weights in the array."""
+    shape = (packing.bundle_filters, packing.depth)
+    return Matrix(weights, shape, lambda *at: weights.offset(at, [math.prod(shape), shape[1], 1]))
+
+
+def define_product(cfg: ConfigEntity, packing: Packing, shape: Sequence[int], splits: int = 1) -> None:
+    """Declares the knobs of a product of (rows, columns, depth) for each bundle."""
+    rows, columns, depth = shape
+
+    def cost(tile: Sequence[int]) -> float:
+        """The multiply-adds and the loads of the busiest multiprocessor."""
+        blocks = packing.bundles * splits * k.ceil_div(rows, tile[0]) * k.ceil_div(columns, tile[1])
+        return k.ceil_div(blocks, MULTIPROCESSORS) * (tile[0] * tile[1] + 64 * (tile[0] + tile[1]))
+
+    ranked = sorted(_TILES, key=cost)
+    cfg.define_knob("tile", [tile for tile in ranked[:5] if cost(tile) <= 1.5 * cost(ranked[0])])
+    slabs = k.ceil_div(depth, splits * LINE_VECTORS * packing.vector)
+    cfg.define_knob("slots", [4, 3] if slabs > 16 else [3, 2] if slabs > 4 else [1, 2] if slabs > 1 else [1])
+
+
+class Product:
+    """The product that those knobs describe. `depth_first` says how each operand lies in memory."""
+
+    def __init__(
+        self,
+        cfg: ConfigEntity,
+        packing: Packing,
+        target: Target,
+        shape: Sequence[int],
+        depth_first: Sequence[bool],
+        out_dtype: str,
+        by_column: bool = False,
+        splits: int = 1,
+    ) -> None:
+        *lengths, down, across = cfg["tile"].val
+        step = 2 * packing.vector
+        slab = min(LINE_VECTORS * packing.vector, k.round_up(shape[2], step))
+        a, b = (Tile(length, slab, packing.w.dtype, first) for length, first in zip(lengths, depth_first))
+        block = BlockProduct(a, b, (down, across), packing.tensor_cores)
+        self.target = target
+        self.matmul = Matmul(block, packing.bundles, shape, cfg["slots"].val, out_dtype, by_column, splits)
+        self._needs = (block.threads, self.matmul.shared_bytes, self.matmul.registers)
+        self.resident = resident_blocks(target, *self._needs)
+
+    def features(self) -> dict[str, float]:
+        matmul = self.matmul
+        require(matmul.product.is_whole, "has too many warps for its tile")
+        return {
+            **launch_features(self.target, math.prod(matmul.grid), *self._needs),
+            "tile_use": matmul.use,
+            "results": matmul.product.sums_per_thread,
+            "turns": matmul.turns,
+        }

@@ -1,0 +1,154 @@
+"""Forward and backward-weight as columns in memory, then one product batched over the bundles."""
+
+import math
+from collections.abc import Sequence
+
+from tvm import te
+from tvm.target import Target
+
+from ...autotvm.space import ConfigEntity
+from ...kernels import builder as k
+from ...kernels.builder import Array
+from ...kernels.memory import move, vector_width
+from ...kernels.pixel_rows import Chunk, Rows, chunks
+from ...kernels.resources import MULTIPROCESSORS
+from ...runtime.workload import CHANNELS_FIRST, TensorSpec
+from .chunked import ChunkedTemplate, Product, columns_matrix, columns_spec, define_product, weights_matrix
+from .motion import Motion
+from .packing import LINE_VECTORS, Packing, stage
+from .patches import Patches
+from .sampling import sample_vector
+from .workload import DeformWorkload
+
+_THREADS = 128
+_TAPS_IN_REGISTERS = 9
+
+
+def _taps_last(packing: Packing) -> bool:
+    """Whether columns can be [channel, tap], as the weights are, which then need no copy."""
+    return packing.is_plain and packing.w.kernel_layout == "OIK" and packing.w.taps <= _TAPS_IN_REGISTERS
+
+
+def _write_columns(
+    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, columns: Array, taps_last: bool
+) -> None:
+    w, width = packing.w, packing.vector
+    vectors = packing.channels.width // width
+    lanes = math.gcd(vectors, LINE_VECTORS)
+    patches = Patches(chunk.count, w.out_size, _THREADS // lanes)
+    grid, matrix = [patches.count, vectors // lanes], columns_matrix(packing, columns, chunk.count)
+    with k.launch(math.prod(grid), _THREADS) as (block, thread):
+        (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, lanes])
+        exists, pixel = patches.pixel(patch, member)
+        column = k.let((line * lanes + lane) * width)
+        bundle, own = k.unravel(column, [packing.bundles, packing.bundle_width])
+        done = k.local("done", width * (w.taps if taps_last else 1), w.dtype)
+        with k.when(exists):
+            for tap in (k.unrolled if w.taps <= _TAPS_IN_REGISTERS else k.serial)(w.taps):
+                sample = sample_vector(packing, motion, image, chunk, pixel, tap, column, width)
+                for v in k.unrolled(width):
+                    done[v * w.taps + tap if taps_last else v] = packing.operand(k.let(sample(v)))
+                if not taps_last:
+                    move(columns, matrix.index(bundle, pixel, tap * packing.bundle_width + own), done, 0, width)
+            if taps_last:
+                for start in range(0, done.size, width):
+                    move(columns, matrix.index(bundle, pixel, own * w.taps + start), done, start, width)
+
+
+class Columns(ChunkedTemplate):
+    name = "deform_columns.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        packing = Packing(workload, target)
+        cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(packing, images)))
+        define_product(cfg, packing, self._shape(packing, cfg["chunk"].val))
+
+    def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
+        return self._product(cfg, Packing(workload, target), target, cfg["chunk"].val).features()
+
+    def _scratch(self, packing: Packing, images: int) -> list[TensorSpec]:
+        return [columns_spec(packing, images), *packing.image.scratch(images)]
+
+    def _shape(self, packing: Packing, images: int) -> tuple[int, int, int]:
+        return images * packing.pixels, packing.bundle_filters, packing.depth
+
+    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: int) -> Product:
+        by_column = packing.w.layout == CHANNELS_FIRST
+        return Product(cfg, packing, target, self._shape(packing, images), (False, False), packing.out_dtype, by_column)
+
+    def compute(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        packing = Packing(workload, target)
+
+        def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
+            (data, weights, *motion), columns = inputs, scratch["columns"]
+            for chunk in chunks(workload.batch, cfg["chunk"].val):
+                image = packing.image.pack(data, scratch, chunk)
+                _write_columns(packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing))
+                product = self._product(cfg, packing, target, chunk.count)
+                operands = columns_matrix(packing, columns, chunk.count), weights_matrix(packing, weights)
+                out = packing.output(outputs[0], chunk)
+                product.matmul.launch(*operands, out, packing.output_width(), product.resident)
+
+        data, kernel, *motion = inputs
+        weights = kernel if _taps_last(packing) else packing.weights(kernel)
+        return stage(workload, [data, weights, *motion], self._scratch(packing, cfg["chunk"].val), emit)
+
+
+class ColumnsWeight(ChunkedTemplate):
+    name = "deform_columns_weight.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        packing = Packing(workload, target)
+        tiles = packing.bundles * k.ceil_div(packing.bundle_filters, 128) * k.ceil_div(packing.depth, 128)
+        splits = max(1, min(2 * MULTIPROCESSORS // tiles, workload.batch * packing.pixels // 1024))
+        cfg.define_knob("splits", [splits, 1])
+        cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(packing, images, splits)))
+        define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), splits)
+
+    def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
+        return self._product(cfg, Packing(workload, target), target).features()
+
+    def _is_direct(self, packing: Packing, images: int, splits: int) -> bool:
+        """Whether one product gives the gradient as it lies in memory."""
+        laid_out = _taps_last(packing) or (packing.is_plain and packing.w.kernel_layout == "OKI")
+        return laid_out and images == packing.w.batch and splits == 1
+
+    def _scratch(self, packing: Packing, images: int, splits: int) -> list[TensorSpec]:
+        partial = [] if self._is_direct(packing, images, splits) else [packing.partial(splits)]
+        return [columns_spec(packing, images), *packing.image.scratch(images), *packing.grad.scratch(images), *partial]
+
+    def _shape(self, packing: Packing, images: int) -> tuple[int, int, int]:
+        return packing.bundle_filters, packing.depth, images * packing.pixels
+
+    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target) -> Product:
+        images, splits = cfg["chunk"].val, cfg["splits"].val
+        dtype = packing.out_dtype if self._is_direct(packing, images, splits) else "float32"
+        return Product(cfg, packing, target, self._shape(packing, images), (True, True), dtype, splits=splits)
+
+    def compute(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        packing, images = Packing(workload, target), cfg["chunk"].val
+        product, direct = self._product(cfg, packing, target), self._is_direct(packing, images, cfg["splits"].val)
+
+        def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
+            (grad, data, *motion), columns = inputs, scratch["columns"]
+            sums = outputs[0] if direct else scratch["partial"]
+            for chunk in chunks(workload.batch, images):
+                image = packing.image.pack(data, scratch, chunk)
+                _write_columns(
+                    packing, Motion(workload, *motion), image, chunk, columns, direct and _taps_last(packing)
+                )
+                grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
+                operands = grads.transposed, columns_matrix(packing, columns, chunk.count).transposed
+                width, add = vector_width(sums.dtype, packing.depth), chunk.first > 0
+                product.matmul.launch(*operands, weights_matrix(packing, sums), width, product.resident, add)
+            if not direct:
+                packing.finish_weights(sums, outputs[0])
+
+        scratch = self._scratch(packing, images, cfg["splits"].val)
+        if not direct:
+            scratch[-1] = packing.partial(product.matmul.splits)
+        return stage(workload, inputs, scratch, emit)

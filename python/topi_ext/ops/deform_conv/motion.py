@@ -1,0 +1,46 @@
+"""The offsets and the mask, as hand-written kernels read them."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...runtime.workload import CHANNELS_FIRST, accumulator
+from .sample import origin
+
+if TYPE_CHECKING:
+    from .workload import DeformWorkload
+
+
+class Motion:
+    """A `pixel` is flat within its output image, and a `tap` within the kernel."""
+
+    def __init__(self, w: "DeformWorkload", offset: Array, mask: Array | None = None) -> None:
+        self.w, self.offset, self.mask = w, offset, mask
+        self.arrays = [offset] if mask is None else [offset, mask]
+
+    def index(self, array: Array, image: Expr, pixel: Expr, channel: Expr) -> Expr:
+        """Where an element of the offsets, the mask or one of their gradients lies."""
+        pixels = math.prod(self.w.out_size)
+        channels = array.size // (self.w.batch * pixels)
+        strides = (1, pixels) if self.w.layout == CHANNELS_FIRST else (channels, 1)
+        return array.offset([image, pixel, channel], [channels * pixels, *strides])
+
+    def stored(self, image: Expr, pixel: Expr, group: Expr, tap: Expr) -> list[Expr]:
+        """A sample's offset along each axis, then its mask if there is one."""
+        rank, number = len(self.w.size), k.let(group * self.w.taps + tap)
+        values = [self.offset[self.index(self.offset, image, pixel, number * rank + axis)] for axis in range(rank)]
+        return values if self.mask is None else [*values, self.mask[self.index(self.mask, image, pixel, number)]]
+
+    def origin(self, pixel: Expr, tap: Expr) -> list[Expr]:
+        return origin(self.w, k.unravel(pixel, self.w.out_size), k.unravel(tap, self.w.kernel))
+
+    def decode(self, starts: Sequence[Expr], stored: Sequence[Expr]) -> tuple[list[Expr], Expr]:
+        """A sample's position, and the factor of its value."""
+        wide = accumulator(self.w.dtype)
+        position = [k.let(k.cast(start, wide) + k.cast(move, wide)) for start, move in zip(starts, stored)]
+        return position, k.cast(1, wide) if self.mask is None else k.let(k.cast(stored[-1], wide))
+
+    def read(self, image: Expr, pixel: Expr, group: Expr, tap: Expr) -> tuple[list[Expr], Expr]:
+        return self.decode(self.origin(pixel, tap), self.stored(image, pixel, group, tap))

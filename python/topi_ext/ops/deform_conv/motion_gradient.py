@@ -1,0 +1,164 @@
+"""The gradients of the offsets and the mask, from those of the columns. It can also scatter the input's."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from tvm.target import Target
+
+from ...kernels import builder as k
+from ...kernels import warp
+from ...kernels.atomics import FLOATS_AT_ONCE, add_floats
+from ...kernels.builder import Array, Expr
+from ...kernels.memory import move
+from ...kernels.pixel_rows import Chunk, Rows
+from ...kernels.butterfly import across_lanes
+from ...kernels.tensor_core import WARP
+from ...runtime.workload import CHANNELS_FIRST
+from .motion import Motion
+from .packing import Packing, largest_divisor
+from .patches import Patches
+from .sample import Sample, corner_steps, corners, counts, total
+from .sampling import first_corner, load_corners
+
+_STAGING_BYTES = 32 << 10
+
+
+class MotionGradient:
+    """Some lanes share a pixel and an offset group, and go through its taps.
+
+    Offsets and masks pass through shared memory, where their gradients replace them, so both move coalesced.
+    """
+
+    def __init__(self, packing: Packing, target: Target, lanes: int, scatters: bool) -> None:
+        self.packing, self.target, w = packing, target, packing.w
+        self.width = FLOATS_AT_ONCE if scatters else packing.vector
+        self.lanes = math.gcd(lanes, packing.group_width // self.width)
+        self._dtype, self._per_sample = w.motion[0].dtype, [len(w.size), 1][: len(w.motion)]
+        for threads in (256, 128, 64, WARP):
+            self.threads = threads
+            self.groups = math.gcd(w.offset_groups, min(WARP, threads // 8) // self.lanes or 1)
+            self.pixels = threads // (self.groups * self.lanes)
+            self._pitches = [self.groups * w.taps * count | 1 for count in self._per_sample]
+            self.shared = [(self.pixels * pitch, self._dtype) for pitch in self._pitches]
+            if k.shared_bytes(*self.shared) <= _STAGING_BYTES:
+                break
+
+    def launch(
+        self, chunk: Chunk, image: Rows, columns: Array, motion: Motion, outs: Sequence[Array], sums: Rows | None
+    ) -> None:
+        """Writes `outs`, and adds the input's gradient to `sums` if given."""
+        packing, w = self.packing, self.packing.w
+        patches = Patches(chunk.count, w.out_size, self.pixels)
+        grid = [patches.count, w.offset_groups // self.groups]
+        with k.launch(math.prod(grid), self.threads) as (block, thread):
+            stages = k.shared(*self.shared)
+            patch, group_block = k.unravel(block, grid)
+
+            def staged(arrays: Sequence[Array]) -> Iterator[tuple[Expr, Array, Expr, Array, Expr]]:
+                """Whether each element's pixel exists, and its place in shared and in global memory."""
+                for stage, array, count, pitch in zip(stages, arrays, self._per_sample, self._pitches):
+                    channels = self.groups * w.taps * count
+                    for member, channel in self._elements(channels, thread):
+                        exists, pixel = patches.pixel(patch, member)
+                        n, flat = k.unravel(pixel, [chunk.count, packing.pixels])
+                        index = motion.index(array, chunk.first + n, flat, group_block * channels + channel)
+                        yield exists, stage, member * pitch + channel, array, index
+
+            for _, stage, at, array, index in staged(motion.arrays):
+                stage[at] = array[index]
+            k.barrier()
+            member, own_group, lane = k.unravel(thread, [self.pixels, self.groups, self.lanes])
+            exists, pixel = patches.pixel(patch, member)
+            n, flat = k.unravel(pixel, [chunk.count, packing.pixels])
+            first_column = k.let((group_block * self.groups + own_group) * packing.group_width + lane * self.width)
+            for tap in k.serial(w.taps):
+                slots = [
+                    (stage, k.let(member * pitch + (own_group * w.taps + tap) * count + i))
+                    for stage, count, pitch in zip(stages, self._per_sample, self._pitches)
+                    for i in range(count)
+                ]
+                position, scale = motion.decode(motion.origin(flat, tap), [stage[at] for stage, at in slots])
+                sample = Sample(w.size, position, k.let)
+                first = first_corner(packing, n, sample)
+                scatter = sums and self._scatter(sums, sample, first, scale, k.all_of(exists, counts(w.size, position)))
+                agreement = self._agreement(image, columns, pixel, tap, first, first_column, scatter)
+                each = list(enumerate(corners(w.size)))
+                found = [
+                    total(sample.slope(c, axis) * agreement[i] for i, c in each) * scale for axis in range(len(w.size))
+                ]
+                found += [total(sample.weight(c) * agreement[i] for i, c in each)] * w.masked
+                found = [across_lanes(value, self.lanes) for value in found]
+                if self.lanes > 1:
+                    warp.sync()
+                with k.when(k.equal(lane, 0)):
+                    for (stage, at), value in zip(slots, found):
+                        stage[at] = value
+            k.barrier()
+            for exists, stage, at, array, index in staged(outs):
+                with k.when(exists):
+                    array[index] = stage[at]
+
+    def _elements(self, channels: int, thread: Expr) -> Iterator[tuple[Expr, Expr]]:
+        """Deals out the (pixel, channel) of a patch in the order of memory."""
+        loop = k.unrolled if self.pixels * channels <= 32 * self.threads else k.serial
+        first = self.packing.w.layout == CHANNELS_FIRST
+        across = self.pixels if first else min(WARP, self.threads // self.pixels * 4, self.threads)
+        down = self.threads // across
+        outer, inner = k.unravel(thread, [down, across])
+        lines, length = (channels, self.pixels) if first else (self.pixels, channels)
+        for turn in loop(k.ceil_div(lines, down)):
+            for part in loop(k.ceil_div(length, across)):
+                line, at = turn * down + outer, part * across + inner
+                with k.when(
+                    k.all_of(k.any_of(lines % down == 0, line < lines), k.any_of(length % across == 0, at < length))
+                ):
+                    yield (at, line) if first else (line, at)
+
+    def _agreement(
+        self,
+        image: Rows,
+        columns: Array,
+        pixel: Expr,
+        tap: Expr,
+        first: Expr,
+        first_column: Expr,
+        scatter: Callable[[Expr, list[Expr]], None] | None,
+    ) -> Array:
+        """For each corner, this lane's share of the sum of its values times the column's gradients."""
+        packing, width = self.packing, self.width
+        count, turns = len(corners(packing.w.size)), packing.group_width // (self.lanes * width)
+        agreement = k.local("agreement", count, "float32")
+        agreement.clear()
+        at_once = largest_divisor(turns, 8 // count)
+        for turn in k.serial(turns // at_once):
+            own = [k.let(first_column + (turn * at_once + i) * self.lanes * width) for i in range(at_once)]
+            grads, values = (
+                k.local("grads", at_once * width, columns.dtype),
+                k.local("corners", at_once * count * width, columns.dtype),
+            )
+            for i, column in enumerate(own):
+                move(grads, i * width, columns, packing.column_row(pixel, tap) + packing.column_step(column), width)
+                load_corners(values, i * count * width, image, packing.w.size, first, column, width)
+            for i, column in enumerate(own):
+                wide = [k.let(k.cast(grads[i * width + v], "float32")) for v in range(width)]
+                for corner in k.unrolled(count):
+                    at = (i * count + corner) * width
+                    agreement[corner] = total(
+                        [agreement[corner], *(g * k.cast(values[at + v], "float32") for v, g in enumerate(wide))]
+                    )
+                if scatter:
+                    scatter(column, wide)
+        return agreement
+
+    def _scatter(
+        self, sums: Rows, sample: Sample, first: Expr, scale: Expr, counted: Expr
+    ) -> Callable[[Expr, list[Expr]], None]:
+        weights, counted = [k.let(sample.weight(corner)) for corner in corners(sample.size)], k.let(counted)
+
+        def scatter(column: Expr, grads: list[Expr]) -> None:
+            for weight, step in zip(weights, corner_steps(sample.size)):
+                with k.when(k.all_of(counted, weight > 0.0)):
+                    factor = k.let(weight * scale)
+                    add_floats(sums.array, sums.index(first + step, column), [factor * g for g in grads], self.target)
+
+        return scatter

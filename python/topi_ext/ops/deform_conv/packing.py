@@ -1,0 +1,163 @@
+"""How the hand-written kernels lay out channels, weights and pixels, and what scratch memory they may take."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import te, tirx
+from tvm.target import Target
+
+from ...autotvm.space import require
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...kernels.matmul import Matrix
+from ...kernels.memory import VECTOR_BYTES, vector_width
+from ...kernels.pixel_rows import Channels, Chunk, Repacker, Rows
+from ...kernels.reduce import sum_parts
+from ...kernels.tensor_core import round_to_tf32
+from ...runtime.target import capability
+from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
+from ..conv.workload import BACKWARD_DATA, FORWARD
+from .compute import weight_at
+from .workload import DeformWorkload
+
+LINE_VECTORS = 8  # In a cache line.
+_BUNDLE_FILTERS = 128
+
+
+class Packing:
+    """Channels are padded so that a 16-byte vector lies in one offset group and one bundle.
+
+    A bundle is a few weight groups, which a product takes as one with a block-diagonal matrix.
+    """
+
+    def __init__(self, w: DeformWorkload, target: Target, bundled: bool = True) -> None:
+        require(capability(target) >= 80, "needs compute capability 8.0")
+        require("float64" not in (w.dtype, w.out_dtype), "has no float64 form")
+        require(w.batch > 0, "needs an image")
+        self.w, self.vector = w, VECTOR_BYTES // itemsize(w.dtype)
+        self.tensor_cores = w.dtype != "float32" or w.tf32
+        self.volume, self.pixels = math.prod(w.size), math.prod(w.out_size)
+        most = min(LINE_VECTORS * self.vector // w.in_channels, _BUNDLE_FILTERS // w.out_channels)
+        self.members = largest_divisor(w.groups, most) if bundled else w.groups
+        self.bundles = w.groups // self.members
+        run = math.gcd(self.members * w.in_channels, w.channels // w.offset_groups)
+        self.channels = Channels(w.channels, run, k.round_up(run, self.vector))
+        self.bundle_width = self.channels.width // self.bundles
+        self.group_width = self.channels.width // w.offset_groups
+        self.bundle_filters = self.members * w.out_channels
+        self.filters = Channels(w.filters, self.bundle_filters, k.round_up(self.bundle_filters, self.vector))
+        self.depth = w.taps * self.bundle_width  # Columns of one bundle: [tap, channel].
+        self.image = Repacker("image_rows", w.layout, self.volume, self.channels, w.dtype)
+        self.grad = Repacker("grad_rows", w.layout, self.pixels, self.filters, w.dtype)
+        self.out_dtype = w.out_dtype or w.dtype
+        self.is_plain = self.members == 1 and not self.channels.is_padded
+        require(w.batch * max(self.volume, self.pixels) <= INT32_LIMIT // 2, "has too many pixels")
+
+    def operand(self, value: Expr) -> Expr:
+        """A float32 value on its way to the tensor cores."""
+        return round_to_tf32(value) if self.w.tf32 else value
+
+    def weights(self, kernel: te.Tensor) -> te.Tensor:
+        """As [filter, tap, channel of the bundle]."""
+        w = self.w
+        if self.is_plain and w.kernel_layout == "OKI":
+            return kernel
+
+        def element(out_channel: Any, tap: Any, column: Any) -> Any:
+            exists, channel = self.channels.unpacked(column)
+            own = k.any_of(
+                self.members == 1, k.equal(channel // w.in_channels, out_channel // w.out_channels % self.members)
+            )
+            weight = self.operand(kernel(*weight_at(w, out_channel, channel % w.in_channels, tap)))
+            return k.select(k.all_of(exists, own), weight, tirx.const(0, w.dtype))
+
+        return te.compute((w.filters, w.taps, self.bundle_width), element, f"{w.op}_weights")
+
+    def output(self, out: Array, chunk: Chunk) -> Matrix:
+        """The forward pass's result, as (pixel of the chunk, filter) for each bundle."""
+        w = self.w
+
+        def index(bundle: Expr, pixel: Expr, member: Expr) -> Expr:
+            channel = bundle * self.bundle_filters + member
+            if w.layout == CHANNELS_LAST:
+                return out.offset([chunk.first * self.pixels + pixel, channel], [w.filters, 1])
+            n, flat = k.unravel(pixel, [chunk.count, self.pixels])
+            return out.offset([chunk.first + n, channel, flat], k.row_major([w.batch, w.filters, self.pixels]))
+
+        return Matrix(out, (chunk.count * self.pixels, self.bundle_filters), index)
+
+    def output_width(self, *pixel_runs: int) -> int:
+        """The longest vectors in which it can be written, by a kernel whose pixels are neighbours in such runs."""
+        multiples = [self.bundle_filters] if self.w.layout == CHANNELS_LAST else [self.pixels, *pixel_runs]
+        return vector_width(self.out_dtype, *multiples)
+
+    def grad_matrix(self, rows: Rows, chunk: Chunk) -> Matrix:
+        """The output's gradient, as (pixel of the chunk, filter) for each bundle."""
+        run = self.filters.padded_run
+        shape = (chunk.count * self.pixels, run)
+        return Matrix(rows.array, shape, lambda bundle, pixel, member: rows.index(pixel, bundle * run + member))
+
+    def column_row(self, pixel: Expr, tap: Expr) -> Expr:
+        """Where a sample's columns start. They lie as [pixel, bundle, tap, channel of the bundle]."""
+        return pixel * (self.bundles * self.depth) + tap * self.bundle_width
+
+    def column_step(self, column: Expr) -> Expr:
+        """How far from there a packed channel lies."""
+        return k.dot(k.unravel(column, [self.bundles, self.bundle_width]), [self.depth, 1])
+
+    def partial(self, parts: int) -> TensorSpec:
+        """Parts of the weights' gradient, laid out as `weights` are."""
+        return TensorSpec("partial", (parts, self.w.filters, self.depth), "float32")
+
+    def finish_weights(self, partial: Array, out: Array) -> None:
+        w = self.w
+
+        def place(index: Expr) -> tuple[Expr, Expr]:
+            out_channel, tap, column = k.unravel(index, [w.filters, w.taps, self.bundle_width])
+            exists, channel = self.channels.unpacked(column)
+            own = k.any_of(
+                self.members == 1, k.equal(channel // w.in_channels, out_channel // w.out_channels % self.members)
+            )
+            at = weight_at(w, out_channel, channel % w.in_channels, tap)
+            return k.all_of(exists, own), out.offset(at, k.row_major(w.outputs[0].shape))
+
+        sum_parts(partial, partial.size // (w.filters * self.depth), out, place)
+
+    @property
+    def allowance(self) -> int:
+        """Scratch that keeps a pass's peak memory under that of a plain columns algorithm, such as torchvision's.
+
+        That holds the whole batch's columns, copies of the output or its gradient, and copies in its own layout.
+        """
+        w = self.w
+        data, kernel, grad = (spec.nbytes for spec in w._specs())
+        columns = w.batch * self.pixels * w.taps * w.channels * itemsize(w.dtype)
+        held = {FORWARD: 2 * grad, BACKWARD_DATA: grad - kernel}.get(w.direction, grad + data)
+        return min(max(columns + held + (data + kernel) * (w.layout == CHANNELS_LAST), 8 << 20), 1 << 30)
+
+    def chunk_choices(self, scratch: Callable[[int], Sequence[TensorSpec]]) -> list[int]:
+        """Images in a chunk, largest first, from the most whose scratch the allowance holds."""
+        batch = self.w.batch
+        sizes = sorted({k.ceil_div(batch, parts) for parts in (3, *(1 << n for n in range(32)))}, reverse=True)
+        require(max(spec.size for spec in scratch(1)) <= INT32_LIMIT // 2, "has too many columns in one image")
+        return [size for size in sizes if size == 1 or sum(spec.nbytes for spec in scratch(size)) <= self.allowance]
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(divisor for divisor in range(1, max(1, min(limit, number)) + 1) if number % divisor == 0)
+
+
+def stage(
+    w: DeformWorkload, inputs: Sequence[te.Tensor], scratch: Sequence[TensorSpec], body: Callable[..., None]
+) -> list[te.Tensor]:
+    """The workload's outputs, from body(inputs, outputs, scratch by name)."""
+    count = len(w.outputs)
+
+    def emit(*arrays: Array) -> None:
+        written = arrays[len(inputs) :]
+        body(
+            arrays[: len(inputs)], written[:count], {spec.name: array for spec, array in zip(scratch, written[count:])}
+        )
+
+    return k.extern(w.op, inputs, [*w.outputs, *scratch], emit)[:count]

@@ -1,0 +1,88 @@
+"""Where a sample lies, and how much each pixel round it counts. The definition and the kernels share this."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from tvm import tirx
+
+from ...kernels.builder import Expr, all_of, dot, row_major
+
+if TYPE_CHECKING:
+    from .workload import DeformWorkload
+
+Corner = tuple[int, ...]
+
+
+def origin(w: "DeformWorkload", pixel: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
+    """The input pixel that a tap of an output pixel reads before its offset is added."""
+    axes = zip(pixel, tap, w.stride, w.dilation, w.padding)
+    return [at * step + index * gap - before for at, index, step, gap, (before, _) in axes]
+
+
+def corners(size: Sequence[int]) -> list[Corner]:
+    return list(itertools.product(*(range(min(2, length)) for length in size)))
+
+
+def corner_steps(size: Sequence[int]) -> list[int]:
+    """Each corner's distance from the first, in pixels of a flat image."""
+    return [dot(corner, row_major(size)) for corner in corners(size)]
+
+
+def counts(size: Sequence[int], position: Sequence[Expr]) -> Expr:
+    """Whether a sample touches the image. False for a NaN."""
+    return all_of(*(all_of(at > -1.0, at < float(length)) for at, length in zip(position, size)))
+
+
+class Sample:
+    """A box of two pixels an axis round `position`, pushed inside the image so that reading it needs no checks.
+
+    A pixel that is no neighbour of the position gets the weight zero, and a NaN position makes every weight NaN.
+    `bind` names a value that is used several times.
+    """
+
+    def __init__(
+        self, size: Sequence[int], position: Sequence[Expr], bind: Callable[[Expr], Expr] = lambda value: value
+    ) -> None:
+        self.size, self.position = size, [bind(at) for at in position]
+        self._dtype = str(self.position[0].ty)
+        self._starts = [bind(self._start(at, length)) for at, length in zip(self.position, size)]
+        self.first = [start.astype("int32") for start in self._starts]
+        self._shares = [
+            [bind(self._tent(at - (start + side))) for side in range(min(2, length))]
+            for at, start, length in zip(self.position, self._starts, size)
+        ]
+
+    def _number(self, value: float) -> Expr:
+        return tirx.const(value, self._dtype)
+
+    def _start(self, at: Expr, length: int) -> Expr:
+        # Past 2^24 the nearest float may lie outside the image.
+        last = max(0, length - 2)
+        spare = max(0, last.bit_length() - 24)
+        return tirx.floor(tirx.min(tirx.Select(at > 0.0, at, self._number(0)), self._number(last >> spare << spare)))
+
+    def _tent(self, distance: Expr) -> Expr:
+        share = self._number(1) - tirx.abs(distance)
+        return tirx.Select(share < 0.0, self._number(0), share)
+
+    def weight(self, corner: Corner) -> Expr:
+        return _product(shares[side] for shares, side in zip(self._shares, corner))
+
+    def slope(self, corner: Corner, axis: int) -> Expr:
+        """The weight's derivative along an axis: the forward difference, at a whole number."""
+        at = self.position[axis]
+        ahead = self._starts[axis] + corner[axis] - tirx.floor(at)
+        flat = tirx.Select(tirx.isnan(at), at, self._number(0))
+        sign = tirx.Select(ahead == 0.0, self._number(-1), tirx.Select(ahead == 1.0, self._number(1), flat))
+        return _product(sign if i == axis else self._shares[i][side] for i, side in enumerate(corner))
+
+
+def total(terms: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.add, terms)
+
+
+def _product(factors: Iterable[Expr]) -> Expr:
+    return functools.reduce(operator.mul, factors)

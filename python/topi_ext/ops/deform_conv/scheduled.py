@@ -1,0 +1,66 @@
+"""Schedules of the definition, for the GPU and the CPU. They take every workload, and are deterministic."""
+
+from tvm import s_tir, te
+from tvm.target import Target
+
+from ...autotvm.implementation import Template
+from ...autotvm.space import ConfigEntity
+from ...runtime.build import Program
+from ...runtime.schedule import bind_elements, bind_sums, divisors_among, split_loops, sum_in_registers
+from ..conv.compute import stage_name
+from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
+from .workload import DeformWorkload
+
+
+class DeformTemplate(Template):
+    """Defines the operator under its target, which the scatter of backward-data is written for."""
+
+    def compute(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        with target:
+            return workload.define(*inputs)
+
+    def oracle(self, workload: DeformWorkload, target: Target) -> Program:
+        return DeformTemplate().program(ConfigEntity(), workload, target)
+
+
+class General(DeformTemplate):
+    name = "deform_general.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        cfg.define_knob("threads", [256])
+
+    def schedule(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, s: s_tir.Schedule) -> None:
+        copies = {
+            FORWARD: ("image", "columns", "weights"),
+            BACKWARD_DATA: ("image", "grads", "weights"),
+            BACKWARD_WEIGHT: ("image", "columns", "grads"),
+        }
+        for role in copies[workload.direction]:
+            s.compute_inline(s.get_sblock(stage_name(workload, role)))
+        sums = s.get_sblock(stage_name(workload, "sums"))
+        if workload.direction == BACKWARD_WEIGHT:
+            bind_sums(s, sums, cfg["threads"].val)
+        elif workload.direction == FORWARD:
+            sum_in_registers(s, sums, bind_elements(s, s.get_sblock(workload.op), cfg["threads"].val))
+
+
+class Cpu(DeformTemplate):
+    """The columns' product is vectorised over channels."""
+
+    name = "deform.cpu"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        width = workload.in_channels if workload.direction == BACKWARD_DATA else workload.out_channels
+        cfg.define_knob("lanes", divisors_among(width, 32, 16, 64, 8, 4, 2, 1))
+
+    def schedule(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, s: s_tir.Schedule) -> None:
+        sums = s.get_sblock(stage_name(workload, "sums"))
+        (*outer, channel), reduction = split_loops(s, sums)
+        channel, lanes = s.split(channel, [None, cfg["lanes"].val])
+        s.reorder(*outer, channel, *reduction, lanes)
+        s.reverse_compute_at(s.cache_write(sums, 0, "local"), channel)
+        s.parallel(s.fuse(*outer, channel))
+        s.vectorize(lanes)
+        s.decompose_reduction(sums, reduction[0])
