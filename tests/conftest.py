@@ -7,11 +7,14 @@ from topi_ext.runtime.target import has_gpu
 pytest.register_assert_rewrite("support")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not has_gpu():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("site") == "gpu" and parameters.get("seed", 0) < 4:
+            item.add_marker(pytest.mark.sanitize)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -73,9 +73,7 @@ class DispatchContext:
         return self._history
 
     def _histories(self, device: str) -> list[History]:
-        enclosing = self._outer[0] if self._outer else DispatchContext.current
-        rest = [_shipped(device)] if enclosing is self else enclosing._histories(device)
-        return [self._own(), *rest]
+        return [self._own(), *(self._outer[0]._histories(device) if self._outer else [_shipped(device)])]
 
     def query(self, target: Target | str | dict, workload: Workload) -> ConfigEntity:
         """The best config in this context's own records, or an empty one whose `is_fallback` is true."""

@@ -175,16 +175,16 @@ def best_records(records: Iterable[Record]) -> list[Record]:
     return [best[key] for key in sorted(best)]
 
 
-def merge_best(records: Iterable[Record], out_file: str | os.PathLike) -> None:
-    """Rewrites `out_file` with the best of its own records and these."""
-    out = Path(out_file)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    draft = out.with_name(f"{out.name}.{os.getpid()}.part")
-    best = best_records([*(load_from_file(out) if out.exists() else ()), *records])
-    draft.write_text("".join(encode(*record) + "\n" for record in best), encoding="utf-8")
-    draft.replace(out)
+def write(filename: str | os.PathLike, records: Iterable[Record]) -> None:
+    """Replaces a log in one step, so that an interruption leaves the old one."""
+    path = Path(filename)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f"{path.name}.{os.getpid()}.part")
+    draft.write_text("".join(encode(*record) + "\n" for record in records), encoding="utf-8")
+    draft.replace(path)
 
 
 def pick_best(in_file: str | os.PathLike, out_file: str | os.PathLike) -> None:
     """Writes the best record of each workload to `out_file`, keeping those there that are better."""
-    merge_best(load_from_file(in_file), out_file)
+    kept = load_from_file(out_file) if Path(out_file).exists() else ()
+    write(out_file, best_records([*kept, *load_from_file(in_file)]))

@@ -182,7 +182,6 @@ def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
             failures += not right
             advance(1)
     for group, values in gains.items():
-        print(
-            f"{group}: {statistics.geometric_mean(values):.2f}x (geometric mean of {len(values)}; worst {min(values):.2f}x)"
-        )
+        mean = statistics.geometric_mean(values)
+        print(f"{group}: {mean:.2f}x (geometric mean of {len(values)}; worst {min(values):.2f}x)")
     return int(failures > 0)

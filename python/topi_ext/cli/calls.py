@@ -13,7 +13,7 @@ Random = Callable[..., torch.Tensor]  # (shape, scale=1) in the row's dtype and 
 
 
 class Call(NamedTuple):
-    """`ours` and `peer` take the differentiable `inputs`. The first is the image, and a convolution's last is its weight."""
+    """`ours` and `peer` take the differentiable `inputs`: the image first, and a convolution's weight last."""
 
     inputs: list[torch.Tensor]
     ours: Callable[..., torch.Tensor]

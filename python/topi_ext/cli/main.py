@@ -1,6 +1,7 @@
 """Arguments, and errors as one line."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from .._version import VERSION
-from ..autotvm.dispatch import DispatchContext, apply_history_best
+from ..autotvm.dispatch import apply_history_best
 from ..runtime.target import is_cuda, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
 from . import inspect, tune
@@ -94,7 +95,7 @@ def _run(args: argparse.Namespace) -> int:
         args.workloads or BUILT_IN,
         Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target)),
     )
-    with apply_history_best(args.log) if args.log and args.command != "tune" else DispatchContext.current:
+    with apply_history_best(args.log) if args.log and args.command != "tune" else contextlib.nullcontext():
         return args.run(rows, target, args)
 
 

@@ -76,8 +76,10 @@ class GridSum:
         self.splits = ceil_div(rounds, turns)
         return turns
 
-    def write(self, accumulators: Array, staging: Array, partial: Array, block: Expr, thread: Expr) -> None:
-        """Ends the first kernel. `staging` is shared memory, which may have had another use until now."""
+    def write(
+        self, accumulators: Array, partial: Array, block: Expr, thread: Expr, staging: Array | None = None
+    ) -> None:
+        """Ends the first kernel. If that has shared memory of its own, it gives `staging` as an overlay on it."""
         split, tile = unravel(block, [self.splits, self.tiles])
         replica, lane = unravel(thread, [self.replicas, self.lanes])
 
@@ -89,6 +91,7 @@ class GridSum:
             for value in unrolled(self.values):
                 store(0, value, accumulators[value])
             return
+        staging = staging or shared(self.staging)[0]
         total = local("total", 1, accumulators.dtype)
         share = ceil_div(self.replicas, self._pieces)
         for first in range(0, self.values, self._per_round):

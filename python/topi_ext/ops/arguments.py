@@ -1,8 +1,9 @@
 """Checks of user-supplied arguments. Every message starts with the argument's name."""
 
+import contextlib
 import math
 import numbers
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeVar
 
 from tvm import ir, te, tirx
@@ -11,6 +12,18 @@ from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT3
 
 Item = TypeVar("Item")
 SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
+
+
+@contextlib.contextmanager
+def renamed(**names: str) -> Iterator[None]:
+    """Workloads use PyTorch's names for arguments. This gives errors the caller's."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        name, _, rest = str(error).partition(" ")
+        if name not in names:
+            raise
+        raise type(error)(f"{names[name]} {rest}") from None
 
 
 def is_sequence(value: Any) -> bool:

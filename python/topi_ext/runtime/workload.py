@@ -60,6 +60,12 @@ class TensorSpec(NamedTuple):
     def placeholder(self) -> te.Tensor:
         return te.placeholder(self.shape, self.dtype, self.name)
 
+    def zeros(self) -> te.Tensor:
+        """An empty one has no loop, since TVM would launch a block for it."""
+        if self.size == 0:
+            return te.extern(self.shape, [], lambda *_: tirx.Evaluate(0), self.name, self.dtype)
+        return te.compute(self.shape, lambda *_: tirx.const(0, self.dtype), self.name)
+
     def random(self, rng: np.random.Generator, scale: float = 1.0) -> np.ndarray:
         length = min(self.size, _RANDOM_BLOCK)
         if np.dtype(self.dtype).kind in "iub":

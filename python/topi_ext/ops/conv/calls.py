@@ -131,7 +131,9 @@ class _Rank:
 
 def _checked(direction: str, layer: Sequence[Any], options: dict[str, Any], *inputs: te.Tensor) -> Described:
     dtype = TensorSpec.of(inputs[0]).dtype
-    workload = ConvWorkload.create(*layer, direction=direction, dtype=dtype, odd_pixel_first=True, **options)
+    names = {"input": "input_shape" if direction == BACKWARD_DATA else "data", "stride": "strides"}
+    with arguments.renamed(weight="kernel_size" if direction == BACKWARD_WEIGHT else "kernel", **names):
+        workload = ConvWorkload.create(*layer, direction=direction, dtype=dtype, odd_pixel_first=True, **options)
     arguments.match_inputs(workload, inputs)
     return Described(workload, inputs)
 

@@ -26,6 +26,8 @@ class Cpu(Template):
         cfg.define_knob("unroll", divisors_among(inner, 4, 2, 7, 8, 3, 1))
 
     def schedule(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, s: s_tir.Schedule) -> None:
+        if workload.batch == 0:
+            return
         sums = s.get_sblock(stage_name(workload, "sums"))
         (*outer, inner, channel), reduction = split_loops(s, sums)
         inner, neighbours = s.split(inner, [None, cfg["unroll"].val])

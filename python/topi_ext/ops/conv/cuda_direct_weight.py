@@ -96,7 +96,6 @@ class _Kernel(RegisterTile):
 
     def emit(self, grad: Array, data: Array, partial: Array) -> None:
         with k.launch(self.blocks, self.threads, self.resident) as (block, thread):
-            (staging,) = k.shared(self.total.staging)
             split, outer, member, *tap_group = k.unravel(block, [self.total.splits, *self.owners])
             replica, lane = k.unravel(thread, [self.total.replicas, self.lanes])
             channel = k.let((outer * self.lanes + lane) * self.vector)
@@ -115,7 +114,7 @@ class _Kernel(RegisterTile):
                     for pixel, tap, v, value in self.products(data, corner, self.sweeps, [0, 0]):
                         at = k.dot(tap, k.row_major(self.held)) * self.vector + v
                         sums[at] += tile[self.result_index(pixel, v)] * value
-            self.total.write(sums, staging, partial, block, thread)
+            self.total.write(sums, partial, block, thread)
 
     def finish(self, partial: Array, result: Array) -> None:
         def place(owner: Expr, value: Expr, lane: Expr) -> tuple[Expr, Expr]:

@@ -17,6 +17,8 @@ class General(Template):
         cfg.define_knob("threads", [256, 128, 64])
 
     def schedule(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, s: s_tir.Schedule) -> None:
+        if workload.batch == 0:
+            return
         for role in ("first", "second"):
             s.compute_inline(s.get_sblock(stage_name(workload, role)))
         sums = s.get_sblock(stage_name(workload, "sums"))

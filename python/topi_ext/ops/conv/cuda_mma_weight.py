@@ -134,7 +134,7 @@ class _Kernel:
             for _, slot in pipelined(turns, self.slots, fill):
                 for jh in k.serial(self.tile[1]):
                     self._multiply(sums, readers, slot, jh, kd, tap_group * self.held[0])
-            self.total.write(sums, staging, partial, block, thread)
+            self.total.write(sums, partial, block, thread, staging)
 
     def _multiply(self, sums: Array, readers: list["_Reader"], slot: Expr, jh: Expr, kd: Expr, first_kh: Expr) -> None:
         depth, height, across = self.gather.axes

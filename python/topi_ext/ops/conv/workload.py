@@ -171,7 +171,7 @@ class ConvWorkload(Workload):
         return max(super().tolerance, TF32_TOLERANCE * self.tf32)
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
-        return [getattr(compute, self.direction)(self, *inputs)]
+        return [getattr(compute, self.direction)(self, *inputs) if self.batch else self.outputs[0].zeros()]
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return [getattr(reference, self.direction)(self, *inputs)]

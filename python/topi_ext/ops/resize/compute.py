@@ -19,7 +19,7 @@ _Table = tuple[Callable[[Any, Any], Any], te.Tensor]
 def passes(w: "ResizeWorkload") -> list[tuple[int, Filter, str]]:
     """Each axis that changes, with the name of its stage. Those that shrink the image most come first."""
     sign = 1 if w.direction == "forward" else -1
-    changed = [(axis, found) for axis, found in enumerate(filters(w)) if not found.is_copy]
+    changed = [(axis, found) for axis, found in enumerate(filters(w)) if w.batch and not found.is_copy]
     changed.sort(key=lambda pair: sign * pair[1].m / pair[1].n)
     return [(axis, found, w.op if axis == changed[-1][0] else f"{w.op}_axis{axis}") for axis, found in changed]
 

@@ -130,7 +130,7 @@ class ResizeWorkload(Workload):
             raise ValueError(f"align_corners applies only to the linear and cubic modes, got mode {mode!r}")
         if (size is None) == (scale_factor is None):
             raise ValueError("size or scale_factor must be given, and not both")
-        if recompute_scale_factor and size is not None:
+        if arguments.flag("recompute_scale_factor", recompute_scale_factor or False) and size is not None:
             raise ValueError("recompute_scale_factor has no meaning with a size")
         steps = None
         if scale_factor is not None:
@@ -180,7 +180,7 @@ class ResizeWorkload(Workload):
         return 2 * max(self.inputs[0].size, self.outputs[0].size)
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
-        return [compute.resize(self, *inputs)]
+        return [compute.resize(self, *inputs) if self.batch else self.outputs[0].zeros()]
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return [reference.resize(self, *inputs)]

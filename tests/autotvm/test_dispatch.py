@@ -1,0 +1,66 @@
+import pytest
+from topi_ext import autotvm, strategy
+from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult
+from topi_ext.autotvm.dispatch import DispatchContext
+from topi_ext.ops.conv import ConvWorkload
+from topi_ext.runtime.target import cuda_target
+
+H100 = cuda_target(90, "NVIDIA H100 80GB HBM3")
+
+
+def layer(batch=64, dtype="float16", taps=3):
+    return ConvWorkload.create([batch, 144, 56, 56], [144, 1, taps, taps], 1, 1, 1, 144, dtype=dtype)
+
+
+def logged(workload, threads=64, version=1, microseconds=1000, target=H100):
+    config = ConfigEntity({"threads": threads}, "conv_general.cuda", version)
+    device = strategy.create_task(workload, target).device
+    return MeasureInput(device, workload.to_json(), config), MeasureResult.now([microseconds / 1e6])
+
+
+def choice(workload, target=H100):
+    return strategy.select_implementation(workload, target)[1]
+
+
+def test_look_up_goes_from_the_users_log_to_the_shipped_one_to_the_nearest_record_to_the_default():
+    with autotvm.apply_history_best([logged(layer())]):
+        assert choice(layer()).config.implementation == "conv_general.cuda"
+    shipped = choice(layer())
+    assert shipped.reason.startswith("recorded in the shipped logs")
+    for near in (layer(batch=48), layer(dtype="bfloat16")):
+        assert choice(near).reason.startswith("adapted from the nearest record")
+        assert choice(near).config == shipped.config
+    assert choice(layer(taps=15)).config.is_fallback
+
+
+def test_the_users_own_log_needs_no_context(tmp_path, monkeypatch):
+    autotvm.record.append(tmp_path / "mine", [logged(layer())])
+    monkeypatch.setenv("TOPI_EXT_LOG", str(tmp_path / "mine"))
+    monkeypatch.setattr(DispatchContext, "current", DispatchContext())
+    assert choice(layer()).config == logged(layer())[0].config
+
+
+def test_stale_illegal_and_other_devices_records_are_passed_over():
+    unusable = [logged(layer(), 128, version=0), logged(layer(), 4096), logged(layer(), target=cuda_target(80, "A100"))]
+    with autotvm.apply_history_best([*unusable, logged(layer(), 256, microseconds=2000)]):
+        assert choice(layer()).config["threads"].val == 256
+
+
+def test_contexts_nest_and_answer_queries():
+    with autotvm.apply_history_best([logged(layer(1))]) as outer, autotvm.apply_history_best([logged(layer(2), 128)]):
+        assert [choice(layer(batch)).config["threads"].val for batch in (1, 2)] == [64, 128]
+        assert outer.query(H100, layer(1))["threads"].val == 64
+        assert outer.query(H100, layer(2)).is_fallback
+
+
+def test_the_workspace_limit_is_respected():
+    workload, target = layer().turned("backward_weight"), cuda_target(80)
+    task, (config, _) = strategy.select_implementation(workload, target)
+    try:
+        strategy.set_workspace_limit(task.workspace(config) - 1)
+        assert task.workspace(choice(workload, target).config) < task.workspace(config)
+        strategy.set_workspace_limit(0)
+        with pytest.raises(ValueError, match="workspace limit of 0 bytes is too low"):
+            choice(workload, target)
+    finally:
+        strategy.set_workspace_limit(None)

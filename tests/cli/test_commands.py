@@ -1,0 +1,114 @@
+import csv
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from topi_ext.autotvm import record
+from topi_ext.cli import main
+
+LAYER = {
+    "name": "dw",
+    "op": "conv2d",
+    "input": [2, 16, 8, 8],
+    "weight": [16, 1, 3, 3],
+    "groups": 16,
+    "passes": ["data"],
+}
+TARGETS = ["llvm", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture
+def layer(tmp_path):
+    (path := tmp_path / "layers.json").write_text(json.dumps([LAYER]))
+    return [str(path), "--dtypes", "Float32", "--layouts", "channels_last"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_tune_logs_its_trials_and_resumes_and_the_others_use_the_log(target, layer, tmp_path, capsys):
+    log = tmp_path / "new" / "log.jsonl"
+    common = [*layer, "--target", target, "--log", str(log)]
+    assert main(["tune", *common, "--trials", "3"]) == 0
+    printed = capsys.readouterr().out
+    trials = list(record.load_from_file(log))
+    (row,) = (line.split() for line in printed.splitlines() if line.startswith("dw "))
+    default, tuned = trials[0].result.seconds, min(result.seconds for _, result in trials)
+    assert [float(row[4]), float(row[5])] == pytest.approx([default * 1e6, tuned * 1e6], abs=0.06)
+    assert float(row[6].removesuffix("x")) == pytest.approx(default / tuned, abs=0.01)
+    assert (len(trials), row[-1], "\x1b" in printed) == (3, "NumPy", False)
+
+    assert main(["tune", *common, "--trials", "4"]) == 0
+    assert len({inp.config for inp, _ in record.load_from_file(log)}) == 4
+
+    assert main(["explain", *common, "--schedule"]) == 0
+    printed = capsys.readouterr().out
+    assert f"recorded in {log}" in printed
+    assert "@T.prim_func" in printed
+
+    assert main(["check", *common]) == 0
+    assert "All are right" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_bench_times_both_sides(target, layer, tmp_path):
+    assert main(["bench", *layer, "--target", target, "--out", str(tmp_path / "rows.csv")]) == 0
+    (row,) = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
+    assert (row["name"], row["pass"]) == ("dw", "data")
+    assert min(float(row["peer_us"]), float(row["ours_us"])) > 0
+    assert float(row["error"]) < 1e-5
+
+
+def test_compile_fills_the_cache(layer, tmp_path, monkeypatch):
+    monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path / "cache"))
+    assert main(["compile", *layer, "--passes", "forward", "weight"]) == 0
+    assert len(list(tmp_path.glob("cache/*.so"))) == 2
+
+
+def test_explain_shows_cuda_source_and_why_a_template_declines_with_no_gpu(layer, capsys):
+    assert main(["explain", *layer, "--target", "sm_90", "--source"]) == 0
+    printed = capsys.readouterr().out
+    assert "__global__" in printed
+    assert "conv_mma.cuda: does not apply: it would multiply mostly zeros" in printed
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_keeps_the_trials_so_far_and_leaves_no_worker(stop, layer, tmp_path):
+    log = tmp_path / "log.jsonl"
+    command = [sys.executable, "-m", "topi_ext", "tune", *layer, "--passes", "forward", "data", "weight", "--log", log]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (log.exists() and log.stat().st_size):
+            time.sleep(0.05)
+        workers = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(stop)
+        errors = process.communicate(timeout=60)[1]
+    if stop == signal.SIGINT:
+        assert (process.returncode, errors) == (130, "topi-ext: interrupted\n")
+    assert list(record.load_from_file(log))
+    assert workers
+    assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=5)[1])
+
+
+def test_tune_does_not_append_to_a_file_that_is_no_log(layer, capsys):
+    assert main(["tune", *layer, "--log", layer[0]]) == 1
+    assert "is not a tuning log" in capsys.readouterr().err
+    assert json.loads(Path(layer[0]).read_text()) == [LAYER]
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["check", "missing.json"], "missing.json: No such file"),
+        (["explain", "--log", "missing.jsonl"], "missing.jsonl: No such file"),
+        (["explain", "--only", "nothing"], "no layer matches"),
+        (["explain", "--target", "abacus"], "target must be"),
+        (["tune", "--target", "sm_61"], "target "),
+    ],
+)
+def test_failures_are_one_line(args, message, capsys):
+    assert main(args) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

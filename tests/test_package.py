@@ -1,0 +1,47 @@
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from topi_ext import strategy
+from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
+from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import LAYOUTS
+
+ROOT = Path(__file__).parents[1]
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+def test_the_wheel_works_outside_the_checkout_with_its_logs_and_without_torch(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "tests", "build", "*.egg-info", "__pycache__"))
+    subprocess.run(
+        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, source], check=True, capture_output=True
+    )
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    script = f"""
+import sys
+sys.modules["torch"] = sys.modules["xgboost"] = None
+import topi_ext.cli
+print(topi_ext.__file__)
+sys.exit(topi_ext.cli.main(["explain", "--only", "mobilenet", "--target", {str(cuda_target(90, H100))!r}]))
+"""
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path])}
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(str(tmp_path / "site"))
+    assert "nearest record, in the shipped logs" in done.stdout
+
+
+@pytest.mark.parametrize("family", ["grouped", "resize"])
+def test_the_shipped_logs_hold_a_legal_record_for_every_benchmark_row(family):
+    selection = Selection(re.compile(family), ["float16", "float32"], LAYOUTS, None, True)
+    for workload in distinct_workloads(read_rows(ROOT / "benchmarks/workloads.json", selection)):
+        task, (config, reason) = strategy.select_implementation(workload, cuda_target(90, H100))
+        assert reason.startswith("recorded in the shipped logs"), workload
+        assert task.workspace(config) <= workload.nbytes
