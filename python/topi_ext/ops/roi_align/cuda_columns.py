@@ -1,0 +1,308 @@
+"""Forward: a block takes a box, and a thread walks down one column of its bins with a few channels.
+
+The block first merges each bin's samples into one weight for each pixel along either axis. A thread then sums a row of
+the map across its column once, and keeps the last two such sums, which the next bin shares.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tvm import te, tirx
+from tvm.target import Target
+
+from ...autotvm.space import ConfigEntity, require
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...kernels.memory import move, vector_width
+from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
+from ...kernels.warp import hold
+from ...runtime.workload import CHANNELS_LAST, itemsize
+from .compute import box_fields, strides
+from .general import RoiTemplate
+from .geometry import Box, Span, beats, blend, read_box, sample_index, taps, window
+from .workload import RoiAlignWorkload
+
+_CACHED_BYTES = 12 << 20  # One image's maps that stay in the L2 while the output streams through it.
+
+
+class Columns(RoiTemplate):
+    name = "roi_align_columns.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> None:
+        require(workload.dtype != "float64", "has float32 tables")
+        require(workload.batch > 0, "takes no empty batch")
+        (height, width), channels = workload.out_size, workload.channels
+        last, full = workload.layout == CHANNELS_LAST, vector_width(workload.dtype, channels)
+        vectors = [full, max(1, full // 2)] if last else [math.gcd(n, channels) for n in (8, 4, 2)]
+        cfg.define_knob("vector", vectors)  # Channels of a thread.
+        lanes = [n for n in (8, 16, 32, 4) if n < 2 * channels // min(vectors) and n * width <= 512]
+        cfg.define_knob("lanes", lanes or [1])  # Threads that share a column.
+        cfg.define_knob("parts", [n for n in (1, 2, 4) if n == 1 or 3 * n <= height])  # Pieces of a column.
+        cfg.define_knob("turns", [1, 2, 4])  # Slices of the channels that a block takes with one set of tables.
+        cfg.define_knob("taps", [4, 3] if workload.mode == "avg" else [4])  # Pixels of a row loaded together.
+        cfg.define_knob("order", [0, 1])  # 1 takes a slice through all boxes before the next slice.
+        cfg.define_knob("staged", [0] if last or workload.mode == "max" else [1, 0])
+        image_bytes = sum(spec.nbytes for spec in workload.maps("data")) // workload.batch
+        first = {
+            "vector": 4 if workload.mode == "max" else full,
+            "lanes": 16 if width <= 8 or (last and channels >= 512) else 8,
+            "parts": 1 if height <= 8 or (last and channels >= 512) else 2,
+            "turns": 2 if channels >= 512 else 1,
+            "order": int(image_bytes > _CACHED_BYTES),
+        }
+        set_default(self, cfg, workload, target, [first, {"lanes": 1, "parts": 1}, {"staged": 0, "vector": 1}])
+
+    def features(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> dict[str, float]:
+        kernel = _Kernel(workload, cfg, target)
+        require(kernel.turns == 1 or kernel.turns * kernel.slice <= workload.channels, "has idle turns")
+        # Legality is that of one box. The features count as many as are timed.
+        found = launch_features(target, kernel.groups, kernel.threads, kernel.shared_bytes, kernel.registers)
+        waves = workload.rois * kernel.groups / (MULTIPROCESSORS * kernel.resident)
+        return {
+            **found,
+            "waves": waves,
+            "last_wave_use": waves / math.ceil(waves),
+            "resident_threads": kernel.resident * kernel.threads * min(1.0, waves),
+            "resident_shared_bytes": kernel.resident * kernel.shared_bytes,
+            "thread_use": kernel.lanes * workload.out_size[1] / kernel.team,
+            "channel_use": workload.channels / (kernel.groups * kernel.turns * kernel.slice),
+            "slice_bytes": kernel.slice * itemsize(workload.dtype),
+            "bins_per_thread": kernel.rows * kernel.turns,
+        }
+
+    def compute(
+        self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        kernel, boxes = _Kernel(workload, cfg, target), inputs[-1].shape[0]
+        outputs = workload.pooled(workload.op, boxes)
+        return k.extern(workload.op, inputs, outputs, lambda *arrays: kernel.emit(k.cast(boxes, "int32"), arrays))
+
+
+class _Kernel:
+    def __init__(self, w: RoiAlignWorkload, cfg: ConfigEntity, target: Target) -> None:
+        self.w, self.last = w, w.layout == CHANNELS_LAST
+        self.vector, self.lanes, self.parts, self.turns, self.taps, self.slice_major, self.staged = (
+            cfg[name].val for name in ("vector", "lanes", "parts", "turns", "taps", "order", "staged")
+        )
+        height, width = w.out_size
+        self.slice, self.rows = self.lanes * self.vector, k.ceil_div(height, self.parts)
+        self.groups = k.ceil_div(w.channels, self.slice * self.turns)
+        self.team = k.round_up(self.lanes * width, 32)  # Whole warps, so that each follows one list of rows.
+        self.threads = self.team * self.parts
+        # Room for the pixels of a bin, of a box up to half as large again as the map. Larger ones go sample by sample.
+        longest = max(k.ceil_div(3 * n, 2 * bins) for size in w.sizes for n, bins in zip(size, w.out_size))
+        self.capacity = min(longest, 62) + 2 if w.adaptive else 2 * max(w.samples)
+        lists = height + width
+        self.shared = [(2 * lists * self.capacity, "float32"), (lists, "int32")] if w.mode == "avg" else []
+        self.shared += [(self.slice * height * width, w.dtype)] * self.staged
+        self.shared_bytes = k.shared_bytes(*self.shared)
+        loaded = self.taps * self.vector * (itemsize(w.dtype) if self.last else 4) // 4
+        self.registers = 3 * self.vector + loaded + 32 + 8 * (w.mode == "max" or len(w.sizes) > 1)
+        self.resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
+
+    def emit(self, boxes: Expr, arrays: Sequence[Array]) -> None:
+        w, levels = self.w, len(self.w.sizes)
+        self.maps, rois, self.outputs = arrays[:levels], arrays[levels], arrays[levels + 1 :]
+        with (
+            k.launch(boxes * self.groups, self.threads, self.resident) as (block, thread),
+            k.when(boxes > 0),
+        ):
+            if self.slice_major:
+                group, number = hold(tirx.truncdiv(block, boxes)), hold(tirx.truncmod(block, boxes))
+            else:
+                number, group = k.unravel(block, [1, self.groups])
+            self.number, self.box = number, read_box(w, box_fields(rois, number), hold)
+            if w.mode == "avg":
+                self.table, self.counts, *self.staging = k.shared(*self.shared)
+                self._list_pixels(self.box, thread)
+                k.barrier()
+            part, member = k.unravel(thread, [self.parts, self.team])
+            if self.last:
+                self.column, self.lane = k.unravel(member, [w.out_size[1], self.lanes])
+            else:
+                self.lane, self.column = k.unravel(member, [self.lanes, w.out_size[1]])
+            self.first_row = hold(part * self.rows)
+            self.row_count = hold(k.minimum(self.rows, w.out_size[0] - self.first_row))
+            for turn in k.serial(self.turns):
+                first_channel = hold((group * self.turns + turn) * self.slice)
+                self.channel = hold(first_channel + self.lane * self.vector)
+                with k.when(k.all_of(member < self.lanes * w.out_size[1], self.channel < w.channels)):
+                    self._pool_column()
+                if self.staged:
+                    k.barrier()
+                    self._write_staged(first_channel, thread)
+                    if self.turns > 1:
+                        k.barrier()
+
+    def _pool_column(self) -> None:
+        if self.w.mode == "max":
+            self._sample_by_sample()
+        elif not self.w.adaptive:
+            self._walk()
+        else:
+            listed = hold(k.maximum(*(span.samples for span in self.box.spans)) <= float(self.capacity - 2))
+            with k.when(listed):
+                self._walk()
+            with k.when(tirx.Not(listed)):
+                self._sample_by_sample()
+
+    def _list_pixels(self, box: Box, thread: Expr) -> None:
+        """Fills `table` with pairs of a pixel and its weight: a list for each row of bins, then for each column."""
+        height, width = self.w.out_size
+        count = k.local("count", 1, "int32")
+        for item in k.shared_out(height + width, thread, self.threads):
+            axis = hold(k.cast(item >= height, "int32"))
+            span = box.along(axis, hold).bin(k.cast(item - axis * height, "float32"), hold)
+            samples = hold(k.cast(k.minimum(span.samples, float(self.capacity)), "int32"))
+            share = hold(1.0 / span.samples)
+            count[0] = 0
+            for visit in k.serial(k.select(box.sampled, samples, 0)):
+                # In rising order, so that a pixel which is listed already is one of the last two.
+                sample = k.select(span.bin_size < 0.0, samples - 1 - visit, visit)
+                found = taps(self.w, span, k.cast(sample, "float32"), hold)
+                for pixel, weight in zip(found.pixels, found.weights):
+                    with k.when(k.all_of(found.inside, weight > 0.0)):
+                        self._add_pixel(item * self.capacity, count, pixel, weight * share)
+            self.counts[item] = count[0]
+
+    def _add_pixel(self, start: Expr, count: Array, pixel: Expr, weight: Expr) -> None:
+        slot = count[0]
+        for back in (1, 2):
+            listed = k.select(count[0] >= back, _as("int32", self.table[2 * (start + count[0] - back)]), -1)
+            slot = k.select(k.equal(listed, pixel), count[0] - back, slot)
+        slot = hold(slot)
+        with k.when(slot < self.capacity):
+            at = hold(2 * (start + slot))
+            self.table[at + 1] = k.select(slot < count[0], self.table[at + 1], 0.0) + weight
+            self.table[at] = _as("float32", pixel)
+            count[0] = k.maximum(count[0], slot + 1)
+
+    def _listed(self, item: Expr, position: Expr, valid: Expr = True) -> tuple[Expr, Expr]:
+        pair = k.local("pair", 2, "float32")
+        move(pair, 0, self.table, 2 * (item * self.capacity + position), 2, valid)
+        return hold(_as("int32", pair[0])), hold(pair[1])
+
+    def _walk(self) -> None:
+        vector, own = self.vector, self.w.out_size[0] + self.column
+        total, older, newer = (k.local(name, vector, "float32") for name in ("total", "older", "newer"))
+        kept = k.local("kept", 2, "int32")  # The rows whose sums are `older` and `newer`.
+        kept[0] = kept[1] = -1
+        older.clear()
+        newer.clear()
+        count = hold(self.counts[own])
+        first_taps = [self._listed(own, i, i < count) for i in range(min(self.taps, self.capacity))]
+        for step in k.serial(self.row_count):
+            row = hold(self.first_row + step)
+            self._start(total)
+            for position in k.serial(hold(self.counts[row])):
+                y, weight = self._listed(row, position)
+                with k.when(k.all_of(y != kept[0], y != kept[1])):
+                    kept[0] = kept[1]
+                    kept[1] = y
+                    for v in k.unrolled(vector):
+                        older[v] = newer[v]
+                        newer[v] = 0
+                    self._sum_pixels(newer, y, first_taps, count)
+                    if self.capacity > self.taps:
+                        for batch in k.serial(tirx.truncdiv(count - 1, self.taps)):
+                            done = hold((batch + 1) * self.taps)
+                            more = [self._listed(own, done + i, done + i < count) for i in range(self.taps)]
+                            self._sum_pixels(newer, y, more, count - done)
+                for source, held in ((older, kept[0]), (newer, kept[1])):
+                    with k.when(k.equal(y, held)):
+                        for v in k.unrolled(vector):
+                            total[v] += weight * source[v]
+            self._store(row, total)
+
+    def _start(self, total: Array) -> None:
+        for v in k.unrolled(self.vector):
+            total[v] = k.select(self.box.valid, 0.0, math.nan)
+
+    def _sum_pixels(self, total: Array, y: Expr, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> None:
+        """Adds the first `count` of these weighted pixels of row y."""
+        raw = self._load([(y, x) for x, _ in pixels], count)
+        for i, (_, weight) in enumerate(pixels):
+            with k.when(i < count):
+                for v in k.unrolled(self.vector):
+                    total[v] += weight * k.cast(raw[i * self.vector + v], "float32")
+
+    def _load(self, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> Array:
+        """This thread's channels of the first `count` pixels, all in flight at once."""
+        raw = k.local("raw", len(pixels) * self.vector, self.w.dtype)
+        for level, (array, spec) in enumerate(zip(self.maps, self.w.maps("data"))):
+            steps = strides(self.w.layout, spec.shape)
+            with k.when(k.equal(self.box.level, level)):
+                for i, pixel in enumerate(pixels):
+                    at = hold(array.offset([self.box.image, self.channel, *pixel], steps))
+                    with k.when(i < count):
+                        if self.last:
+                            move(raw, i * self.vector, array, at, self.vector)
+                        else:
+                            _gather(raw, i * self.vector, array, at, self.vector, steps[1])
+        return raw
+
+    def _sample_by_sample(self) -> None:
+        w, box = self.w, self.box
+        total, winner = k.local("total", self.vector, "float32"), k.local("winner", self.vector, "int32")
+        across: Span = box.spans[1].bin(k.cast(self.column, "float32"), hold)
+        columns = window(w, across, box.sampled, hold)
+        for step in k.serial(self.row_count):
+            row = hold(self.first_row + step)
+            down = box.spans[0].bin(k.cast(row, "float32"), hold)
+            rows, share = window(w, down, box.sampled, hold), hold(1.0 / down.samples / across.samples)
+            self._start(total)
+            for v in k.unrolled(self.vector):
+                winner[v] = -1
+            for i in k.serial(rows.visits):
+                row_sample = hold(rows.sample(i, "float32"))
+                y = taps(w, down, row_sample, hold)
+                for j in k.serial(columns.visits):
+                    samples = [row_sample, hold(columns.sample(j, "float32"))]
+                    x = taps(w, across, samples[1], hold)
+                    raw = self._load([(a, b) for a in y.pixels for b in x.pixels], 4)
+                    for v in k.unrolled(self.vector):
+                        corners = [k.cast(raw[n * self.vector + v], "float32") for n in range(4)]
+                        value = hold(blend(y, x, corners, "float32"))
+                        if w.mode == "avg":
+                            total[v] += share * value
+                            continue
+                        with k.when(k.any_of(winner[v] < 0, beats(value, total[v]))):
+                            total[v] = value
+                            winner[v] = sample_index((down, across), samples)
+            self._store(row, total, winner)
+
+    def _store(self, row: Expr, *results: Array) -> None:
+        steps = strides(self.w.layout, self.w.outputs[0].shape)
+        for out, result in zip(self.outputs, results):
+            if self.staged:
+                out, at = self.staging[0], k.dot([self.lane * self.vector, row, self.column], steps[1:])
+            else:
+                at = hold(out.offset([self.number, self.channel, row, self.column], steps))
+            narrow = k.local("narrow", self.vector, out.dtype)
+            for v in k.unrolled(self.vector):
+                narrow[v] = result[v]
+            if self.last:
+                move(out, at, narrow, 0, self.vector)
+            else:
+                for v in k.unrolled(self.vector):
+                    out[at + v * steps[1]] = narrow[v]
+
+    def _write_staged(self, first_channel: Expr, thread: Expr) -> None:
+        """With channels first, a slice of a box's output is one run of memory."""
+        (out,), bins, channels = self.outputs, math.prod(self.w.out_size), self.w.channels
+        width = vector_width(out.dtype, self.slice * bins, channels * bins)
+        start = hold(out.offset([self.number, first_channel], [channels * bins, bins]))
+        whole = channels % (self.slice * self.turns) == 0
+        turns = self.slice * bins // width
+        for item in k.shared_out(turns, thread, self.threads, unroll=turns <= 8 * self.threads):
+            with k.when(k.any_of(whole, item * width < k.minimum(channels - first_channel, self.slice) * bins)):
+                move(out, start + item * width, self.staging[0], item * width, width)
+
+
+def _gather(to: Array, to_index: int, source: Array, index: Expr, count: int, stride: int) -> None:
+    for v in range(count):
+        to[to_index + v] = source[index + v * stride]
+
+
+def _as(dtype: str, value: Expr) -> Expr:
+    return tirx.reinterpret(dtype, value)

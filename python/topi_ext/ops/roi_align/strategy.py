@@ -1,0 +1,22 @@
+"""The implementations of ROIAlign, and which comes first where no log says."""
+
+from tvm.target import Target
+
+from ...strategy import OpStrategy, register
+from .cuda_columns import Columns
+from .cuda_tiles import Tiles
+from .general import Cpu, General
+from .workload import FORWARD, RoiAlignWorkload
+
+_OPS = ["roi_align", "roi_align_backward"]
+
+
+@register(_OPS, "cuda")
+def _on_cuda(strategy: OpStrategy, workload: RoiAlignWorkload, target: Target) -> None:
+    strategy.add_template(Columns() if workload.direction == FORWARD else Tiles(), plevel=6)
+    strategy.add_template(General(), plevel=1)
+
+
+@register(_OPS, "llvm")
+def _on_cpu(strategy: OpStrategy, workload: RoiAlignWorkload, target: Target) -> None:
+    strategy.add_template(Cpu(), plevel=1)
