@@ -81,9 +81,9 @@ def select_implementation(workload: Workload, target: Target | str | dict | None
     return task, DispatchContext.current.choose(task)
 
 
-def compute_selected(workload: Workload, target: Target, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
+def compute_selected(task: Task, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     """The chosen implementation's stages, for `schedule_call` to schedule."""
-    task, (cfg, _) = select_implementation(workload, target)
-    outs = task.templates[cfg.implementation].compute(cfg, workload, target, *inputs)
+    cfg = DispatchContext.current.choose(task).config
+    outs = task.templates[cfg.implementation].compute(cfg, task.workload, task.target, *inputs)
     remember(outs, Call(task, cfg, inputs))
     return outs

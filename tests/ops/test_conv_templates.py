@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, task_at
 from support.workloads import WIDE_GROUPS, random_conv
@@ -61,3 +63,12 @@ def test_depthwise_31x31_runs_on_the_direct_template(site, direction, layout):
 def test_float32_avoids_tensor_cores_unless_tf32_is_allowed(direction):
     workload = ConvWorkload.create([1, 32, 8, 8], [32, 16, 3, 3], groups=2, dtype="float32", direction=direction)
     assert "TF32" in task_at("emulated", workload).declined[name("mma", direction)]
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(2))
+def test_group_by_group(site, direction, seed):
+    workload = dataclasses.replace(random_conv(seed, direction, [(32, 40)], ["float16"]), groups=3, batch=1)
+    task = task_at(site, workload)
+    check(site, task, default_config(task, f"by_group.{name('mma', direction)}"))

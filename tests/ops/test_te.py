@@ -189,3 +189,10 @@ def test_an_empty_batch_gives_a_zero_weight_gradient(site):
 def test_bad_arguments_are_named(call, error, named):
     with pytest.raises(error, match=f"^{named} "):
         call()
+
+
+def test_transposed_convolution_takes_output_padding():
+    x, w = normal(1, 4, 3, 5), normal(4, 3, 3, 2)
+    want = F.conv_transpose2d(torch.tensor(x), torch.tensor(w), None, (2, 3), 1, (1, 2), groups=2)
+    got = evaluate(lambda x, w: topi_ext.conv2d_transpose(x, w, (2, 3), 1, (1, 2), groups=2), x, w)
+    np.testing.assert_allclose(got, want, atol=1e-5)

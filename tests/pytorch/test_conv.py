@@ -182,3 +182,45 @@ def test_bad_arguments_are_named_before_any_compile(change, error, named, monkey
     monkeypatch.delattr(conv, "launch")
     with pytest.raises(error, match=f"^{named} "):
         ours.conv2d(**{"input": torch.zeros(1, 4, 5, 5), "weight": torch.zeros(6, 4, 3, 3), **change})
+
+
+@each_device
+def test_transposed_case_gives_cropped_pixels_no_gradient(device):
+    case = CASES["convT_1x1_stride2"]
+    inputs = [case_tensor(case, "input", device), case_tensor(case, "weight", device, seed=1)]
+    _, dx, _ = assert_matches_peer(
+        *both(case["op"], **options(case), output_padding=case["args"]["output_padding"]), inputs
+    )
+    assert not dx[:, :, 0].any()
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("op", "shape", "weight", "last", "keywords"),
+    [
+        ("conv_transpose1d", [2, 4, 7], [4, 3, 3], False, dict(dilation=3, output_padding=2, groups=2)),
+        (
+            "conv_transpose3d",
+            [1, 6, 3, 4, 5],
+            [6, 1, 3, 3, 3],
+            True,
+            dict(stride=2, padding=1, output_padding=1, groups=6),
+        ),
+    ],
+)
+def test_transposed_matches_pytorch_with_a_bias(op, shape, weight, last, keywords, device):
+    inputs = [random(shape, device, last=last), random(weight, device, seed=1), random([6], device)]
+    assert_matches_peer(*both(op, **keywords), inputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (dict(output_padding=1), "output_padding"),
+        (dict(padding=4), "padding"),
+        (dict(weight=torch.zeros(3, 2, 3)), "weight"),
+    ],
+)
+def test_bad_transposed_arguments_are_named(change, named):
+    with pytest.raises(ValueError, match=f"^{named} "):
+        ours.conv_transpose1d(**{"input": torch.zeros(1, 4, 5), "weight": torch.zeros(4, 2, 3), **change})

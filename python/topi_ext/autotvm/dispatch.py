@@ -1,6 +1,7 @@
 """Chooses a task's config: the user's log, the shipped log, the nearest legal record, then the default."""
 
 import functools
+import itertools
 import os
 import re
 import weakref
@@ -43,8 +44,10 @@ class History:
     def exact(self, device: str, workload: Workload) -> list[Record]:
         return self._trials.get((device, workload.op), {}).get(workload.key, [])
 
-    def winners(self, device: str, op: str) -> Iterator[Record]:
-        return (trials[0] for trials in self._trials.get((device, op), {}).values())
+    def winners(self, task: Task) -> Iterator[Record]:
+        """For each workload of the task's operator, the best trial among the implementations that the task has."""
+        for trials in self._trials.get((task.device, task.name), {}).values():
+            yield from itertools.islice((one for one in trials if one.input.config.implementation in task.templates), 1)
 
 
 class DispatchContext:
@@ -99,7 +102,7 @@ class DispatchContext:
         neighbours = [
             (distance, history.label, record.input)
             for history in histories
-            for record in history.winners(task.device, task.name)
+            for record in history.winners(task)
             if (distance := task.workload.distance(record.input.workload)) <= NEAREST_LIMIT
         ]
         for _, label, inp in sorted(neighbours, key=lambda neighbour: neighbour[0]):

@@ -21,6 +21,7 @@ class Template:
     name: str
     version = 1  # Raise it when logged configs stop meaning what they did.
     cacheable = True  # The build cache sees changes to this package's source only.
+    is_extern = False  # It calls another library, which may be missing elsewhere.
 
     def define_knobs(self, cfg: ConfigEntity, workload: Any, target: Target) -> None:
         """Declares the knobs, or raises `InstantiationError` saying why the template does not apply."""

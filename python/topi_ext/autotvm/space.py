@@ -1,5 +1,6 @@
 """Knobs, configs, and the space of an implementation's configs."""
 
+import functools
 import json
 import math
 import random
@@ -36,6 +37,29 @@ class Entity(NamedTuple):
         return list(s.split(block_and_loop[-1], [None, *self.val[1:]]))
 
 
+class OpenChoices(Sequence[Any]):
+    """A knob that takes any value. Finding the ones worth trying is slow, so only a search does it."""
+
+    def __init__(self, default: Any, find_others: Callable[[], Iterable[Any]]) -> None:
+        self.default, self._find_others = default, find_others
+
+    @functools.cached_property
+    def _all(self) -> list[Any]:
+        return [self.default, *self._find_others()]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.default if index == 0 else self._all[index]
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def __contains__(self, value: object) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return repr(self._all)
+
+
 class ConfigEntity:
     """Values for the knobs of one implementation. A knob with no value takes its first candidate."""
 
@@ -43,18 +67,19 @@ class ConfigEntity:
         self.values = {name: freeze(value) for name, value in (values or {}).items()}
         self.implementation, self.version = implementation, version
         self.is_fallback = values is None
-        self.knobs: dict[str, list[Any]] = {}
+        self.knobs: dict[str, Sequence[Any]] = {}
         self.flop = 0
         self.schedule: s_tir.Schedule | None = None  # The one being built, whose loops `define_split` takes.
 
     def define_knob(self, name: str, candidate: Iterable[Any]) -> None:
         """Declares a knob. Candidates are numbers, strings or lists of them; the first is the default."""
-        candidates = list(dict.fromkeys(map(freeze, candidate)))
-        require(bool(candidates), f"knob {name!r} has no candidates")
-        if not all(isinstance(leaf, int | float | str | None) for leaf in leaves(tuple(candidates))):
-            raise TypeError(f"candidates of knob {name!r} must be numbers, strings or lists of them")
-        self.knobs[name] = candidates
-        self.values.setdefault(name, candidates[0])
+        if not isinstance(candidate, OpenChoices):
+            candidate = list(dict.fromkeys(map(freeze, candidate)))
+            require(bool(candidate), f"knob {name!r} has no candidates")
+            if not all(isinstance(leaf, int | float | str | None) for leaf in leaves(tuple(candidate))):
+                raise TypeError(f"candidates of knob {name!r} must be numbers, strings or lists of them")
+        self.knobs[name] = candidate
+        self.values.setdefault(name, candidate[0])
 
     def define_split(
         self,
@@ -165,12 +190,7 @@ class ConfigSpace:
 
     def snap(self, config: ConfigEntity) -> ConfigEntity:
         """The config here that is most like one from another workload."""
-        return self._config(
-            {
-                name: min(candidates, key=lambda value: _gap(value, config.values.get(name)))
-                for name, candidates in self.knobs.items()
-            }
-        )
+        return self._config({name: _nearest(knob, config.values.get(name)) for name, knob in self.knobs.items()})
 
     def mutate(self, config: ConfigEntity, rng: random.Random) -> ConfigEntity:
         """A config that differs from this one in a few knobs."""
@@ -181,6 +201,10 @@ class ConfigSpace:
     def __repr__(self) -> str:
         lines = [f"  {name}: {candidates}" for name, candidates in self.knobs.items()]
         return "\n".join([f"{self._declared.implementation} (len={len(self)})", *lines])
+
+
+def _nearest(candidates: Sequence[Any], wanted: Any) -> Any:
+    return candidates[0] if isinstance(candidates, OpenChoices) else min(candidates, key=lambda one: _gap(one, wanted))
 
 
 def _gap(candidate: Any, wanted: Any) -> float:

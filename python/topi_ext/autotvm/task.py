@@ -77,7 +77,8 @@ class Task:
         """Each implementation's default config, in order of priority."""
         found = [space.default for space in self.config_space.spaces.values() if self.is_legal(space.default)]
         if not found:
-            raise ValueError(f"no implementation of {self.name} applies on {self.target.kind.name}: {self.declined}")
+            reasons = "".join(f"; {name} {reason}" for name, reason in self.declined.items())
+            raise ValueError(f"no implementation takes {self.workload.key} on {self.target.kind.name}{reasons}")
         return found
 
     def instantiate(self, config: ConfigEntity) -> tuple[s_tir.Schedule, list[te.Tensor]]:

@@ -161,6 +161,10 @@ class XGBTuner(RandomTuner):
         yield from self._starts
         borrowed = [*filter(None, map(self.task.adapt, self.cost_model.winners_near(self.task.workload, 6)))]
         yield from borrowed[:2]
+        # No feature tells an extern's engines apart, so each is tried.
+        for name, space in self.task.config_space.spaces.items():
+            if self.task.templates[name].is_extern and self._lag(name) < 2 * self.HOPELESS:
+                yield from map(space.get, range(len(space)))
         mutants = self._mutants(self._parents(borrowed))
         drawn = super().candidates(self.POOL)
         pool = [*itertools.islice(self._fresh(mutants), self.POOL * 2 // 3), *self._fresh(borrowed)]

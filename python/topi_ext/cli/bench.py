@@ -82,14 +82,14 @@ class _Clock:
 
 
 @contextlib.contextmanager
-def _backends(tf32: bool, benchmark: bool) -> Iterator[None]:
+def _backends(tf32: bool, benchmark: bool, deterministic: bool = False) -> Iterator[None]:
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    saved = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark
-    cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = tf32, tf32, benchmark
+    saved = cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic
+    cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic = tf32, tf32, benchmark, deterministic
     try:
         yield
     finally:
-        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark = saved
+        cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic = saved
 
 
 def _one_pass(
@@ -155,7 +155,7 @@ def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
             stack.enter_context(progress("timing", len(rows))),
         )
         for row in rows:
-            with _backends(row.layer.get("allow_tf32", True), benchmark=True):
+            with _backends(row.layer.get("allow_tf32", True), True, row.layer.get("deterministic", False)):
                 floor, peer, mine, error = _measure(row, clock)
             chosen = "+".join(strategy.select_implementation(w, target)[1].config.implementation for w in row.workloads)
             right = error <= max(TF32_TOLERANCE, *(workload.tolerance for workload in row.workloads))

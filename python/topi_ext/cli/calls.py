@@ -1,13 +1,14 @@
 """A layer of a workload file as a PyTorch call, which `bench` makes on PyTorch's operators and on ours."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import torch as ours
-from .kinds import INTERPOLATE_DEFAULTS
+from .kinds import CONV_DEFAULTS, INTERPOLATE_DEFAULTS
 
 Random = Callable[..., torch.Tensor]  # (shape, scale=1) in the row's dtype and layout.
 
@@ -21,15 +22,23 @@ class Call(NamedTuple):
     peer_widens: bool  # Autocast would run the peer in float32, so that route is timed too.
 
 
-def _both(layer: Mapping[str, Any], peers: Any, fields: Any) -> tuple[Any, Any]:
-    options = {field: layer[field] for field in fields}
-    mine, theirs = getattr(ours, layer["op"]), getattr(peers, layer["op"])
-    return (lambda *tensors: mine(*tensors, **options)), (lambda *tensors: theirs(*tensors, **options))
+def _both(layer: Mapping[str, Any], peers: Any, fields: Iterable[str], **constants: torch.Tensor) -> tuple[Any, Any]:
+    options = {field: layer[field] for field in fields if field in layer}
+
+    def peer(*tensors: torch.Tensor) -> torch.Tensor:
+        # It also runs in float32, and the tensors that get no gradient must follow.
+        widened = {name: value.to(tensors[0].dtype) for name, value in constants.items()}
+        return getattr(peers, layer["op"])(*tensors, **options, **widened)
+
+    return partial(getattr(ours, layer["op"]), **options, **constants), peer
 
 
 def _conv(layer: Mapping[str, Any], random: Random) -> Call:
-    inputs = [random(layer["input"]), random(layer["weight"], math.prod(layer["weight"][1:]) ** -0.5)]
-    return Call(inputs, *_both(layer, torch.nn.functional, ("stride", "padding", "dilation", "groups")), False)
+    weight = layer["weight"]
+    inputs = [random(layer["input"]), random(weight, math.prod(weight[1:]) ** -0.5)]
+    channels = weight[1] * layer["groups"] if "output_padding" in layer else weight[0]
+    bias = {"bias": random([1, channels, 1]).flatten()} if layer["bias"] else {}
+    return Call(inputs, *_both(layer, torch.nn.functional, [*CONV_DEFAULTS, "output_padding"], **bias), False)
 
 
 def _interpolate(layer: Mapping[str, Any], random: Random) -> Call:
@@ -37,8 +46,6 @@ def _interpolate(layer: Mapping[str, Any], random: Random) -> Call:
 
 
 CALLS: dict[str, Callable[[Mapping[str, Any], Random], Call]] = {
-    "conv1d": _conv,
-    "conv2d": _conv,
-    "conv3d": _conv,
+    **{f"conv{form}{rank}d": _conv for form in ("", "_transpose") for rank in (1, 2, 3)},
     "interpolate": _interpolate,
 }

@@ -90,7 +90,9 @@ def explain(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> in
         print(label, *(f"  {name:10}{text}" for name, text in lines.items()), sep="\n")
         for template, plevel in strategy.get_strategy(workload, target).implementations:
             space = task.config_space.spaces.get(template.name)
-            if space:
+            if space is not None and not task.is_legal(space.default):
+                state = "declines this workload"
+            elif space is not None:
                 state = f"{len(space):,} configs; the default's workspace is {task.workspace(space.default):,} bytes"
             else:
                 state = f"does not apply: it {task.declined[template.name]}"

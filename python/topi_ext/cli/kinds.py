@@ -32,23 +32,37 @@ def kernel_layout(weight: tuple[int, ...], layout: str) -> str:
     return "OKI" if layout == CHANNELS_LAST and weight[1:2] != (1,) and math.prod(weight[2:]) > 1 else "OIK"
 
 
-def _conv(rank: int) -> Kind:
-    directions = {"forward": "forward", "data": "backward_data", "weight": "backward_weight"}
+CONV_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+
+
+def image_shape(layer: Mapping[str, Any], rank: int) -> tuple[int, ...]:
+    shape = arguments.integers("input", layer["input"], 1)
+    if len(shape) != rank + 2:
+        raise ValueError(f"input must have {rank + 2} axes for {layer['op']}, got {layer['input']}")
+    return shape
+
+
+def _conv(rank: int, transposed: bool) -> Kind:
+    forward, backward = ("backward_data", "forward") if transposed else ("forward", "backward_data")
+    directions = {"forward": forward, "data": backward, "weight": "backward_weight"}
+    attributes = CONV_DEFAULTS | ({"output_padding": 0} if transposed else {})
+    create: Callable[..., ConvWorkload] = ConvWorkload.create_transposed if transposed else ConvWorkload.create
 
     def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
-        if len(arguments.integers("input", layer["input"], 1)) != rank + 2:
-            raise ValueError(f"input must have {rank + 2} axes for conv{rank}d, got {layer['input']}")
-        workload = ConvWorkload.create(
-            *(layer[field] for field in ("input", "weight", "stride", "padding", "dilation", "groups")),
+        arguments.flag("bias", layer["bias"])
+        workload = create(
+            image_shape(layer, rank),
+            weight := arguments.integers("weight", layer["weight"], 1),
+            **{field: layer[field] for field in attributes},
             dtype=variant.dtype,
-            direction=directions[variant.pass_name],
             layout=variant.layout,
-            kernel_layout=kernel_layout(arguments.integers("weight", layer["weight"], 1), variant.layout),
+            kernel_layout=kernel_layout(weight, variant.layout),
             tf32=arguments.flag("allow_tf32", layer["allow_tf32"]) and variant.on_gpu,
+            deterministic=arguments.flag("deterministic", layer["deterministic"]) and variant.on_gpu,
         )
-        return [workload]
+        return [workload.turned(directions[variant.pass_name])]
 
-    defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "allow_tf32": True}
+    defaults = {**attributes, "bias": False, "allow_tf32": True, "deterministic": False}
     return Kind(("input", "weight"), defaults, tuple(directions), workloads)
 
 
@@ -74,6 +88,7 @@ def _resize(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
 
 
 KINDS = {
-    **{f"conv{rank}d": _conv(rank) for rank in (1, 2, 3)},
+    **{f"conv{rank}d": _conv(rank, False) for rank in (1, 2, 3)},
+    **{f"conv_transpose{rank}d": _conv(rank, True) for rank in (1, 2, 3)},
     "interpolate": Kind(("input",), INTERPOLATE_DEFAULTS, ("forward", "backward"), _resize),
 }

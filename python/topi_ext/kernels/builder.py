@@ -13,6 +13,7 @@ from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from ..runtime.schedule import stage
 from ..runtime.workload import INT32_LIMIT, TensorSpec, itemsize
 
 Expr: TypeAlias = Any  # A TVM expression, or a Python number or bool.
@@ -65,23 +66,12 @@ def extern(
     Shapes may hold the inputs' run-time lengths.
     """
 
-    def declare(shape: Any, dtype: str, label: str) -> Any:
-        return tirx.decl_buffer(shape, dtype, label, layout=None)
-
     def emit(in_buffers: list[Any], out_buffers: list[Any]) -> tirx.Stmt:
         with IRBuilder() as builder, T.prim_func(s_tir=True):
             body(*(_flatten(buffer) for buffer in (*in_buffers, *out_buffers)))
         return builder.get().body
 
-    made = te.extern(
-        [spec.shape for spec in outputs],
-        list(inputs),
-        emit,
-        name=name,
-        in_buffers=[declare(tensor.shape, tensor.dtype, tensor.name) for tensor in inputs],
-        out_buffers=[declare(spec.shape, spec.dtype, spec.name) for spec in outputs],
-    )
-    return made if isinstance(made, list) else [made]
+    return stage(name, inputs, outputs, emit)
 
 
 def _flatten(buffer: Any) -> Array:

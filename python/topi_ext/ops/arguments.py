@@ -101,14 +101,16 @@ def image_shape(name: str, shape: Any) -> tuple[int, ...]:
     return lengths
 
 
-def float_tensor(name: str, tensor: Any, dimensions: Collection[int]) -> TensorSpec:
+def float_tensor(name: str, tensor: Any, dimensions: Collection[int], also: str = "") -> TensorSpec:
+    """`also` is a dtype that is allowed beside the float ones."""
     if not isinstance(tensor, te.Tensor):
         raise TypeError(f"{name} must be a te.Tensor, got {type(tensor).__name__}")
     if tensor.ndim not in dimensions:
         raise ValueError(f"{name} must have {' or '.join(map(str, dimensions))} axes, got shape {tensor.shape}")
     if not all(isinstance(length, tirx.IntImm) for length in tensor.shape):
         raise ValueError(f"{name} must have a static shape, got {tensor.shape}")
-    return TensorSpec(name, TensorSpec.of(tensor).shape, float_dtype(name, tensor.dtype))
+    dtype = also if str(tensor.dtype) == also else float_dtype(name, tensor.dtype)
+    return TensorSpec(name, TensorSpec.of(tensor).shape, dtype)
 
 
 def match_inputs(workload: Workload, tensors: Sequence[te.Tensor]) -> None:

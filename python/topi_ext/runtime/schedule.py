@@ -1,17 +1,31 @@
 """Schedules that suit any tensor expression: the base of the general templates, and the tuner's oracle."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tvm import s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
 from .target import is_cuda
-from .workload import INT32_LIMIT
+from .workload import INT32_LIMIT, TensorSpec
 
 # Leaves room for the threads past the end of a ragged split.
 _INT32_ELEMENTS = INT32_LIMIT - (1 << 16)
+
+
+def stage(
+    name: str, inputs: Sequence[te.Tensor], outputs: Sequence[TensorSpec], emit: Callable[[Any, Any], Any]
+) -> list[te.Tensor]:
+    """`te.extern` over dense buffers with no offset: its own buffers have one, which intermediates leave undefined."""
+
+    def declare(tensor: Any) -> Any:
+        return tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.name, layout=None)
+
+    buffers = {"in_buffers": list(map(declare, inputs)), "out_buffers": list(map(declare, outputs))}
+    made = te.extern([spec.shape for spec in outputs], list(inputs), emit, name=name, **buffers)
+    return made if isinstance(made, list) else [made]
 
 
 def stages(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
@@ -32,7 +46,7 @@ def stages(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
 def to_schedule(args: Sequence[te.Tensor]) -> s_tir.Schedule:
     """A schedule of the function over `args`, with 64-bit indices if a tensor needs them."""
     computed = [tensor for tensor in stages(args) if isinstance(tensor.op, te.ComputeOp)]
-    touched = [tensor for stage in computed for tensor in (stage, *stage.op.input_tensors)]
+    touched = [tensor for made in computed for tensor in (made, *made.op.input_tensors)]
     sizes = [math.prod(getattr(length, "value", 1) for length in tensor.shape) for tensor in touched]
     huge = max(sizes, default=0) > _INT32_ELEMENTS
     return s_tir.Schedule(te.create_prim_func(list(args), "int64" if huge else None))
@@ -92,10 +106,13 @@ def unscheduled_blocks(s: s_tir.Schedule) -> Iterator[SBlockRV]:
             yield block
 
 
+def has_root(func: tirx.PrimFunc) -> bool:
+    return isinstance(func.body, s_tir.SBlockRealize) and func.body.block.name_hint == "root"
+
+
 def schedule_rest(s: s_tir.Schedule, target: Target) -> s_tir.Schedule:
     """Runs each stage that is still unscheduled as a parallel loop of its own."""
-    body = s.mod["main"].body
-    if not isinstance(body, s_tir.SBlockRealize) or body.block.name_hint != "root":
+    if not has_root(s.mod["main"]):
         return s  # The function is one hand-written kernel.
     for block in unscheduled_blocks(s):
         spatial, reduction = split_loops(s, block)

@@ -29,7 +29,7 @@ def itemsize(dtype: str) -> int:
 
 def accumulator(dtype: str) -> str:
     """The dtype in which sums of `dtype` values are kept."""
-    return "float64" if dtype == "float64" else "float32"
+    return {"float64": "float64", "int8": "int32"}.get(dtype, "float32")
 
 
 class TensorSpec(NamedTuple):

@@ -18,6 +18,7 @@ from .launch import (
     in_memory,
     launch,
     layout_of,
+    wants_determinism,
 )
 
 Ints = int | Sequence[int]
@@ -28,6 +29,7 @@ _WRITER = {role: direction for direction, role in _WRITES.items()}
 
 _turned = functools.lru_cache(4096)(ConvWorkload.turned)
 _create = functools.lru_cache(4096, typed=True)(ConvWorkload.create)
+_create_transposed = functools.lru_cache(4096, typed=True)(ConvWorkload.create_transposed)
 
 
 class _Pass(torch.autograd.Function):
@@ -64,13 +66,13 @@ def _layout(workload: ConvWorkload, role: str) -> str:
 
 
 def _convolve(
-    rank: int, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *attributes: Any
+    create: Any, rank: int, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *attributes: Any
 ) -> torch.Tensor:
     check_tensors(input=input, weight=weight, bias=bias)
     if weight is None:
         raise TypeError("weight must be a tensor, got None")
     if input.ndim == rank + 1:
-        return _convolve(rank, input.unsqueeze(0), weight, bias, *attributes).squeeze(0)
+        return _convolve(create, rank, input.unsqueeze(0), weight, bias, *attributes).squeeze(0)
     if input.ndim != rank + 2:
         raise ValueError(f"input must have {rank + 2} axes, or {rank + 1} unbatched, got shape {tuple(input.shape)}")
     if low := autocast_dtype(input):
@@ -78,7 +80,7 @@ def _convolve(
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.dtype != input.dtype:
             raise TypeError(f"{name} must be {input.dtype}, as input is, got {tensor.dtype}")
-    workload = _create(
+    workload = create(
         tuple(input.shape),
         tuple(weight.shape),
         *hashable(attributes),
@@ -86,11 +88,13 @@ def _convolve(
         layout=layout_of(input),
         kernel_layout="OIK" if weight.ndim < 3 or layout_of(weight) == CHANNELS_FIRST else "OKI",
         tf32=allows_tf32(input),
+        deterministic=input.is_cuda and wants_determinism(),
     )
     if isinstance(attributes[1], str) and attributes[1].lower() == "same" and max(workload.stride) > 1:
         raise ValueError(f"padding 'same' needs a stride of 1, got {workload.stride}")
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"bias must have shape {tuple(weight.shape[:1])}, got {tuple(bias.shape)}")
+    channels = workload.groups * (workload.out_channels if workload.direction == FORWARD else workload.in_channels)
+    if bias is not None and bias.shape != (channels,):
+        raise ValueError(f"bias must have shape {(channels,)}, got {tuple(bias.shape)}")
     out = _Pass.apply(workload, input, weight)
     return out if bias is None else out.add_(bias.view(-1, *[1] * rank))
 
@@ -106,10 +110,28 @@ def _for_rank(rank: int) -> Any:
         groups: int = 1,
     ) -> torch.Tensor:
         """As in `torch.nn.functional`. The result has the input's memory format."""
-        return _convolve(rank, input, weight, bias, stride, padding, dilation, groups)
+        return _convolve(_create, rank, input, weight, bias, stride, padding, dilation, groups)
 
-    conv.__name__ = conv.__qualname__ = f"conv{rank}d"
-    return conv
+    def conv_transpose(
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        dilation: Ints = 1,
+    ) -> torch.Tensor:
+        """As in `torch.nn.functional`. The result has the input's memory format."""
+        return _convolve(
+            _create_transposed, rank, input, weight, bias, stride, padding, output_padding, dilation, groups
+        )
+
+    for function in (conv, conv_transpose):
+        function.__name__ = function.__qualname__ = f"{function.__name__}{rank}d"
+    return conv, conv_transpose
 
 
-conv1d, conv2d, conv3d = map(_for_rank, (1, 2, 3))
+conv1d, conv_transpose1d = _for_rank(1)
+conv2d, conv_transpose2d = _for_rank(2)
+conv3d, conv_transpose3d = _for_rank(3)

@@ -1,6 +1,7 @@
 """Convolution on `te.Tensor`s, with TOPI's arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from tvm import te, topi
@@ -8,8 +9,14 @@ from tvm import te, topi
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .. import arguments
 from ..operator import Described, Operator
-from .workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, KERNEL_LAYOUTS, ConvWorkload
+from .cuda_cudnn import Cudnn
+from .workload import BACKWARD_DATA, BACKWARD_WEIGHT, DIRECTIONS, FORWARD, KERNEL_LAYOUTS, ConvWorkload
 
+_TRANSPOSED = "transposed"
+_CREATE: dict[str, Callable[..., ConvWorkload]] = {
+    **{direction: partial(ConvWorkload.create, direction=direction) for direction in DIRECTIONS},
+    _TRANSPOSED: ConvWorkload.create_transposed,
+}
 _GROUPED = "GOIK"  # MegEngine's [groups, O / groups, C / groups, *taps].
 
 
@@ -33,14 +40,15 @@ class _Rank:
         kernel_layout: str | None = None,
         flip: bool = False,
         allow_tf32: bool = False,
+        deterministic: bool = False,
     ) -> Described:
         """The convolution of `data` with `kernel`."""
-        spec = arguments.float_tensor("data", data, [self.rank + 2])
+        spec = arguments.float_tensor("data", data, [self.rank + 2], also="int8")
         layout = arguments.data_layout(layout, self.rank)
         kernel, order, weight_shape = self._kernel(kernel, kernel_layout, layout, groups)
         shapes = (arguments.channels_first(layout, spec.shape), weight_shape)
         options = dict(layout=layout, kernel_layout=order, out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
-        return _checked(FORWARD, (*shapes, strides, padding, dilation, groups), options, data, kernel)
+        return _checked(FORWARD, (*shapes, strides, padding, dilation, groups), options, deterministic, data, kernel)
 
     def backward_data(
         self,
@@ -57,6 +65,7 @@ class _Rank:
         kernel_layout: str | None = None,
         flip: bool = False,
         allow_tf32: bool = False,
+        deterministic: bool = False,
     ) -> Described:
         """The gradient of a convolution's input, whose shape in `layout` is `input_shape`."""
         arguments.float_tensor("grad", grad, [self.rank + 2])
@@ -67,7 +76,9 @@ class _Rank:
             raise ValueError(f"input_shape must have {self.rank + 2} axes, got {input_shape}")
         shapes = (arguments.channels_first(layout, input_shape), weight_shape)
         options = dict(layout=layout, kernel_layout=order, out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
-        return _checked(BACKWARD_DATA, (*shapes, strides, padding, dilation, groups), options, grad, kernel)
+        return _checked(
+            BACKWARD_DATA, (*shapes, strides, padding, dilation, groups), options, deterministic, grad, kernel
+        )
 
     def backward_weight(
         self,
@@ -84,6 +95,7 @@ class _Rank:
         kernel_layout: str | None = None,
         flip: bool = False,
         allow_tf32: bool = False,
+        deterministic: bool = False,
     ) -> Described:
         """The gradient of a convolution's kernel, in `kernel_layout`."""
         layout = arguments.data_layout(layout, self.rank)
@@ -96,11 +108,39 @@ class _Rank:
         shapes = (input_shape, (grad_shape[1], max(1, input_shape[1] // groups), *taps))
         order = self._kernel_layout(kernel_layout, layout)
         options = dict(layout=layout, kernel_layout=order[-3:], out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
-        described = _checked(BACKWARD_WEIGHT, (*shapes, strides, padding, dilation, groups), options, grad, data)
+        described = _checked(
+            BACKWARD_WEIGHT, (*shapes, strides, padding, dilation, groups), options, deterministic, grad, data
+        )
         if order != _GROUPED:
             return described
         grouped = (groups, grad_shape[1] // groups, *shapes[1][1:])
         return described._replace(finish=lambda outs: topi.reshape(outs[0], grouped))
+
+    def transposed(
+        self,
+        data: te.Tensor,
+        kernel: te.Tensor,
+        strides: int | Sequence[int] = 1,
+        padding: int | str | Sequence[Any] = 0,
+        output_padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        layout: str | None = None,
+        out_dtype: str | None = None,
+        *,
+        kernel_layout: str | None = None,
+        flip: bool = False,
+        allow_tf32: bool = False,
+        deterministic: bool = False,
+    ) -> Described:
+        """The transposed convolution. `kernel` is that of the convolution it transposes: O counts data's channels."""
+        spec = arguments.float_tensor("data", data, [self.rank + 2])
+        layout = arguments.data_layout(layout, self.rank)
+        kernel, order, weight_shape = self._kernel(kernel, kernel_layout, layout, groups)
+        shapes = (arguments.channels_first(layout, spec.shape), weight_shape)
+        layer = (*shapes, strides, padding, output_padding, dilation, groups)
+        options = dict(layout=layout, kernel_layout=order, out_dtype=out_dtype, flip=flip, tf32=allow_tf32)
+        return _checked(_TRANSPOSED, layer, options, deterministic, data, kernel)
 
     def _kernel_layout(self, given: str | None, layout: str) -> str:
         if given is None:
@@ -118,7 +158,7 @@ class _Rank:
             order = _GROUPED
         else:
             order = self._kernel_layout(given, layout)
-        shape = arguments.float_tensor("kernel", kernel, [self.rank + len(order) - 1]).shape
+        shape = arguments.float_tensor("kernel", kernel, [self.rank + len(order) - 1], also="int8").shape
         if order == _GROUPED:
             if shape[0] != groups:
                 raise ValueError(f"kernel has {shape[0]} groups on its first axis, but groups={groups}")
@@ -129,27 +169,30 @@ class _Rank:
         return kernel, order, shape if order == "OIK" else (shape[0], shape[-1], *shape[1:-1])
 
 
-def _checked(direction: str, layer: Sequence[Any], options: dict[str, Any], *inputs: te.Tensor) -> Described:
+def _checked(
+    direction: str, layer: Sequence[Any], options: dict[str, Any], deterministic: bool, *inputs: te.Tensor
+) -> Described:
     dtype = TensorSpec.of(inputs[0]).dtype
     names = {"input": "input_shape" if direction == BACKWARD_DATA else "data", "stride": "strides"}
     with arguments.renamed(weight="kernel_size" if direction == BACKWARD_WEIGHT else "kernel", **names):
-        workload = ConvWorkload.create(*layer, direction=direction, dtype=dtype, odd_pixel_first=True, **options)
+        workload = _CREATE[direction](*layer, dtype=dtype, deterministic=deterministic, odd_pixel_first=True, **options)
     arguments.match_inputs(workload, inputs)
     return Described(workload, inputs)
 
 
-def _operators(rank: int) -> tuple[Operator, Operator, Operator]:
+def _operators(rank: int) -> tuple[Operator, ...]:
     passes = _Rank(rank)
     return (
         Operator(f"conv{rank}d", passes.forward),
         Operator(f"conv{rank}d_backward_data", passes.backward_data),
         Operator(f"conv{rank}d_backward_weight", passes.backward_weight),
+        Operator(f"conv{rank}d_transpose", passes.transposed, op=f"conv{rank}d_backward_data"),
     )
 
 
-conv1d, conv1d_backward_data, conv1d_backward_weight = _operators(1)
-conv2d, conv2d_backward_data, conv2d_backward_weight = _operators(2)
-conv3d, conv3d_backward_data, conv3d_backward_weight = _operators(3)
+conv1d, conv1d_backward_data, conv1d_backward_weight, conv1d_transpose = _operators(1)
+conv2d, conv2d_backward_data, conv2d_backward_weight, conv2d_transpose = _operators(2)
+conv3d, conv3d_backward_data, conv3d_backward_weight, conv3d_transpose = _operators(3)
 
 
 def _in_layout(layout: str) -> Operator:
@@ -168,3 +211,21 @@ def _in_layout(layout: str) -> Operator:
 
 
 conv2d_nchw, conv2d_nhwc = _in_layout("NCHW"), _in_layout("NHWC")
+
+
+def _by_cudnn(
+    data: te.Tensor,
+    kernel: te.Tensor,
+    strides: int | Sequence[int] = 1,
+    padding: int | str | Sequence[Any] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    layout: str = "NCHW",
+    out_dtype: str | None = None,
+) -> Described:
+    """A 2-D convolution that cuDNN alone runs. As in old TOPI, an NHWC kernel is OHWI."""
+    order = "OIHW" if arguments.data_layout(layout, 2) == CHANNELS_FIRST else "OHWI"
+    return conv2d.describe(data, kernel, strides, padding, dilation, groups, layout, out_dtype, kernel_layout=order)
+
+
+conv2d_cudnn = Operator("conv2d_cudnn", _by_cudnn, op="conv2d", only=Cudnn())

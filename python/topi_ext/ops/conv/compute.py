@@ -64,9 +64,8 @@ def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.T
     sums = te.compute((*w.kernel, w.in_channels, w.groups * w.out_channels), total, stage_name(w, "sums"))
 
     def gradient(*index: Any) -> Any:
-        at = dict(zip(w.kernel_order(-1, -2, range(len(w.kernel))), index))
-        taps = [count - 1 - at[axis] if w.flip else at[axis] for axis, count in enumerate(w.kernel)]
-        return sums(*taps, at[-2], at[-1])
+        out_channel, in_channel, taps = w.kernel_coordinates(index)
+        return sums(*taps, in_channel, out_channel)
 
     return _result(w, gradient)
 

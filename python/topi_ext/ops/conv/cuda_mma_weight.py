@@ -12,7 +12,7 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, pipelined
 from ...kernels.reduce import GridSum
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
-from ...kernels.tensor_core import TILE_ROWS, WARP, load_matrices, multiply_add
+from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add
 from ...runtime.workload import itemsize
 from .geometry import Gather, gather_of
 from .staging import Bundles, Cells, Stage, up_to
@@ -29,7 +29,7 @@ class MmaWeight(Template):
         cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
         cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8))
         cfg.define_knob("height_taps", [gather.axes[1].taps, 1])  # In one warp. Depth taps always have a warp each.
-        cfg.define_knob("row_tiles", up_to(rows, 1, 2))  # Of 16 output channels, in one warp.
+        cfg.define_knob("row_tiles", up_to(rows, 1, 2, 4))  # Of 16 output channels, in one warp.
         cfg.define_knob("row_warps", up_to(rows, 1, 2, 4))
         cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))
         cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
@@ -102,7 +102,8 @@ class _Kernel:
             k.ceil_div(*pair) for pair in zip([self.bundles.count, *widths], [self.warps[0], *self.block_channels])
         ]
         self.items = math.prod(self.cells.blocks)
-        self.values = [*self.held, self.row_tiles, 2, 4]  # The 2 are halves of 16 input channels.
+        self.halves = 1 if widths[1] <= TILE_COLUMNS else 2  # Of 16 input channels.
+        self.values = [*self.held, self.row_tiles, self.halves, 4]
         lanes = self.threads // replicas
         self.total = GridSum(math.prod(self.owners), replicas, lanes, math.prod(self.values), "float32")
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.total.staging))
@@ -153,7 +154,7 @@ class _Kernel:
                     if len(columns) < across.span(width):  # A dilation leaves columns that nothing reads.
                         readers[1].load(b, 0, slot, [*row, column], 0)
                     for tile in k.unrolled(self.row_tiles):
-                        for half in k.unrolled(2):
+                        for half in k.unrolled(self.halves):
                             at = k.dot([kh, kw, tile, half, 0], k.row_major(self.values))
                             multiply_add(self.gather.dtype, sums, at, a, 4 * (jw * self.row_tiles + tile), b, 2 * half)
 

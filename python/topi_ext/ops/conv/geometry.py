@@ -115,6 +115,7 @@ class Gather:
     """For backward-weight this is the forward pass: `source` is the input, and `result` the incoming gradient."""
 
     def __init__(self, w: ConvWorkload) -> None:
+        require(w.dtype != "int8", "has no int8 form")
         require(w.batch > 0, "takes no empty batch")
         require(max(w.kernel) <= 128 and max(w.stride) <= 16, "takes up to 128 taps an axis, and strides up to 16")
         require(

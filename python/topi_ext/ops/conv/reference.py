@@ -21,7 +21,7 @@ def forward(w: "ConvWorkload", data: np.ndarray, kernel: np.ndarray) -> np.ndarr
 
 def backward_data(w: "ConvWorkload", grad: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     grad, weights = _grouped(w, grad), _weights(w, kernel)
-    padded = np.zeros((w.batch, w.groups, w.in_channels, *(n + sum(pair) for n, pair in zip(w.size, w.padding))))
+    padded = np.zeros((w.batch, w.groups, w.in_channels, *(n + sum(pair) for n, pair in zip(w.size, _padding(w)))))
     for tap, window in _windows(w):
         padded[window] += np.einsum("ngo...,goi->ngi...", grad, weights[tap], optimize=True)
     return _ungrouped(w, padded[..., *(slice(before, before + n) for n, (before, _) in zip(w.size, w.padding))])
@@ -61,5 +61,10 @@ def _ungrouped(w: "ConvWorkload", image: np.ndarray) -> np.ndarray:
     return from_channels_first(w.layout, image.reshape(w.batch, w.groups * image.shape[2], *image.shape[3:]))
 
 
+def _padding(w: "ConvWorkload") -> list[tuple[int, int]]:
+    """A transposed convolution's may be negative at the end, which only shortens the windows."""
+    return [(before, max(after, 0)) for before, after in w.padding]
+
+
 def _padded(w: "ConvWorkload", data: np.ndarray) -> np.ndarray:
-    return np.pad(_grouped(w, data), [(0, 0)] * 3 + list(w.padding))
+    return np.pad(_grouped(w, data), [(0, 0)] * 3 + _padding(w))

@@ -4,6 +4,8 @@ from tvm.target import Target
 
 from ...strategy import OpStrategy, register
 from .cpu import Cpu
+from .cuda_by_group import ByGroup
+from .cuda_cudnn import Cudnn
 from .cuda_direct import Direct
 from .cuda_direct_weight import DirectWeight
 from .cuda_general import General
@@ -16,9 +18,15 @@ _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backwa
 
 @register(_OPS, "cuda")
 def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> None:
-    for_weight = workload.direction == BACKWARD_WEIGHT
-    strategy.add_template(MmaWeight() if for_weight else Mma(), plevel=8)
-    strategy.add_template(DirectWeight() if for_weight else Direct(), plevel=6)
+    mma, direct = (MmaWeight(), DirectWeight()) if workload.direction == BACKWARD_WEIGHT else (Mma(), Direct())
+    narrow_groups = workload.groups > 1 and workload.in_channels < 32
+    asked_for = "cudnn" in target.attrs.get("libs", ())
+    strategy.add_template(Cudnn(), plevel=25 if asked_for else 5 if narrow_groups else 9)
+    strategy.add_template(mma, plevel=8)
+    strategy.add_template(direct, plevel=6)
+    if workload.groups > 1:
+        strategy.add_template(ByGroup(Cudnn()), plevel=3)
+        strategy.add_template(ByGroup(mma), plevel=2)
     strategy.add_template(General(), plevel=1)
 
 

@@ -38,6 +38,7 @@ class ConvWorkload(Workload):
         "out_dtype": 0.5,
         "flip": 0.1,
         "tf32": 1.0,
+        "deterministic": 0.1,
     }
     direction: str
     batch: int
@@ -55,6 +56,7 @@ class ConvWorkload(Workload):
     out_dtype: str | None = None  # None unless it differs from `dtype`.
     flip: bool = False
     tf32: bool = False
+    deterministic: bool = False  # Our own kernels always are. This bars cuDNN's that are not.
 
     @classmethod
     def create(
@@ -73,6 +75,7 @@ class ConvWorkload(Workload):
         out_dtype: str | None = None,
         flip: bool = False,
         tf32: bool = False,
+        deterministic: bool = False,
         odd_pixel_first: bool = False,
     ) -> Self:
         """Checks a call. Shapes are in PyTorch's order, whatever the layouts."""
@@ -98,7 +101,8 @@ class ConvWorkload(Workload):
         if any(need > have for need, have in zip(reach, padded)):
             raise ValueError(f"weight spans {reach} pixels with its dilation, more than the padded input's {padded}")
         arguments.integers("padding plus the input's size", padded, 1)
-        dtype = arguments.float_dtype("dtype", dtype)
+        if dtype == "int8":
+            _check_int8(direction, layout, out_dtype)
         return cls(
             direction,
             batch,
@@ -112,11 +116,47 @@ class ConvWorkload(Workload):
             dilation,
             layout,
             kernel_layout,
-            dtype,
-            arguments.other_dtype(out_dtype, dtype),
+            dtype if dtype == "int8" else arguments.float_dtype("dtype", dtype),
+            "int32" if dtype == "int8" else arguments.other_dtype(out_dtype, dtype),
             arguments.flag("flip", flip),
             arguments.flag("allow_tf32", tf32) and dtype == "float32",
+            arguments.flag("deterministic", deterministic),
         )
+
+    @classmethod
+    def create_transposed(
+        cls,
+        input_shape: Sequence[int],
+        weight_shape: Sequence[int],
+        stride: Any = 1,
+        padding: Any = 0,
+        output_padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+        **options: Any,
+    ) -> Self:
+        """A transposed convolution, as the backward-data that it is. The weight is [C, O / groups, *taps]."""
+        batch, channels, *in_size = arguments.image_shape("input", input_shape)
+        weight_shape, rank = arguments.integers("weight", weight_shape, 1), len(in_size)
+        if len(weight_shape) != rank + 2 or weight_shape[0] != channels:
+            raise ValueError(
+                f"weight must have {rank + 2} axes and the input's {channels} channels, got {weight_shape}"
+            )
+        stride, dilation = arguments.per_axis("stride", stride, rank), arguments.per_axis("dilation", dilation, rank)
+        extra = arguments.per_axis("output_padding", output_padding, rank, 0)
+        if any(more >= max(step, gap) for more, step, gap in zip(extra, stride, dilation)):
+            raise ValueError(f"output_padding must be less than the stride or the dilation, got {extra}")
+        reach = [(taps - 1) * gap + 1 for taps, gap in zip(weight_shape[2:], dilation)]
+        pairs = _padding_pairs(padding, reach, options.get("odd_pixel_first", False))
+        axes = zip(in_size, stride, reach, pairs, extra)
+        size = [(n - 1) * step + span - sum(pair) + more for n, step, span, pair, more in axes]
+        if min(size) < 1:
+            raise ValueError(f"padding {padding} leaves no pixel of the output")
+        shape = (batch, weight_shape[1] * arguments.integer("groups", groups, 1), *size)
+        made = cls.create(shape, weight_shape, stride, pairs, dilation, groups, direction=BACKWARD_DATA, **options)
+        # Whole strides of extra output would stand for more input pixels. Less padding, even below 0, undoes that.
+        trimmed = ((before, after - more // step * step) for (before, after), more, step in zip(pairs, extra, stride))
+        return dataclasses.replace(made, padding=tuple(trimmed))
 
     def turned(self, direction: str) -> Self:
         """Another pass of the same convolution."""
@@ -140,6 +180,11 @@ class ConvWorkload(Workload):
         """Where the weight lies that a correlation would have at `taps`."""
         stored = [count - 1 - tap if self.flip else tap for tap, count in zip(taps, self.kernel, strict=True)]
         return self.kernel_order(out_channel, in_channel, stored)
+
+    def kernel_coordinates(self, index: Sequence[Any]) -> tuple[Any, Any, list[Any]]:
+        """The inverse of `kernel_index`."""
+        at = dict(zip(self.kernel_order(-1, -2, range(len(self.kernel))), index))
+        return at[-1], at[-2], [count - 1 - at[n] if self.flip else at[n] for n, count in enumerate(self.kernel)]
 
     def _specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
         filters = self.groups * self.out_channels
@@ -175,6 +220,15 @@ class ConvWorkload(Workload):
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return [getattr(reference, self.direction)(self, *inputs)]
+
+
+def _check_int8(direction: str, layout: str, out_dtype: Any) -> None:
+    if direction != FORWARD:
+        raise TypeError("dtype int8 has a forward pass only")
+    if layout == CHANNELS_FIRST:
+        raise ValueError("layout must be channels-last for int8: use NHWC")
+    if out_dtype is not None and str(out_dtype) != "int32":
+        raise TypeError(f"out_dtype must be int32 for int8 inputs, got {out_dtype}")
 
 
 def _padding_pairs(padding: Any, reach: Sequence[int], odd_pixel_first: bool) -> Padding:

@@ -1,0 +1,188 @@
+"""Convolution by cuDNN, through NVIDIA's frontend, on raw pointers. It needs no PyTorch."""
+
+import functools
+import importlib.util
+import itertools
+import json
+import logging
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import tvm_ffi
+from cuda.bindings import runtime
+from tvm import te, tirx
+from tvm.target import Target
+
+from ..runtime.schedule import stage
+from ..runtime.target import capability, has_gpu, local_target
+from ..runtime.workload import TensorSpec, freeze
+
+HEURISTIC = "heuristic"  # As an engine: the first that cuDNN suggests.
+_FUNCTION = "topi_ext.cudnn.convolve"
+_DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "int8": "INT8", "int32": "INT32"}
+_log = logging.getLogger(__name__)
+_lock = threading.RLock()  # A handle has one stream at a time.
+
+
+class CudnnError(RuntimeError):
+    pass
+
+
+class Problem(NamedTuple):
+    """One pass with two or three spatial axes. `shapes` are those of its inputs and output, in PyTorch's order."""
+
+    direction: str
+    shapes: tuple[tuple[int, ...], ...]
+    channels_last: bool
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    dtype: str
+    out_dtype: str
+    tf32: bool
+    deterministic: bool
+
+    def __str__(self) -> str:
+        return json.dumps(self._asdict())
+
+
+def why_unavailable(target: Target) -> str | None:
+    if importlib.util.find_spec("cudnn") is None:
+        return "needs the `cudnn` extra"
+    if not has_gpu() or capability(local_target("cuda")) != capability(target):
+        return "needs the target's GPU in this machine, to ask cuDNN for its engines"
+    return None
+
+
+def _frontend() -> Any:
+    return importlib.import_module("cudnn")
+
+
+@functools.cache
+def _handle(device: int) -> Any:
+    """Call it with `device` current."""
+    return _frontend().create_handle()
+
+
+def _strides(shape: Sequence[int], channels_last: bool) -> list[int]:
+    order = [0, *range(2, len(shape)), 1] if channels_last else range(len(shape))
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * shape[axis]
+    return strides
+
+
+class _Plans:
+    """The engines that cuDNN suggests for a problem, best first. Each is built when it is first needed."""
+
+    def __init__(self, problem: Problem, device: int) -> None:
+        cudnn, self.problem, self.handle = _frontend(), problem, _handle(device)
+        types = {name: getattr(cudnn.data_type, label) for name, label in _DATA_TYPES.items()}
+        sums = types["int32" if problem.dtype == "int8" else "float32"]
+        self.graph = graph = cudnn.pygraph(
+            io_data_type=types[problem.dtype], intermediate_data_type=sums, compute_data_type=sums, handle=self.handle
+        )
+        *layouts, (out_shape, out_strides) = ((list(s), _strides(s, problem.channels_last)) for s in problem.shapes)
+        first, second = (
+            graph.tensor(dim=shape, stride=strides, data_type=types[problem.dtype]) for shape, strides in layouts
+        )
+        options = {name: list(getattr(problem, name)) for name in ("padding", "stride", "dilation")}
+        if problem.direction == "forward":
+            out = graph.conv_fprop(image=first, weight=second, **options)
+        elif problem.direction == "backward_data":
+            out = graph.conv_dgrad(loss=first, filter=second, **options)
+        else:
+            out = graph.conv_wgrad(loss=first, image=second, **options)
+        out.set_output(True).set_dim(out_shape).set_stride(out_strides).set_data_type(types[problem.out_dtype])
+        self.tensors = (first, second, out)
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+        barred = ["DOWN_CONVERT_INPUTS", "REDUCED_PRECISION_REDUCTION"]
+        barred += ["TENSOR_CORE"] * (problem.dtype == "float32" and not problem.tf32)
+        barred += ["NONDETERMINISTIC"] * problem.deterministic
+        graph.deselect_numeric_notes([getattr(cudnn.numerical_note, note) for note in barred])
+        self.indices: dict[str, int] = {}
+        for index in range(graph.get_execution_plan_count()):
+            self.indices.setdefault(graph.get_plan_name_at_index(index), index)
+        self._workspaces: dict[int, int | None] = {}
+
+    def _workspace(self, index: int) -> int | None:
+        """None if the engine is barred, or declines the problem."""
+        if index not in self._workspaces:
+            try:
+                self.graph.build_plan_at_index(index)
+                self._workspaces[index] = self.graph.get_workspace_size_plan_at_index(index)
+            except (_frontend().cudnnGraphNotSupportedError, RuntimeError, ValueError):
+                self._workspaces[index] = None
+        return self._workspaces[index]
+
+    def usable(self, names: Sequence[str]) -> Iterator[tuple[str, int]]:
+        """Those of `names` that can run, each with its workspace."""
+        for name in names:
+            if name in self.indices and (size := self._workspace(self.indices[name])) is not None:
+                yield name, size
+
+    def choose(self, engine: str, limit: float) -> tuple[str, int]:
+        for name, size in self.usable([engine, *self.indices]):
+            if size <= limit:
+                if engine not in (name, HEURISTIC):
+                    _log.info("cuDNN cannot use engine %s for %s, so it takes %s", engine, self.problem, name)
+                return name, size
+        raise CudnnError(f"cuDNN has no engine for {self.problem}")
+
+
+@functools.cache
+def _plans(problem: Problem, device: int) -> _Plans:
+    try:
+        return _Plans(problem, device)
+    except Exception as error:  # The frontend raises several unrelated types.
+        raise CudnnError(f"cuDNN failed on {problem}: {error}") from error
+
+
+def _current_device() -> int:
+    return int(runtime.cudaGetDevice()[1])
+
+
+def engines(problem: Problem, most: int) -> list[tuple[str, int]]:
+    """The names and workspaces of the first engines that can run. A name holds the engine's own knobs."""
+    with _lock:
+        plans = _plans(problem, _current_device())
+        return list(itertools.islice(plans.usable(list(plans.indices)), most))
+
+
+def workspace(problem: Problem, engine: str) -> int:
+    """The bytes that `engine` needs, or that the heuristic's choice does if this cuDNN lacks it."""
+    with _lock:
+        return _plans(problem, _current_device()).choose(engine, math.inf)[1]
+
+
+def convolve(problem: Problem, engine: str, inputs: Sequence[te.Tensor], out: TensorSpec) -> te.Tensor:
+    """A stage that runs the engine. The built module calls back into Python, so it needs topi_ext imported."""
+    described = json.dumps([problem, engine])
+    scratch = TensorSpec(f"{out.name}_workspace", (max(1, workspace(problem, engine)),), "uint8")
+    return stage(
+        out.name, inputs, [out, scratch], lambda ins, outs: tirx.call_packed(_FUNCTION, described, *ins, *outs)
+    )[0]
+
+
+@functools.cache
+def _prepared(described: str, device: int, workspace_bytes: int) -> tuple[_Plans, int]:
+    fields, engine = freeze(json.loads(described))
+    plans = _plans(Problem(*fields), device)
+    return plans, plans.indices[plans.choose(engine, workspace_bytes)[0]]
+
+
+@tvm_ffi.register_global_func(_FUNCTION)
+def _run(described: str, *tensors: tvm_ffi.Tensor) -> None:
+    *operands, scratch = tensors
+    with _lock:
+        plans, index = _prepared(str(described), scratch.device.index, scratch.shape[0])
+        try:
+            _frontend().set_stream(plans.handle, tvm_ffi.get_raw_stream(scratch.device))
+            pointers = {tensor: operand.data_ptr() for tensor, operand in zip(plans.tensors, operands)}
+            plans.graph.execute_plan_at_index(pointers, scratch.data_ptr(), index, plans.handle)
+        except Exception as error:
+            raise CudnnError(f"cuDNN failed on {plans.problem}: {error}") from error
