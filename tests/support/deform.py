@@ -16,7 +16,7 @@ WIDE_CHANNELS = [
     (16, 1, 1, 2),
     (1, 16, 3, 1),
 ]
-NARROW_CHANNELS = [(16, 1, 1, 1), (8, 2, 2, 2), (24, 1, 2, 3), (4, 4, 1, 1), (5, 1, 1, 1), (6, 2, 1, 4)]
+NARROW_CHANNELS = [(16, 1, 1, 1), (8, 2, 2, 2), (24, 1, 2, 3), (4, 4, 1, 1), (5, 1, 1, 1), (6, 2, 3, 2)]
 
 
 def layer(shape, weight, *attributes, direction="forward", offset_groups=1, masked=True, offset_dtype=None, **options):

@@ -12,7 +12,8 @@ from tvm import tirx
 from ..runtime.workload import itemsize
 from . import builder as k
 from .builder import Array, Expr
-from .memory import VECTOR_BYTES, copy_async, move, pipelined
+from .memory import VECTOR_BYTES, commit_copies, copy_async, move, wait_for_copies
+from .registers import cleared, held
 from .tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add
 
 # From a row and a column, or a tile's own two coordinates: whether the element exists, and its index.
@@ -56,7 +57,7 @@ def _vectors(lines: int, length: int, width: int, thread: Expr, threads: int) ->
     """Deals out the (line, start) of vectors. A thread keeps its start, so that its addresses differ by constants."""
     across = math.gcd(length // width, threads)
     down = threads // across
-    own_line, own_vector = k.unravel(thread, [down, across])
+    own_line, own_vector = map(held, k.unravel(thread, [down, across]))
     for turn in k.unrolled(k.ceil_div(lines, down)):
         with k.when(k.any_of(lines % down == 0, turn * down + own_line < lines)):
             for part in k.unrolled(length // width // across):
@@ -81,11 +82,10 @@ class BlockProduct:
 
     def begin(self, thread: Expr) -> None:
         self._thread = thread
-        down, across, self._lane = k.unravel(thread, [*self.warps, WARP])
+        down, across, self._lane = map(held, k.unravel(thread, [*self.warps, WARP]))
         self._first_row, self._first_column = down * self.warp_rows, across * self.warp_columns
         self._row, self._pair = k.unravel(self._lane, [8, 4])
-        self._sums = k.local("sums", self.sums_per_thread, "float32")
-        self._sums.clear()
+        self._sums = cleared("sums", self.sums_per_thread, "float32")
 
     def multiply(self, a: Array, a_at: Expr, b: Array, b_at: Expr, steps: range | None = None) -> None:
         """Adds some or all steps of the product of the tiles at a[a_at:] and b[b_at:]."""
@@ -97,8 +97,8 @@ class BlockProduct:
             return
         for step in k.unrolled(len(steps)):
             deep = (steps.start + step) * per_step
-            rows = self._fragments(self.a, a, a_at + self.a.index(0, deep), self.warp_rows, depth_inner=False)
-            columns = self._fragments(self.b, b, b_at + self.b.index(0, deep), self.warp_columns, depth_inner=True)
+            rows = self._fragments(self.a, a, a_at, deep, self.warp_rows, depth_inner=False)
+            columns = self._fragments(self.b, b, b_at, deep, self.warp_columns, depth_inner=True)
             for j in k.unrolled(self._tiles[1]):
                 for i in k.unrolled(self._tiles[0]):
                     multiply_add(self.a.dtype, self._sums, self._sums_at(i, j), rows, 4 * i, columns, 2 * j)
@@ -106,25 +106,27 @@ class BlockProduct:
     def _sums_at(self, i: Expr, j: Expr) -> Expr:
         return (i * self._tiles[1] + j) * 4
 
-    def _fragments(self, tile: Tile, stage: Array, at: Expr, length: int, depth_inner: bool) -> Array:
+    def _fragments(self, tile: Tile, stage: Array, at: Expr, deep: Expr, length: int, depth_inner: bool) -> Array:
         """Four registers for each 16 rows or columns: two halves of those by two halves of the step's depth."""
         registers = k.local("fragments", length // _BLOCK * 4, "uint32")
 
         def halves(register: Expr) -> tuple[Expr, Expr]:
-            along, deep = (register // 2, register % 2) if depth_inner else (register % 2, register // 2)
-            return along * 8, deep * tile.vector
+            along, down = (register // 2, register % 2) if depth_inner else (register % 2, register // 2)
+            return along * 8, down * tile.vector
 
+        by_element = tile.depth_first and itemsize(tile.dtype) == 4  # `ldmatrix` transposes only 16-bit elements.
+        if by_element:
+            own = held(at + tile.index(self._row, self._pair))
+        else:
+            own = held(at + tile.index(*halves(self._lane >> 3)) + (self._lane & 7) * tile.pitch)
         for block in k.unrolled(length // _BLOCK):
-            start = at + tile.index(block * _BLOCK, 0)
-            if tile.depth_first and itemsize(tile.dtype) == 4:  # `ldmatrix` transposes only 16-bit elements.
+            start = own + tile.index(block * _BLOCK, deep)
+            if by_element:
                 for register in range(4):
-                    along, deep = halves(register)
-                    value = stage[start + tile.index(along + self._row, deep + self._pair)]
+                    value = stage[start + tile.index(*halves(register))]
                     registers[4 * block + register] = tirx.reinterpret("uint32", value)
             else:
-                along, deep = halves(self._lane // 8)
-                line = tile.index(along, deep) + self._lane % 8 * tile.pitch
-                load_matrices(registers, 4 * block, 4, stage.at(start + line), tile.depth_first)
+                load_matrices(registers, 4 * block, 4, stage.at(start), tile.depth_first)
         return registers
 
     def _multiply_exactly(self, a: Array, a_at: Expr, b: Array, b_at: Expr, deep: Expr) -> None:
@@ -180,8 +182,7 @@ class BlockProduct:
         for line, start in _vectors(lines, length, width, self._thread, self.threads):
             exists, index = place(start, line) if by_column else place(line, start)
             with k.when(exists):
-                values = k.local("values", width, out.dtype)
-                values.clear()  # TVM shrinks an array that is reached only through its address.
+                values = cleared("values", width, out.dtype)
                 move(values, 0, staging, line * result.pitch + start, width)
                 if add is not False:
                     earlier = k.local("earlier", width, out.dtype)
@@ -205,13 +206,13 @@ class Matrix(NamedTuple):
     def transposed(self) -> "Matrix":
         return Matrix(self.array, (self.shape[1], self.shape[0]), lambda matrix, i, j: self.index(matrix, j, i))
 
-    def place(self, matrix: Expr, starts: Sequence[Expr], covered: Sequence[int]) -> Place:
+    def place(self, matrix: Expr, starts: Sequence[Expr], covered: Sequence[int], wanted: Expr = True) -> Place:
         """For the tile at `starts`. Tiles reach as far as `covered`."""
 
         def place(*within: Expr) -> tuple[Expr, Expr]:
             at = [start + step for start, step in zip(starts, within)]
             inside = (k.any_of(reach <= n, i < n) for i, n, reach in zip(at, self.shape, covered))
-            return k.all_of(*inside), self.index(matrix, *at)
+            return k.all_of(wanted, *inside), self.index(matrix, *at)
 
         return place
 
@@ -232,7 +233,7 @@ class Matmul:
         self.product, self.by_column = product, by_column
         slabs = k.ceil_div(shape[2], product.a.depth)
         self.turns = k.ceil_div(slabs, splits)
-        self.splits, self.slots = k.ceil_div(slabs, self.turns), min(slots, self.turns + (self.turns > 1))
+        self.splits, self.slots = k.ceil_div(slabs, self.turns), min(max(2, slots), self.turns)
         self.grid = [self.splits, k.ceil_div(shape[0], product.a.length), batch, k.ceil_div(shape[1], product.b.length)]
         self.covered = [self.grid[1] * product.a.length, self.grid[3] * product.b.length]
         self.use = math.prod(shape[:2]) / math.prod(self.covered)
@@ -247,19 +248,44 @@ class Matmul:
         product, slab = self.product, self.product.a.depth
         with k.launch(math.prod(self.grid), product.threads, resident) as (block, thread):
             *stages, staging = k.shared(*self._stages, reused_as=self._staging)
-            split, row_block, matrix, column_block = k.unravel(block, self.grid)
+            split, row_block, matrix, column_block = map(held, k.unravel(block, self.grid))
             starts = [row_block * product.a.length, column_block * product.b.length]
+            operands = list(zip((product.a, product.b), stages, (a, b), starts, self.covered))
 
-            def fill(turn: Expr, slot: Expr) -> None:
+            def fill(turn: Expr, slot: Expr, wanted: Expr = True) -> None:
                 deep, depth = (split * self.turns + turn) * slab, self.splits * self.turns * slab
-                for tile, stage, source, start, reach in zip(
-                    (product.a, product.b), stages, (a, b), starts, self.covered
-                ):
-                    place = source.place(matrix, [start, deep], [reach, depth])
+                for tile, stage, source, start, reach in operands:
+                    place = source.place(matrix, [start, deep], [reach, depth], wanted)
                     tile.fill(stage, slot * tile.size, source.array, place, thread, product.threads)
+                commit_copies()
+
+            def multiply(slot: Expr, steps: range) -> None:
+                product.multiply(stages[0], slot * product.a.size, stages[1], slot * product.b.size, steps)
 
             product.begin(thread)
-            for _, slot in pipelined(self.turns, self.slots, fill):
-                product.multiply(stages[0], slot * product.a.size, stages[1], slot * product.b.size)
+            self._main_loop(fill, multiply)
             place = out.place(split * self._batch + matrix, starts, self.covered)
             product.store(staging, out.array, place, width, self.by_column, add)
+
+    def _main_loop(self, fill: Callable[..., None], multiply: Callable[[Expr, range], None]) -> None:
+        steps, ahead = range(self.product.steps), self.slots - 1
+        if self.turns <= self.slots:
+            for turn in k.unrolled(self.turns):
+                fill(turn, turn)
+            for turn in range(self.turns):
+                wait_for_copies(self.turns - 1 - turn)
+                k.barrier()
+                multiply(turn, steps)
+            return
+        for turn in k.unrolled(ahead):
+            fill(turn, turn)
+        slot = cleared("slot", 1, "int32")
+        for turn in k.serial(self.turns):
+            wait_for_copies(ahead - 1)
+            k.barrier()
+            # With no branch round it, the copies' arithmetic hides among the multiplications.
+            multiply(slot[0], steps[:1])
+            fill(turn + ahead, held(k.select(slot[0] > 0, slot[0] - 1, ahead)), turn + ahead < self.turns)
+            multiply(slot[0], steps[1:])
+            slot[0] = k.select(slot[0] < ahead, slot[0] + 1, 0)
+        wait_for_copies()

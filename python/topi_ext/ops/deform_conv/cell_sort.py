@@ -12,6 +12,7 @@ from ...kernels.atomics import clear, take
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
 from ...kernels.pixel_rows import Chunk
+from ...kernels.registers import cleared
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .motion import Motion
 from .packing import Packing
@@ -64,8 +65,7 @@ class CellSort:
         return k.let(_FIRST_CELL + k.dot([image, group, *coordinates], k.row_major(self.cells)))
 
     def read(self, records: Array, index: Expr) -> Record:
-        words = k.local("record", self.words, "float32")
-        words.clear()  # TVM would trim the words that nothing reads.
+        words = cleared("record", self.words, "float32")
         move(words, 0, records, index * self.words, self.words)
         position = [words[2 + axis] for axis in range(len(self.packing.w.size))]
         return Record(tirx.reinterpret("int32", words[0]), words[1], position)

@@ -11,6 +11,7 @@ from ...kernels import builder as k
 from ...kernels.builder import Array
 from ...kernels.matmul import BlockProduct, Matmul, Matrix, Tile
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
+from ...kernels.tensor_core import WARP
 from ...runtime.workload import TensorSpec
 from .packing import LINE_VECTORS, Packing
 from .scheduled import DeformTemplate
@@ -20,6 +21,7 @@ from .workload import DeformWorkload
 _TILES = [
     (128, 128, 2, 4),
     (128, 128, 2, 2),
+    (128, 144, 4, 3),
     (128, 144, 4, 1),
     (128, 96, 4, 1),
     (128, 64, 2, 2),
@@ -61,15 +63,20 @@ def define_product(cfg: ConfigEntity, packing: Packing, shape: Sequence[int], sp
     """Declares the knobs of a product of (rows, columns, depth) for each bundle."""
     rows, columns, depth = shape
 
+    slabs = k.ceil_div(depth, splits * LINE_VECTORS * packing.vector)
+
     def cost(tile: Sequence[int]) -> float:
-        """The multiply-adds and the loads of the busiest multiprocessor."""
-        blocks = packing.bundles * splits * k.ceil_div(rows, tile[0]) * k.ceil_div(columns, tile[1])
-        return k.ceil_div(blocks, MULTIPROCESSORS) * (tile[0] * tile[1] + 64 * (tile[0] + tile[1]))
+        """The multiply-adds and the loads of the busiest multiprocessor. Short products need many resident warps."""
+        height, width, down, across = tile
+        blocks = packing.bundles * splits * k.ceil_div(rows, height) * k.ceil_div(columns, width)
+        few_warps = slabs <= 8 and height * width > 96 * WARP * down * across
+        return (
+            k.ceil_div(blocks, MULTIPROCESSORS) * (height * width + 64 * (height + width)) * (1.3 if few_warps else 1)
+        )
 
     ranked = sorted(_TILES, key=cost)
     cfg.define_knob("tile", [tile for tile in ranked[:5] if cost(tile) <= 1.5 * cost(ranked[0])])
-    slabs = k.ceil_div(depth, splits * LINE_VECTORS * packing.vector)
-    cfg.define_knob("slots", [4, 3] if slabs > 16 else [3, 2] if slabs > 4 else [1, 2] if slabs > 1 else [1])
+    cfg.define_knob("slots", [4, 3, 6] if slabs > 16 else [3, 2] if slabs > 4 else [2])
 
 
 class Product:

@@ -20,7 +20,7 @@ from .patches import Patches
 from .sampling import sample_vector
 from .workload import DeformWorkload
 
-_THREADS = 128
+_THREADS, _RESIDENT = 128, 5
 _TAPS_IN_REGISTERS = 9
 
 
@@ -37,7 +37,7 @@ def _write_columns(
     lanes = math.gcd(vectors, LINE_VECTORS)
     patches = Patches(chunk.count, w.out_size, _THREADS // lanes)
     grid, matrix = [patches.count, vectors // lanes], columns_matrix(packing, columns, chunk.count)
-    with k.launch(math.prod(grid), _THREADS) as (block, thread):
+    with k.launch(math.prod(grid), _THREADS, _RESIDENT) as (block, thread):
         (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, lanes])
         exists, pixel = patches.pixel(patch, member)
         column = k.let((line * lanes + lane) * width)
@@ -45,7 +45,7 @@ def _write_columns(
         done = k.local("done", width * (w.taps if taps_last else 1), w.dtype)
         with k.when(exists):
             for tap in (k.unrolled if w.taps <= _TAPS_IN_REGISTERS else k.serial)(w.taps):
-                sample = sample_vector(packing, motion, image, chunk, pixel, tap, column, width)
+                sample = sample_vector(packing, motion, image, chunk, pixel, tap, column)
                 for v in k.unrolled(width):
                     done[v * w.taps + tap if taps_last else v] = packing.operand(k.let(sample(v)))
                 if not taps_last:

@@ -16,7 +16,7 @@ from ...runtime.workload import CHANNELS_FIRST
 from .motion import Motion
 from .packing import Packing, stage
 from .patches import Patches
-from .sampling import WarpSampler, share_of
+from .sampling import WarpSampler
 from .scheduled import DeformTemplate
 from .workload import DeformWorkload
 
@@ -41,8 +41,8 @@ class Fused(DeformTemplate):
         packing = Packing(workload, target)
         cfg.define_knob("pixels", [128, 64, 32])
         cfg.define_knob("filters", filter_tiles(packing, 128, 64))
-        cfg.define_knob("warps", [8, 4])
-        cfg.define_knob("in_flight", [2, 4, 1])  # Samples that a thread loads at once.
+        cfg.define_knob("warps", [8, 4, 16])
+        cfg.define_knob("in_flight", [2, 1])  # Samples that a thread loads at once.
         tiles = packing.bundles * k.ceil_div(packing.bundle_filters, cfg["filters"].val)
         many = workload.batch * packing.pixels * tiles >= 192 * MULTIPROCESSORS
         wishes = [
@@ -118,9 +118,8 @@ class _Kernel:
 
                 product.b.fill(filters, slot * product.b.size, weights, place, thread, product.threads)
 
-            def multiply(slot: Expr, part: int, parts: int) -> None:
-                steps = share_of(product.steps, part, parts)
-                product.multiply(samples, slot * product.a.size, filters, slot * product.b.size, steps)
+            def multiply(slot: Expr) -> None:
+                product.multiply(samples, slot * product.a.size, filters, slot * product.b.size)
 
             def result(row: Expr, member: Expr) -> tuple[Expr, Expr]:
                 exists, pixel = self.patches.pixel(patch, row)

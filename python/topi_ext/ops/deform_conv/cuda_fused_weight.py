@@ -18,9 +18,11 @@ from .cuda_fused import filter_tiles
 from .motion import Motion
 from .packing import Packing, largest_divisor, stage
 from .patches import Patches
-from .sampling import WarpSampler, share_of, slab_lanes
+from .sampling import WarpSampler, slab_lanes
 from .scheduled import DeformTemplate
 from .workload import DeformWorkload
+
+_ONE_WAVE = 1 << 16  # As many splits of the pixels as fill the GPU once.
 
 
 class FusedWeight(DeformTemplate):
@@ -32,10 +34,15 @@ class FusedWeight(DeformTemplate):
         cfg.define_knob("taps", [largest_divisor(workload.taps, most) for most in (5, 9)])
         cfg.define_knob("tap_warps", [2, 4, 1])  # They share a tap's pixels, and its filters.
         cfg.define_knob("pixels", [16, 32, 64])
-        cfg.define_knob("in_flight", [2, 4])  # Samples that a thread loads at once.
-        cfg.define_knob("splits", [1 << 16, 16, 1])  # The most; one wave of blocks is enough.
-        warps = k.ceil_div(cfg["filters"].val * slab_lanes(packing) * packing.vector, 64 * WARP)
-        wishes = [{"tap_warps": warps, "pixels": 32}, {"pixels": 64}, {"tap_warps": 1, "pixels": 16, "filters": 64}]
+        cfg.define_knob("in_flight", [4, 2, 1])  # Samples that a thread loads at once.
+        cfg.define_knob("most_splits", [_ONE_WAVE, 16, 1])
+        warps = max(2, cfg["filters"].val * slab_lanes(packing) * packing.vector // (64 * WARP))
+        wishes = [
+            {"tap_warps": warps, "pixels": 16 * warps},
+            {"in_flight": 2},
+            {"in_flight": 1},
+            {"tap_warps": 1, "pixels": 16, "filters": 64},
+        ]
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
@@ -53,7 +60,7 @@ class FusedWeight(DeformTemplate):
         }
 
     def leaner(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> Iterator[dict[str, Any]]:
-        return ({"splits": splits} for splits in (16, 1) if splits < cfg["splits"].val)
+        return ({"most_splits": splits} for splits in (16, 1) if splits < cfg["most_splits"].val)
 
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
@@ -72,12 +79,12 @@ class _Kernel:
         self.product = BlockProduct(grads, samples, (tap_warps, self.taps), packing.tensor_cores)
         self.shared = [(2 * grads.size, w.dtype), (2 * samples.size, w.dtype), *self.sampler.shared]
         self.shared_bytes = k.shared_bytes(*self.shared)
-        self.registers = self.product.sums_per_thread + self.sampler.registers + 40
+        self.registers = self.product.sums_per_thread + self.sampler.registers + 28
         self.resident = resident_blocks(target, self.product.threads, self.shared_bytes, self.registers)
         self.copies = [*packing.image.scratch(w.batch), *packing.grad.scratch(w.batch)]
         tiles = [packing.bundles, self.sampler.slabs, w.taps // self.taps, k.ceil_div(packing.bundle_filters, filters)]
         affordable = (packing.allowance - sum(spec.nbytes for spec in self.copies)) // packing.partial(1).nbytes
-        splits = min(MULTIPROCESSORS * self.resident // math.prod(tiles), affordable, cfg["splits"].val)
+        splits = min(MULTIPROCESSORS * self.resident // math.prod(tiles), affordable, cfg["most_splits"].val)
         self.steps = k.ceil_div(self.patches.count, max(1, splits))
         self.grid = [k.ceil_div(self.patches.count, self.steps), *tiles]
 
@@ -108,9 +115,8 @@ class _Kernel:
 
                 product.a.fill(grads, slot * product.a.size, grad_rows.array, place, thread, product.threads)
 
-            def multiply(slot: Expr, part: int, parts: int) -> None:
-                steps = share_of(product.steps, part, parts)
-                product.multiply(grads, slot * product.a.size, samples, slot * product.b.size, steps)
+            def multiply(slot: Expr) -> None:
+                product.multiply(grads, slot * product.a.size, samples, slot * product.b.size)
 
             def result(member: Expr, tile_column: Expr) -> tuple[Expr, Expr]:
                 member, column = first_filter + member, slab * sampler.slab + tile_column - own_tap * sampler.slab

@@ -18,6 +18,7 @@ from .cell_sort import CROWDED_PIXELS, CellSort, Record
 
 _IN_FLIGHT = 4
 _THREADS, _CROWD_THREADS = 128, 256
+_RESIDENT = 7  # With no bound, the compiler saves registers by loading one record at a time.
 
 
 def _share(position: Expr, pixel: Expr) -> Expr:
@@ -55,7 +56,7 @@ class Gather:
         sort, packing, width = self.sort, self.packing, self.width
         *depth, height, across = self.size
         grid = [sort.images, packing.w.offset_groups, math.prod(depth), k.ceil_div(height, run), across, self.vectors]
-        with k.launch(k.ceil_div(math.prod(grid), _THREADS), _THREADS) as (block, thread):
+        with k.launch(k.ceil_div(math.prod(grid), _THREADS), _THREADS, _RESIDENT) as (block, thread):
             n, group, z, stretch, x, vector = k.unravel(block * _THREADS + thread, grid)
             column = k.let(group * packing.group_width + vector * width)
             step, top = k.let(packing.column_step(column)), k.let(stretch * run)
@@ -97,8 +98,8 @@ class Gather:
         It finds the largest term, then rounds each to a grid so fine that float64 only just adds them exactly.
         """
         sort, packing, width, w = self.sort, self.packing, self.width, self.packing.w
-        blocks, resolution = 4 * MULTIPROCESSORS, 2.0 ** (52 - (packing.pixels * w.taps).bit_length())
-        with k.launch(blocks, _CROWD_THREADS) as (block, thread):
+        blocks, resolution = 2 * MULTIPROCESSORS, 2.0 ** (52 - (packing.pixels * w.taps).bit_length())
+        with k.launch(blocks, _CROWD_THREADS, 2) as (block, thread):
             (stage,) = k.shared((width * _CROWD_THREADS // LANES, "float64"))
             items = k.let(self.starts[CROWDED_PIXELS] * self.vectors)
             for turn in k.serial(k.let((items + (blocks - 1) - block) // blocks)):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
+from ...kernels.registers import held
 from ...runtime.workload import CHANNELS_FIRST, accumulator
 from .sample import origin
 
@@ -29,7 +30,7 @@ class Motion:
 
     def stored(self, image: Expr, pixel: Expr, group: Expr, tap: Expr) -> list[Expr]:
         """A sample's offset along each axis, then its mask if there is one."""
-        rank, number = len(self.w.size), k.let(group * self.w.taps + tap)
+        rank, number = len(self.w.size), held(group * self.w.taps + tap)
         values = [self.offset[self.index(self.offset, image, pixel, number * rank + axis)] for axis in range(rank)]
         return values if self.mask is None else [*values, self.mask[self.index(self.mask, image, pixel, number)]]
 

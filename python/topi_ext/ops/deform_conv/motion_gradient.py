@@ -9,9 +9,10 @@ from ...kernels import builder as k
 from ...kernels import warp
 from ...kernels.atomics import FLOATS_AT_ONCE, add_floats
 from ...kernels.builder import Array, Expr
+from ...kernels.butterfly import across_lanes
 from ...kernels.memory import move
 from ...kernels.pixel_rows import Chunk, Rows
-from ...kernels.butterfly import across_lanes
+from ...kernels.registers import held
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
 from .motion import Motion
@@ -21,6 +22,7 @@ from .sample import Sample, corner_steps, corners, counts, total
 from .sampling import first_corner, load_corners
 
 _STAGING_BYTES = 32 << 10
+_TAPS_AHEAD = 2  # The columns come from device memory, whose latency one tap does not cover.
 
 
 class MotionGradient:
@@ -50,7 +52,7 @@ class MotionGradient:
         packing, w = self.packing, self.packing.w
         patches = Patches(chunk.count, w.out_size, self.pixels)
         grid = [patches.count, w.offset_groups // self.groups]
-        with k.launch(math.prod(grid), self.threads) as (block, thread):
+        with k.launch(math.prod(grid), self.threads, min(16, 1024 // self.threads)) as (block, thread):
             stages = k.shared(*self.shared)
             patch, group_block = k.unravel(block, grid)
 
@@ -137,7 +139,10 @@ class MotionGradient:
                 k.local("corners", at_once * count * width, columns.dtype),
             )
             for i, column in enumerate(own):
-                move(grads, i * width, columns, packing.column_row(pixel, tap) + packing.column_step(column), width)
+                index = held(packing.column_row(pixel, tap) + packing.column_step(column))
+                move(grads, i * width, columns, index, width)
+                later = k.minimum(_TAPS_AHEAD, packing.w.taps - 1 - tap) * packing.bundle_width
+                k.ptx("prefetch.global.L2", columns.at(index + later))
                 load_corners(values, i * count * width, image, packing.w.size, first, column, width)
             for i, column in enumerate(own):
                 wide = [k.let(k.cast(grads[i * width + v], "float32")) for v in range(width)]

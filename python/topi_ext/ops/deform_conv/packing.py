@@ -31,15 +31,16 @@ class Packing:
     A bundle is a few weight groups, which a product takes as one with a block-diagonal matrix.
     """
 
-    def __init__(self, w: DeformWorkload, target: Target, bundled: bool = True) -> None:
+    def __init__(self, w: DeformWorkload, target: Target, vector: int | None = None) -> None:
+        """Given a `vector` of some other length, all the groups make one bundle."""
         require(capability(target) >= 80, "needs compute capability 8.0")
         require("float64" not in (w.dtype, w.out_dtype), "has no float64 form")
         require(w.batch > 0, "needs an image")
-        self.w, self.vector = w, VECTOR_BYTES // itemsize(w.dtype)
+        self.w, self.vector = w, vector or VECTOR_BYTES // itemsize(w.dtype)
         self.tensor_cores = w.dtype != "float32" or w.tf32
         self.volume, self.pixels = math.prod(w.size), math.prod(w.out_size)
         most = min(LINE_VECTORS * self.vector // w.in_channels, _BUNDLE_FILTERS // w.out_channels)
-        self.members = largest_divisor(w.groups, most) if bundled else w.groups
+        self.members = w.groups if vector else largest_divisor(w.groups, most)
         self.bundles = w.groups // self.members
         run = math.gcd(self.members * w.in_channels, w.channels // w.offset_groups)
         self.channels = Channels(w.channels, run, k.round_up(run, self.vector))
@@ -52,11 +53,18 @@ class Packing:
         self.grad = Repacker("grad_rows", w.layout, self.pixels, self.filters, w.dtype)
         self.out_dtype = w.out_dtype or w.dtype
         self.is_plain = self.members == 1 and not self.channels.is_padded
-        require(w.batch * max(self.volume, self.pixels) <= INT32_LIMIT // 2, "has too many pixels")
+        longest = max(self.volume * self.channels.width, self.pixels * self.filters.width)
+        require(w.batch * longest // self.vector <= INT32_LIMIT // 2, "has too many vectors to count in 32 bits")
 
     def operand(self, value: Expr) -> Expr:
         """A float32 value on its way to the tensor cores."""
         return round_to_tf32(value) if self.w.tf32 else value
+
+    def _source(self, out_channel: Expr, tap: Expr, column: Expr) -> tuple[Expr, tuple[Expr, ...]]:
+        """Whether an element of a bundle's matrix is a weight, and its index in the kernel."""
+        w, (exists, channel) = self.w, self.channels.unpacked(column)
+        own = self.members == 1 or k.equal(channel // w.in_channels, out_channel // w.out_channels % self.members)
+        return k.all_of(exists, own), weight_at(w, out_channel, channel % w.in_channels, tap)
 
     def weights(self, kernel: te.Tensor) -> te.Tensor:
         """As [filter, tap, channel of the bundle]."""
@@ -65,12 +73,8 @@ class Packing:
             return kernel
 
         def element(out_channel: Any, tap: Any, column: Any) -> Any:
-            exists, channel = self.channels.unpacked(column)
-            own = k.any_of(
-                self.members == 1, k.equal(channel // w.in_channels, out_channel // w.out_channels % self.members)
-            )
-            weight = self.operand(kernel(*weight_at(w, out_channel, channel % w.in_channels, tap)))
-            return k.select(k.all_of(exists, own), weight, tirx.const(0, w.dtype))
+            exists, at = self._source(out_channel, tap, column)
+            return k.select(exists, self.operand(kernel(*at)), tirx.const(0, w.dtype))
 
         return te.compute((w.filters, w.taps, self.bundle_width), element, f"{w.op}_weights")
 
@@ -114,13 +118,8 @@ class Packing:
         w = self.w
 
         def place(index: Expr) -> tuple[Expr, Expr]:
-            out_channel, tap, column = k.unravel(index, [w.filters, w.taps, self.bundle_width])
-            exists, channel = self.channels.unpacked(column)
-            own = k.any_of(
-                self.members == 1, k.equal(channel // w.in_channels, out_channel // w.out_channels % self.members)
-            )
-            at = weight_at(w, out_channel, channel % w.in_channels, tap)
-            return k.all_of(exists, own), out.offset(at, k.row_major(w.outputs[0].shape))
+            exists, at = self._source(*k.unravel(index, [w.filters, w.taps, self.bundle_width]))
+            return exists, out.offset(at, k.row_major(w.outputs[0].shape))
 
         sum_parts(partial, partial.size // (w.filters * self.depth), out, place)
 

@@ -4,6 +4,7 @@ import math
 
 from ...kernels import builder as k
 from ...kernels.builder import Expr
+from ...kernels.registers import held
 
 _SQUARE = 64  # A larger patch is several of these, which leaves fewer pixels over at the edges.
 
@@ -25,10 +26,10 @@ class Patches:
     def pixel(self, patch: Expr, member: Expr) -> tuple[Expr, Expr]:
         """Whether a patch has this pixel, and its flat index through the images, or else that of a neighbour."""
         pieces = self.size // self._piece
-        piece, *within = k.unravel(member, [pieces, *self._shape])
-        corner = k.unravel(patch * pieces + piece if pieces > 1 else patch, self._grid)
-        line, x = (k.let(block * side + at) for block, side, at in zip(corner, self._shape, within))
+        piece, *within = k.unravel(held(member), [pieces, *self._shape])
+        corner = k.unravel(held(patch * pieces + piece if pieces > 1 else patch), self._grid)
+        line, x = (held(block * side + at) for block, side, at in zip(corner, self._shape, within))
         lines, width = self._lengths
         ragged = width % self.width > 0
         flat = k.minimum(line, lines - 1) * width + (k.minimum(x, width - 1) if ragged else x)
-        return k.all_of(line < lines, k.any_of(not ragged, x < width)), k.let(flat)
+        return k.all_of(line < lines, k.any_of(not ragged, x < width)), held(flat)

@@ -8,6 +8,7 @@ from ...kernels import warp
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import commit_copies, move, wait_for_copies
 from ...kernels.pixel_rows import Chunk, Rows
+from ...kernels.registers import held
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
 from .motion import Motion
@@ -17,7 +18,7 @@ from .sample import Sample, corner_steps, corners, total
 
 def first_corner(packing: Packing, image: Expr, sample: Sample) -> Expr:
     """The row of a sample's first corner, among those of a chunk."""
-    return k.let(image * packing.volume + k.dot(sample.first, k.row_major(sample.size)))
+    return held(image * packing.volume + k.dot(sample.first, k.row_major(sample.size)))
 
 
 def load_corners(to: Array, at: Expr, image: Rows, size: Sequence[int], first: Expr, column: Expr, width: int) -> None:
@@ -32,10 +33,10 @@ def blend(values: Array, at: Expr, weights: Sequence[Expr], width: int, lane: Ex
 
 
 def sample_vector(
-    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, pixel: Expr, tap: Expr, column: Expr, width: int
+    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, pixel: Expr, tap: Expr, column: Expr
 ) -> Callable[[Expr], Expr]:
-    """Samples `width` channels for a pixel of the chunk. The result gives each in float32."""
-    w = packing.w
+    """Samples a vector of channels for a pixel of the chunk. The result gives each in float32."""
+    w, width = packing.w, packing.vector
     n, flat = k.unravel(pixel, [chunk.count, packing.pixels])
     group = 0 if w.offset_groups == 1 else column // packing.group_width
     position, scale = motion.read(chunk.first + n, flat, group, tap)
@@ -78,9 +79,9 @@ class WarpSampler:
     def begin(self, table: Sequence[Array], image: Rows, motion: Motion, bundle: Expr, thread: Expr) -> None:
         self._weights, self._firsts = table
         self._image, self._motion, self._bundle = image, motion, bundle
-        own_warp, self._lane = k.unravel(thread, [1024 // WARP, WARP])
+        own_warp, self._lane = map(held, k.unravel(thread, [1024 // WARP, WARP]))
         self._table = k.let(own_warp * self._entries)
-        self._row, self._vector = k.unravel(self._lane, [WARP // self.lanes, self.lanes])
+        self._row, self._vector = map(held, k.unravel(self._lane, [WARP // self.lanes, self.lanes]))
         count = len(self.packing.w.size) + self.packing.w.masked
         self._stored = [k.local("stored", count, motion.offset.dtype) for _ in range(self._turns)]
 
@@ -89,11 +90,11 @@ class WarpSampler:
         packing, column = self.packing, slab * self.slab + vector * self.packing.vector
         if packing.bundle_width % self.slab:
             column = k.minimum(column, packing.bundle_width - packing.vector)
-        return k.let(self._bundle * packing.bundle_width + column)
+        return held(self._bundle * packing.bundle_width + column)
 
     def _entry(self, turn: int) -> Sequence[Expr]:
         """A pixel and one of its samples, in the order in which offsets lie in memory."""
-        entry = (turn * WARP + self._lane) % (self.pixels * self._samples)
+        entry = held((turn * WARP + self._lane) & (self.pixels * self._samples - 1))
         if self.packing.w.layout == CHANNELS_FIRST:
             return k.unravel(entry, [self._samples, self.pixels])[::-1]
         return k.unravel(entry, [self.pixels, self._samples])
@@ -119,22 +120,21 @@ class WarpSampler:
             sample, weights = Sample(w.size, position, k.let), k.local("weights", self._corners, "float32")
             for i, corner in enumerate(corners(w.size)):
                 weights[i] = sample.weight(corner) * scale
-            entry = k.let(self._table + number * (self.pixels + 1) + row)
+            entry = held(self._table + number * (self.pixels + 1) + row)
             with k.when(k.any_of(self.pixels * self._samples >= WARP, self._lane < self.pixels * self._samples)):
                 move(self._weights, entry * self._corners, weights, 0, self._corners)
                 self._firsts[entry] = first_corner(self.packing, n, sample)
 
-    def _sample(self, part: int, slab: Expr, tile: Array, at: Expr, pitch: int, meanwhile: Callable[[], None]) -> None:
+    def _sample(self, part: int, slab: Expr, tile: Array, at: Expr, pitch: int) -> None:
         packing, width = self.packing, self.packing.vector
         rows = [(part * self.in_flight + i) * (WARP // self.lanes) + self._row for i in range(self.in_flight)]
-        own = k.let(self._table + self._vector // self._sharing * (self.pixels + 1))
+        own = held(self._table + self._vector // self._sharing * (self.pixels + 1))
         values = k.local("corners", self.in_flight * self._corners * width, tile.dtype)
         column = self._column(slab, self._vector)
         for i, row in enumerate(rows):
             load_corners(
                 values, i * self._corners * width, self._image, packing.w.size, self._firsts[own + row], column, width
             )
-        meanwhile()
         for i, row in enumerate(rows):
             weights, done = k.local("weights", self._corners, "float32"), k.local("done", width, tile.dtype)
             move(weights, 0, self._weights, (own + row) * self._corners, self._corners)
@@ -149,13 +149,13 @@ class WarpSampler:
         work: Callable[[Expr], tuple[Callable[[Expr], Expr], Expr, Expr]],
         tile: tuple[Array, Callable[[Expr], Expr], int],
         fill: Callable[[Expr, Expr], None],
-        multiply: Callable[[Expr, int, int], None],
+        multiply: Callable[[Expr], None],
     ) -> None:
-        """A block's main loop, over two slots. It multiplies one step while the next one's corners are in flight.
+        """A block's main loop, over two slots. Each turn multiplies one step and samples the next, with one barrier.
 
         `work(step)` gives the warp's pixels (by their number in the warp), tap and slab. `tile` is the samples'
         array, the warp's start in it for a slot, and its pitch. `fill(step, slot)` starts copying the other
-        operand, and `multiply(slot, part, parts)` does a share of a product.
+        operand, and `multiply(slot)` adds a step's product.
         """
         array, start, pitch = tile
 
@@ -166,13 +166,10 @@ class WarpSampler:
             self._tabulate(pixel_of, tap)
             self._fetch(*work(k.minimum(step + 1, steps - 1)))
             warp.sync()
+            if overlapped:
+                multiply(1 - slot)
             for part in range(self.parts):
-
-                def meanwhile(part: int = part) -> None:
-                    if overlapped:
-                        multiply(1 - slot, part, self.parts)
-
-                self._sample(part, slab, array, start(slot), pitch, meanwhile)
+                self._sample(part, slab, array, start(slot), pitch)
             wait_for_copies()
             k.barrier()
 
@@ -180,8 +177,4 @@ class WarpSampler:
         advance(0, 0, overlapped=False)
         for done in k.serial(steps - 1):
             advance(done + 1, k.let((done + 1) % 2), overlapped=True)
-        multiply((steps - 1) % 2, 0, 1)
-
-
-def share_of(steps: int, part: int, parts: int) -> range:
-    return range(steps * part // parts, steps * (part + 1) // parts)
+        multiply((steps - 1) % 2)

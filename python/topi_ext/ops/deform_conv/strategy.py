@@ -6,6 +6,7 @@ from ...strategy import OpStrategy, register
 from ..conv.workload import BACKWARD_DATA, FORWARD
 from .cuda_columns import Columns, ColumnsWeight
 from .cuda_columns_data import Atomic, Sorted
+from .cuda_direct import Direct, DirectWeight
 from .cuda_fused import Fused, fusing_pays
 from .cuda_fused_weight import FusedWeight
 from .scheduled import Cpu, General
@@ -23,6 +24,10 @@ def _on_cuda(strategy: OpStrategy, workload: DeformWorkload, target: Target) -> 
         strategy.add_template(Sorted(), plevel=7)
     else:
         forward = workload.direction == FORWARD
+        few_products = workload.in_channels * workload.out_channels <= 4 or (
+            workload.dtype == "float32" and not workload.tf32
+        )
+        strategy.add_template(Direct() if forward else DirectWeight(), plevel=9 if few_products else 5)
         strategy.add_template(Fused() if forward else FusedWeight(), plevel=8 if fusing_pays(workload) else 6)
         strategy.add_template(Columns() if forward else ColumnsWeight(), plevel=7)
     strategy.add_template(General(), plevel=1)

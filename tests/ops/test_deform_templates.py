@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+from support.deform import NARROW_CHANNELS, WIDE_CHANNELS, layer, random_deform
+from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
+from topi_ext import strategy
+from topi_ext.ops.conv.workload import DIRECTIONS
+from topi_ext.runtime.workload import relative_error
+
+TEMPLATES = {
+    "fused": "forward",
+    "columns": "forward",
+    "direct": "forward",
+    "fused_weight": "backward_weight",
+    "columns_weight": "backward_weight",
+    "direct_weight": "backward_weight",
+    "sorted": "backward_data",
+    "atomic": "backward_data",
+}
+DTYPES = ["float16", "float32", "bfloat16", "float32"]  # The seeds give the first float32 TF32, and not the second.
+each_site = pytest.mark.parametrize("site", CUDA_SITES)
+
+
+def template_cases():
+    """Seeds 0 to 7 cover every dtype in both layouts. The emulator is slow, so it takes a few for each template."""
+    for position, name in enumerate(TEMPLATES):
+        for seed in (position, (position + 3) % 8):
+            yield "emulated", name, seed
+        for seed in range(8):
+            yield pytest.param("gpu", name, seed, marks=pytest.mark.gpu)
+
+
+def default_of(task, name):
+    return default_config(task, f"deform_{name}.cuda")
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("seed", [1, 3, 6])
+def test_cpu(direction, seed):
+    task = task_at("cpu", random_deform(seed, direction))
+    check("cpu", task, random_config(task, "deform.cpu", seed))
+
+
+@each_site
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_general(site, direction):
+    task = task_at(site, random_deform(1, direction))
+    check(site, task, default_of(task, "general"))
+
+
+@pytest.mark.parametrize(("site", "name", "seed"), list(template_cases()))
+def test_template(site, name, seed):
+    channels = NARROW_CHANNELS if "direct" in name else WIDE_CHANNELS
+    task = task_at(site, random_deform(seed, TEMPLATES[name], channels, DTYPES))
+    check(site, task, random_config(task, f"deform_{name}.cuda", seed), repeatable=name != "atomic")
+
+
+@each_site
+@pytest.mark.parametrize(("name", "dtype"), [("columns", "float16"), ("columns_weight", "float32")])
+def test_columns_use_plain_weights_where_they_lie(site, name, dtype):
+    workload = layer([2, 32, 5, 7], [40, 32, 3, 3], 1, 1, direction=TEMPLATES[name], dtype=dtype, tf32=True)
+    task = task_at(site, workload)
+    assert len(task.program(default_of(task, name)).scratch) == 2 + (name == "columns_weight")
+    check(site, task, default_of(task, name))
+
+
+@each_site
+@pytest.mark.parametrize("name", ["columns", "columns_weight", "sorted"])
+def test_a_workspace_limit_gives_chunks_with_a_ragged_last_one(site, name):
+    options = dict(direction=TEMPLATES[name], dtype="float16", layout="channels_last")
+    task = task_at(site, layer([5, 8, 6, 8], [8, 8, 2, 2], **options))
+    whole = default_of(task, name)
+    limit = task.workspace(whole) * 0.55
+    lean = task.within(whole, limit)
+    assert (whole["chunk"].val, lean["chunk"].val) == (5, 2)
+    assert task.workspace(lean) <= limit
+    check(site, task, lean)
+
+
+@each_site
+@pytest.mark.parametrize("name", ["sorted", "atomic"])
+def test_samples_piled_into_one_cell(site, name):
+    workload = layer([2, 4, 9, 8], [4, 4, 3, 3], 1, 1, direction="backward_data", dtype="float32")
+    grad, data, kernel, offset, mask = workload.sample_inputs(rng := np.random.default_rng(0))
+    starts = np.indices((3, 3)).reshape(2, 9, 1, 1) + np.indices((9, 8))[:, None] - 1
+    offset[1] = (rng.uniform(3.1, 3.9, starts.shape) - starts).swapaxes(0, 1).reshape(18, 9, 8)
+    grad[1, 0] *= 1e6
+    inputs, task = [grad, data, kernel, offset, mask], task_at(site, workload)
+    got, want = run(site, task, default_of(task, name), inputs, name == "sorted"), workload.reference(*inputs)
+    for image in range(2):
+        assert relative_error([a[image] for a in got], [a[image] for a in want]) < 1e-5
+
+
+@each_site
+@pytest.mark.parametrize("name", ["fused", "sorted", "atomic"])
+def test_whole_and_non_finite_offsets(site, name):
+    workload = layer([2, 4, 4, 4], [4, 4, 2, 2], 1, 1, direction=TEMPLATES[name], dtype="float32")
+    *dense, offset, mask = workload.sample_inputs(np.random.default_rng(0))
+    offset[1] = np.round(offset[1])
+    for i, value in enumerate([np.nan, np.inf, -np.inf, 3e9, -3e38]):
+        offset[0, i, i, i] = value
+    inputs, task = [*dense, offset, mask], task_at(site, workload)
+    for got, want in zip(run(site, task, default_of(task, name), inputs, False), workload.reference(*inputs)):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("weight", "groups", "offset_groups", "size", "chosen"),
+    [
+        ([128, 128], 1, 1, 100, ["fused", "sorted", "fused_weight"]),
+        ([512, 512], 1, 1, 25, ["columns", "sorted", "columns_weight"]),
+        ([64, 128], 1, 16, 64, ["fused", "atomic", "fused_weight"]),
+        ([256, 1], 256, 1, 28, ["direct", "sorted", "direct_weight"]),
+    ],
+)
+def test_defaults_suit_the_layer(weight, groups, offset_groups, size, chosen):
+    shapes = [2, weight[1] * groups, size, size], [*weight, 3, 3]
+    workload = layer(*shapes, 1, 1, 1, groups, offset_groups=offset_groups, dtype="float16")
+    for direction, name in zip(DIRECTIONS, chosen):
+        assert task_at("emulated", workload.turned(direction)).defaults()[0].implementation == f"deform_{name}.cuda"
+
+
+def test_a_deterministic_workload_declines_atomics():
+    workload = layer([1, 8, 8, 8], [8, 8, 3, 3], dtype="float16").turned("backward_data", deterministic=True)
+    task = task_at("emulated", workload)
+    assert "no fixed order" in task.declined["deform_atomic.cuda"]
+    assert task.defaults()[0] == default_of(task, "sorted")
+
+
+def test_the_strategy_respects_a_workspace_limit():
+    workload = layer([8, 64, 32, 32], [64, 64, 3, 3], 1, 1, direction="backward_data", dtype="float16")
+    target, old = task_at("emulated", workload).target, strategy.set_workspace_limit(3 << 20)
+    try:
+        task, choice = strategy.select_implementation(workload, target)
+    finally:
+        strategy.set_workspace_limit(old)
+    assert choice.config.implementation == "deform_sorted.cuda"
+    assert task.workspace(choice.config) <= 3 << 20 < task.workspace(task.defaults()[0])

@@ -1,0 +1,145 @@
+"""Sizes, speed and memory, which only a GPU can show."""
+
+import math
+import statistics
+
+import pytest
+import torch
+from support.deform_tensors import aim, both, case, deterministic, operands
+from support.tensors import assert_close, output_and_gradients, random
+
+pytestmark = pytest.mark.gpu
+
+# The input, the weight, the offset groups and whether there is a mask.
+LAYERS = {
+    "dcnv2-c3": ([2, 128, 100, 168], [128, 128, 3, 3], 1, True),
+    "dcnv1-c5": ([2, 512, 25, 42], [512, 512, 3, 3], 1, False),
+    "centernet-up": ([16, 64, 128, 128], [64, 64, 3, 3], 1, True),
+    "basicvsr-align": ([8, 128, 64, 64], [64, 128, 3, 3], 16, True),
+    "resnext-dcn-g32": ([2, 512, 50, 84], [512, 16, 3, 3], 1, True),
+}
+
+
+def layer(name, dtype, last):
+    shape, weight, offset_groups, masked = LAYERS[name]
+    return operands(shape, weight, "cuda", dtype, last, offset_groups, masked, padding=1)
+
+
+def backward_of(function, inputs):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    out = function(*leaves)
+    grad = random(out.shape, "cuda", out.dtype, last=inputs[0].stride(1) == 1)
+    return lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True)
+
+
+def milliseconds(function):
+    function()
+    times = []
+    for _ in range(3):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(4_000_000)  # The host queues the launches meanwhile.
+        start.record()
+        function()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def peak_bytes(function):
+    function()  # Libraries keep the workspaces of their first call.
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    function()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+
+
+def assert_matches_torchvision(ours, peer, inputs):
+    want = output_and_gradients(peer, [tensor.double() for tensor in inputs])
+    for a, b in zip(output_and_gradients(ours, inputs), want, strict=True):
+        assert_close(a, b)
+
+
+def test_columns_past_2_to_the_31():
+    inputs, ours, _ = case("dcn_columns_over_int32", "cuda")
+    grad = random([16, 8, 512, 512], "cuda")
+    alone = [tensor if i == 2 else tensor[-1:] for i, tensor in enumerate(inputs)]
+    whole, last = output_and_gradients(ours, inputs, grad), output_and_gradients(ours, alone, grad[-1:])
+    for i in (0, 1, 2, 4):
+        assert_close(whole[i][-1:], last[i], 1e-5)
+
+
+def test_more_columns_than_a_grid_axis_holds():
+    inputs, ours, peer = case("dcn_grid_limit", "cuda")
+    assert_matches_torchvision(ours, peer, inputs)
+
+
+def test_batch_past_65535():
+    inputs = operands([66_000, 8, 2, 2], [8, 8, 1, 1], "cuda")
+    ours, peer = both()
+    assert_matches_torchvision(ours, peer, inputs)
+
+
+def test_depthwise_is_right_and_no_slower_than_dense():
+    inputs, ours, peer = case("dcn_depthwise_speed", "cuda")
+    assert_matches_torchvision(ours, peer, inputs)
+    dense = [*inputs[:2], random([256, 256, 3, 3], "cuda"), inputs[3]]
+    assert milliseconds(lambda: ours(*inputs)) <= milliseconds(lambda: ours(*dense))
+    assert milliseconds(backward_of(ours, inputs)) <= milliseconds(backward_of(ours, dense))
+
+
+def test_runs_on_the_callers_stream_and_in_a_graph():
+    inputs, ours, _ = case("dcn_side_stream", "cuda")
+    grad = torch.ones_like(inputs[0])
+    with deterministic():
+        want = output_and_gradients(ours, inputs, grad)
+        late = [torch.full_like(tensor, math.nan) for tensor in inputs]
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)
+            got = output_and_gradients(ours, [to.copy_(tensor) for to, tensor in zip(late, inputs)], grad)
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            replayed = output_and_gradients(ours, inputs, grad)
+    graph.replay()
+    assert all(map(torch.equal, got, want))
+    assert all(map(torch.equal, replayed, want))
+
+
+@pytest.mark.parametrize("name", ["dcnv2-c3", "basicvsr-align"])
+def test_deterministic_backward_gives_the_same_bits_in_ten_runs(name):
+    backward = backward_of(both(padding=1)[0], layer(name, torch.float16, last=True))
+    with deterministic():
+        first = backward()
+        for _ in range(9):
+            assert all(map(torch.equal, first, backward()))
+
+
+@pytest.mark.parametrize(
+    ("name", "repeatable"), [("dcnv2-c3", True), ("basicvsr-align", True), ("basicvsr-align", False)]
+)
+def test_piled_up_backward_is_no_slower_than_torchvisions(name, repeatable):
+    inputs, (ours, peer) = layer(name, torch.float32, last=True), both(padding=1)
+    piled = aim(torch.zeros_like(inputs[1][:, :18]), (7.3, 7.6))
+    inputs[1] = piled.repeat(1, LAYERS[name][2], 1, 1).contiguous(memory_format=torch.channels_last)
+    with deterministic(repeatable):
+        mine = milliseconds(backward_of(ours, inputs))
+    assert mine <= milliseconds(backward_of(peer, inputs))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("name", LAYERS)
+def test_peak_memory_is_below_torchvisions(name, dtype, last):
+    inputs, (ours, peer) = layer(name, dtype, last), both(padding=1)
+    assert peak_bytes(lambda: ours(*inputs)) < peak_bytes(lambda: peer(*inputs))
+    assert peak_bytes(backward_of(ours, inputs)) < peak_bytes(backward_of(peer, inputs))
+
+
+def test_tf32_is_used_only_when_allowed():
+    inputs, (ours, peer) = operands([2, 32, 9, 9], [32, 32, 3, 3], "cuda"), both()
+    want, errors = peer(*(tensor.double() for tensor in inputs)), []
+    for allowed in (False, True):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
+            errors.append(((ours(*inputs) - want).norm() / want.norm()).item())
+    assert errors[0] < 2e-6 < errors[1] < 1e-3
