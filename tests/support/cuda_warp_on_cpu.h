@@ -1,4 +1,4 @@
-// Warp-wide intrinsics, for cuda_on_cpu.h.
+// Warp-wide, bit and store intrinsics, for cuda_on_cpu.h.
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
@@ -9,3 +9,4 @@ inline unsigned __ballot_sync(unsigned mask, int vote) {
     return votes & mask & __activemask();
   });
 }
+template <class T> void __stwb(T* to, T value) { *to = value; }

@@ -5,7 +5,7 @@ the map across its column once, and keeps the last two such sums, which the next
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm import te, tirx
 from tvm.target import Target
@@ -14,12 +14,14 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, vector_width
+from ...kernels.registers import cleared
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.warp import hold
 from ...runtime.workload import CHANNELS_LAST, itemsize
 from .compute import box_fields, strides
 from .general import RoiTemplate
 from .geometry import Box, Span, beats, blend, read_box, sample_index, taps, window
+from .store import store
 from .workload import RoiAlignWorkload
 
 _CACHED_BYTES = 12 << 20  # One image's maps that stay in the L2 while the output streams through it.
@@ -33,12 +35,12 @@ class Columns(RoiTemplate):
         require(workload.batch > 0, "takes no empty batch")
         (height, width), channels = workload.out_size, workload.channels
         last, full = workload.layout == CHANNELS_LAST, vector_width(workload.dtype, channels)
-        vectors = [full, max(1, full // 2)] if last else [math.gcd(n, channels) for n in (8, 4, 2)]
+        vectors = [full, max(1, full // 2)] if last else [math.gcd(n, channels) for n in (8, 4)]
         cfg.define_knob("vector", vectors)  # Channels of a thread.
         lanes = [n for n in (8, 16, 32, 4) if n < 2 * channels // min(vectors) and n * width <= 512]
         cfg.define_knob("lanes", lanes or [1])  # Threads that share a column.
         cfg.define_knob("parts", [n for n in (1, 2, 4) if n == 1 or 3 * n <= height])  # Pieces of a column.
-        cfg.define_knob("turns", [1, 2, 4])  # Slices of the channels that a block takes with one set of tables.
+        cfg.define_knob("turns", [1, 2])  # Slices of the channels that a block takes with one set of tables.
         cfg.define_knob("taps", [4, 3] if workload.mode == "avg" else [4])  # Pixels of a row loaded together.
         cfg.define_knob("order", [0, 1])  # 1 takes a slice through all boxes before the next slice.
         cfg.define_knob("staged", [0] if last or workload.mode == "max" else [1, 0])
@@ -50,7 +52,7 @@ class Columns(RoiTemplate):
             "turns": 2 if channels >= 512 else 1,
             "order": int(image_bytes > _CACHED_BYTES),
         }
-        set_default(self, cfg, workload, target, [first, {"lanes": 1, "parts": 1}, {"staged": 0, "vector": 1}])
+        set_default(self, cfg, workload, target, [first, {"turns": 1}, {"lanes": 1, "parts": 1}, {"staged": 0}])
 
     def features(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(workload, cfg, target)
@@ -97,7 +99,9 @@ class _Kernel:
         self.shared += [(self.slice * height * width, w.dtype)] * self.staged
         self.shared_bytes = k.shared_bytes(*self.shared)
         loaded = self.taps * self.vector * (itemsize(w.dtype) if self.last else 4) // 4
-        self.registers = 3 * self.vector + loaded + 32 + 8 * (w.mode == "max" or len(w.sizes) > 1)
+        self.registers = (
+            3 * self.vector + loaded + (40 if self.last else 32) + 8 * (w.mode == "max" or len(w.sizes) > 1)
+        )
         self.resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
 
     def emit(self, boxes: Expr, arrays: Sequence[Array]) -> None:
@@ -123,28 +127,30 @@ class _Kernel:
                 self.lane, self.column = k.unravel(member, [self.lanes, w.out_size[1]])
             self.first_row = hold(part * self.rows)
             self.row_count = hold(k.minimum(self.rows, w.out_size[0] - self.first_row))
-            for turn in k.serial(self.turns):
-                first_channel = hold((group * self.turns + turn) * self.slice)
-                self.channel = hold(first_channel + self.lane * self.vector)
-                with k.when(k.all_of(member < self.lanes * w.out_size[1], self.channel < w.channels)):
-                    self._pool_column()
-                if self.staged:
-                    k.barrier()
-                    self._write_staged(first_channel, thread)
-                    if self.turns > 1:
+            for pool_column in self._methods():
+                for turn in k.serial(self.turns):
+                    first_channel = hold((group * self.turns + turn) * self.slice)
+                    self.channel = hold(first_channel + self.lane * self.vector)
+                    with k.when(k.all_of(member < self.lanes * w.out_size[1], self.channel < w.channels)):
+                        pool_column()
+                    if self.staged:
                         k.barrier()
+                        self._write_staged(first_channel, thread)
+                        if self.turns > 1:
+                            k.barrier()
 
-    def _pool_column(self) -> None:
+    def _methods(self) -> Iterator[Callable[[], None]]:
+        """Each way to pool a column, under the condition on the box that chooses it."""
         if self.w.mode == "max":
-            self._sample_by_sample()
+            yield self._sample_by_sample
         elif not self.w.adaptive:
-            self._walk()
+            yield self._walk
         else:
             listed = hold(k.maximum(*(span.samples for span in self.box.spans)) <= float(self.capacity - 2))
             with k.when(listed):
-                self._walk()
+                yield self._walk
             with k.when(tirx.Not(listed)):
-                self._sample_by_sample()
+                yield self._sample_by_sample
 
     def _list_pixels(self, box: Box, thread: Expr) -> None:
         """Fills `table` with pairs of a pixel and its weight: a list for each row of bins, then for each column."""
@@ -183,52 +189,50 @@ class _Kernel:
         return hold(_as("int32", pair[0])), hold(pair[1])
 
     def _walk(self) -> None:
-        vector, own = self.vector, self.w.out_size[0] + self.column
-        total, older, newer = (k.local(name, vector, "float32") for name in ("total", "older", "newer"))
-        kept = k.local("kept", 2, "int32")  # The rows whose sums are `older` and `newer`.
+        own, total = self.w.out_size[0] + self.column, k.local("total", self.vector, "float32")
+        # The last even and the last odd row of the map, and their sums across the column.
+        kept, sums = k.local("kept", 2, "int32"), [cleared("sums", self.vector, "float32") for _ in range(2)]
         kept[0] = kept[1] = -1
-        older.clear()
-        newer.clear()
-        count = hold(self.counts[own])
-        first_taps = [self._listed(own, i, i < count) for i in range(min(self.taps, self.capacity))]
+        raw, count = cleared("raw", self.taps * self.vector, self.w.dtype), hold(self.counts[own])
+        first_pixels = [self._listed(own, i, i < count) for i in range(min(self.taps, self.capacity))]
+
+        def sum_row(to: Array, y: Expr) -> None:
+            to.clear()
+            self._sum_pixels(to, raw, y, first_pixels, count)
+            if self.capacity > self.taps:
+                for pair in k.serial(tirx.truncdiv(count + 1 - self.taps, 2)):
+                    done = hold(self.taps + 2 * pair)
+                    more = [self._listed(own, done + i, done + i < count) for i in range(2)]
+                    self._sum_pixels(to, raw, y, more, count - done)
+
         for step in k.serial(self.row_count):
             row = hold(self.first_row + step)
             self._start(total)
             for position in k.serial(hold(self.counts[row])):
                 y, weight = self._listed(row, position)
-                with k.when(k.all_of(y != kept[0], y != kept[1])):
-                    kept[0] = kept[1]
-                    kept[1] = y
-                    for v in k.unrolled(vector):
-                        older[v] = newer[v]
-                        newer[v] = 0
-                    self._sum_pixels(newer, y, first_taps, count)
-                    if self.capacity > self.taps:
-                        for batch in k.serial(tirx.truncdiv(count - 1, self.taps)):
-                            done = hold((batch + 1) * self.taps)
-                            more = [self._listed(own, done + i, done + i < count) for i in range(self.taps)]
-                            self._sum_pixels(newer, y, more, count - done)
-                for source, held in ((older, kept[0]), (newer, kept[1])):
-                    with k.when(k.equal(y, held)):
-                        for v in k.unrolled(vector):
-                            total[v] += weight * source[v]
+                for parity, row_sums in enumerate(sums):
+                    with k.when(k.equal(y & 1, parity)):
+                        with k.when(y != kept[parity]):
+                            kept[parity] = y
+                            sum_row(row_sums, y)
+                        for v in k.unrolled(self.vector):
+                            total[v] += weight * row_sums[v]
             self._store(row, total)
 
     def _start(self, total: Array) -> None:
         for v in k.unrolled(self.vector):
             total[v] = k.select(self.box.valid, 0.0, math.nan)
 
-    def _sum_pixels(self, total: Array, y: Expr, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> None:
+    def _sum_pixels(self, total: Array, raw: Array, y: Expr, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> None:
         """Adds the first `count` of these weighted pixels of row y."""
-        raw = self._load([(y, x) for x, _ in pixels], count)
+        self._load(raw, [(y, x) for x, _ in pixels], count)
         for i, (_, weight) in enumerate(pixels):
             with k.when(i < count):
                 for v in k.unrolled(self.vector):
                     total[v] += weight * k.cast(raw[i * self.vector + v], "float32")
 
-    def _load(self, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> Array:
+    def _load(self, raw: Array, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> None:
         """This thread's channels of the first `count` pixels, all in flight at once."""
-        raw = k.local("raw", len(pixels) * self.vector, self.w.dtype)
         for level, (array, spec) in enumerate(zip(self.maps, self.w.maps("data"))):
             steps = strides(self.w.layout, spec.shape)
             with k.when(k.equal(self.box.level, level)):
@@ -239,7 +243,6 @@ class _Kernel:
                             move(raw, i * self.vector, array, at, self.vector)
                         else:
                             _gather(raw, i * self.vector, array, at, self.vector, steps[1])
-        return raw
 
     def _sample_by_sample(self) -> None:
         w, box = self.w, self.box
@@ -259,7 +262,8 @@ class _Kernel:
                 for j in k.serial(columns.visits):
                     samples = [row_sample, hold(columns.sample(j, "float32"))]
                     x = taps(w, across, samples[1], hold)
-                    raw = self._load([(a, b) for a in y.pixels for b in x.pixels], 4)
+                    raw = cleared("raw", 4 * self.vector, w.dtype)
+                    self._load(raw, [(a, b) for a in y.pixels for b in x.pixels], 4)
                     for v in k.unrolled(self.vector):
                         corners = [k.cast(raw[n * self.vector + v], "float32") for n in range(4)]
                         value = hold(blend(y, x, corners, "float32"))
@@ -282,7 +286,7 @@ class _Kernel:
             for v in k.unrolled(self.vector):
                 narrow[v] = result[v]
             if self.last:
-                move(out, at, narrow, 0, self.vector)
+                store(out, at, narrow, 0, self.vector)
             else:
                 for v in k.unrolled(self.vector):
                     out[at + v * steps[1]] = narrow[v]

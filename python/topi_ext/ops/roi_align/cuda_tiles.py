@@ -25,6 +25,7 @@ from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, itemsize
 from .compute import box_fields, strides
 from .general import RoiTemplate
 from .geometry import Span, indexed_sample, pick, read_box, taps
+from .store import store
 from .strips import CHUNK, Strips, Tables
 from .transpose import to_channels_last
 from .workload import RoiAlignWorkload
@@ -45,13 +46,16 @@ class Tiles(RoiTemplate):
         cfg.define_knob("width", [4, 2])
         cfg.define_knob("splits", [1, 2, 4])  # Warps that share a tile's bins.
         cfg.define_knob("tiles", [4, 2, 8] if first_layout else [2, 1, 4])  # Side by side in a block.
-        cfg.define_knob("in_flight", [8, 4] if workload.mode == "avg" else [2, 1])
-        first = {"splits": 2 if math.prod(workload.out_size) > 64 else 1}
+        cfg.define_knob("in_flight", [8, 4, 16] if workload.mode == "avg" else [2])
+        # Many bins a box make long lists, most of all where boxes crowd. Short lists want more warps, not more loads.
+        long_lists = math.prod(workload.out_size) > 64
+        first = {"splits": 2, "tiles": 2} if long_lists else {"in_flight": 4 if widest == 8 else 8}
         set_default(self, cfg, workload, target, [first, {"splits": 1, "tiles": 1}])
 
     def features(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(workload, cfg, target)
         require(kernel.pixels * kernel.vector <= 64, "has too many sums for the registers")
+        require(kernel.loaded_bytes <= 128, "has too many loads for the registers")
         require(kernel.threads <= 256, "has too many warps that wait for the slowest")
         require(kernel.strips.specs(1)[-1].size <= INT32_LIMIT // 2, "has too long a table for each box")
         rereads = math.prod(1 + 1.3 / side for side in kernel.tile)  # A bin is seldom much over two pixels wide.
@@ -97,7 +101,7 @@ class _Kernel:
         self.exchange = (self.vector * self.warps * self.pitch if self.exchanges else 1, "float32")
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.exchange))
         self.loaded_bytes = self.in_flight * self.vector * (itemsize(w.dtype) + 4 * (w.mode == "max"))
-        self.registers = self.pixels * self.vector + self.loaded_bytes // 4 + (32 if w.mode == "avg" else 72)
+        self.registers = self.pixels * self.vector + self.loaded_bytes // 4 + (40 if w.mode == "avg" else 72)
         self.resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
 
     def emit(self, boxes: Expr, arrays: Sequence[Array]) -> None:
@@ -208,24 +212,38 @@ class _Kernel:
         return entry
 
     def _add_bins(self, queued: Expr) -> None:
-        vector, batch_size = self.vector, self.in_flight
-        loaded = [k.local("loaded", batch_size * vector, array.dtype) for array in self.pooled]
-        addresses, entry = k.local("addresses", batch_size, "int64"), cleared("entry", self.entry, "float32")
-        channel = hold(k.minimum(self.channel, self.w.channels - vector))  # Lanes past the end store nothing.
-        for batch in k.serial(tirx.truncdiv(queued + (batch_size - 1), batch_size)):
-            move(addresses, 0, self.addresses, self.warp * LANES + batch * batch_size, batch_size)
-            for i in k.unrolled(batch_size):
-                for to, array in zip(loaded, self.pooled):
-                    move(to, i * vector, array, addresses[i] + channel, vector)
-            for i in k.unrolled(batch_size):
-                for part in range(0, self.entry, 4):
-                    move(entry, part, self.entries, self._entry_at(batch * batch_size + i, part), 4)
-                for v in k.unrolled(vector):
-                    value, *index = (to[i * vector + v] for to in loaded)
-                    value = hold(k.cast(value, "float32"))
-                    weights = self._winner_weights(entry, index[0]) if index else entry
-                    for pixel in range(self.pixels):
-                        self.sums[pixel * vector + v] += weights[pixel] * value
+        """In two batches, each of which loads while the other is summed."""
+        batch = self.in_flight // 2
+        even, odd = ([k.local("loaded", batch * self.vector, one.dtype) for one in self.pooled] for _ in range(2))
+        self._load(even, 0)
+        for turn in k.serial(tirx.truncdiv(queued + (self.in_flight - 1), self.in_flight)):
+            first = hold(turn * self.in_flight)
+            self._load(odd, first + batch)  # Under a test, it would be moved below the sums.
+            self._add(even, first)
+            with k.when(first + 2 * batch < queued):
+                self._load(even, first + 2 * batch)
+            with k.when(first + batch < queued):
+                self._add(odd, first + batch)
+
+    def _load(self, loaded: Sequence[Array], first: Expr) -> None:
+        addresses = k.local("addresses", self.in_flight // 2, "int64")
+        channel = k.minimum(self.channel, self.w.channels - self.vector)  # Lanes past the end store nothing.
+        move(addresses, 0, self.addresses, self.warp * LANES + first, addresses.size)
+        for i in k.unrolled(addresses.size):
+            for to, array in zip(loaded, self.pooled):
+                move(to, i * self.vector, array, addresses[i] + channel, self.vector)
+
+    def _add(self, loaded: Sequence[Array], first: Expr) -> None:
+        entry = cleared("entry", self.entry, "float32")
+        for i in k.unrolled(self.in_flight // 2):
+            for part in range(0, self.entry, 4):
+                move(entry, part, self.entries, self._entry_at(first + i, part), 4)
+            for v in k.unrolled(self.vector):
+                value, *index = (one[i * self.vector + v] for one in loaded)
+                value = hold(k.cast(value, "float32"))
+                weights = self._winner_weights(entry, index[0]) if index else entry
+                for pixel in range(self.pixels):
+                    self.sums[pixel * self.vector + v] += weights[pixel] * value
 
     def _winner_weights(self, entry: Array, index: Expr) -> Any:
         w, spans = self.w, []
@@ -301,4 +319,4 @@ class _Kernel:
             for i in range(0, count, piece):
                 with k.when(k.all_of(k.equal(self.level, level), known, y < size[0], x + i < size[1])):
                     at = out.offset([self.image, channel, y, x + i], strides(self.w.layout, spec.shape))
-                    move(out, at, narrow, i, piece)
+                    store(out, at, narrow, i, piece)

@@ -9,6 +9,7 @@ from ...kernels.builder import Array
 from ...kernels.memory import move, vector_width
 from ...kernels.registers import cleared
 from ...runtime.workload import TensorSpec, itemsize
+from .store import store
 
 _THREADS = 256
 _ROW_BYTES = 128  # Of the channels that a block takes.
@@ -19,13 +20,13 @@ def to_channels_last(pooled: te.Tensor) -> te.Tensor:
     boxes, (channels, *size), dtype = pooled.shape[0], map(int, pooled.shape[1:]), str(pooled.dtype)
     bins = math.prod(size)
     run = min(bins, _MOST_BINS)
-    store = vector_width(dtype, channels)
+    width = vector_width(dtype, channels)
     depth = min(_ROW_BYTES // itemsize(dtype) * (2 if 2 * run <= _MOST_BINS else 1), channels)
     # Where a block takes all bins, its channels are one run of memory, and are copied as that.
-    load = vector_width(dtype, store * bins) if run == bins else vector_width(dtype, run, bins)
-    lanes, grid = depth // store, [1, k.ceil_div(channels, depth), k.ceil_div(bins, run)]
+    load = vector_width(dtype, width * bins) if run == bins else vector_width(dtype, run, bins)
+    lanes, grid = depth // width, [1, k.ceil_div(channels, depth), k.ceil_div(bins, run)]
     # The channels of one store lie together, an odd number of loads from the next, against bank conflicts.
-    group = store * run // load
+    group = width * run // load
     pitch, loads = (group | 1) * load, lanes * group
 
     def emit(source: Array, out: Array) -> None:
@@ -53,12 +54,12 @@ def to_channels_last(pooled: te.Tensor) -> te.Tensor:
             k.barrier()
             for item in k.shared_out(lanes * run, thread, _THREADS, unroll=True):
                 place, lane = k.unravel(item, [run, lanes])
-                channel, vector = k.let(first_channel + lane * store), k.local("vector", store, dtype)
-                for v in k.unrolled(store):
+                channel, vector = k.let(first_channel + lane * width), k.local("vector", width, dtype)
+                for v in k.unrolled(width):
                     vector[v] = tile[lane * pitch + v * run + place]
                 with k.when(k.all_of(channel < channels, first_bin + place < bins)):
                     at = out.offset([box, first_bin + place, channel], [bins * channels, channels, 1])
-                    move(out, at, vector, 0, store)
+                    store(out, at, vector, 0, width)
 
     spec = TensorSpec(f"{pooled.name}_channels_last", (boxes, *size, channels), dtype)
     return k.extern(spec.name, [pooled], [spec], emit)[0]

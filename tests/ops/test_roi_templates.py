@@ -1,0 +1,114 @@
+import dataclasses
+import time
+
+import numpy as np
+import pytest
+from support.roi import awkward_inputs, check_on, random_roi_align
+from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
+from topi_ext.ops.roi_align import RoiAlignWorkload
+from topi_ext.ops.roi_align.workload import DIRECTIONS
+from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import LAYOUTS
+
+each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
+each_site = pytest.mark.parametrize("site", CUDA_SITES)
+FAST = {"forward": "roi_align_columns.cuda", "backward": "roi_align_backward_tiles.cuda"}
+NARROW_DTYPES = ["float32", "float16", "bfloat16"]
+
+
+def check_random(site, implementation, workload, seed):
+    task = task_at(site, workload)
+    check_on(site, task, random_config(task, implementation, seed), awkward_inputs(workload))
+
+
+@each_direction
+@pytest.mark.parametrize("seed", [0, 3, 4, 7])
+def test_cpu(direction, seed):
+    check_random("cpu", "roi_align.cpu", random_roi_align(seed, direction), seed)
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", [1, 6])
+def test_general(site, direction, seed):
+    check_random(site, "roi_align_general.cuda", random_roi_align(seed, direction), seed)
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(8))
+def test_fast(site, direction, seed):
+    check_random(site, FAST[direction], random_roi_align(seed, direction, NARROW_DTYPES), seed)
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize(("layout", "bins", "ratio"), [(LAYOUTS[0], 14, 0), (LAYOUTS[1], 7, 2)])
+def test_defaults_of_a_detector(site, direction, layout, bins, ratio):
+    workload = RoiAlignWorkload.create(
+        [(2, 256, 6, 12)], bins, 0.25, ratio, True, dtype="float16", direction=direction, layout=layout
+    )
+    task = task_at(site, workload.timed_on(5, (8, 24), objects=1))
+    assert task.defaults()[0].implementation == FAST[direction]
+    check(site, task, task.defaults()[0])
+
+
+@each_site
+@pytest.mark.parametrize(("batch", "boxes", "bins"), [(34, 80, (2, 1)), (1, 1030, (1, 1)), (1, 3, (17, 18))])
+def test_tiles_with_many_images_boxes_or_bins(site, batch, boxes, bins):
+    workload = RoiAlignWorkload.create([(batch, 3, 3, 5)], bins, 1, 1, dtype="float32", direction="backward")
+    task = task_at(site, workload.timed_on(boxes, (1, 3)))
+    check(site, task, default_config(task, FAST["backward"]))
+
+
+@pytest.mark.parametrize("site", ["cpu", *CUDA_SITES])
+@each_direction
+def test_enormous_boxes_take_no_time_and_weigh_nothing(site, direction):
+    workload = RoiAlignWorkload.create([(1, 2, 5, 6)], 2, dtype="float32", direction=direction).timed_on(5, 2)
+    rois = np.float32([[0, 0, 0, 1e9, 1e9], [0, -1e9, -1e9, 1e9, 1e9], [0, -1e9, 1, 3, 2], [0, 0, -1e38, 4, 1e38]])
+    rois = np.vstack([rois, np.float32([0, 3e38, 3e38, 3.1e38, 3.2e38])])
+    task, ones = task_at(site, workload), np.ones(workload.inputs[0].shape, np.float32)
+    began = time.monotonic()
+    (got,) = run(site, task, task.defaults()[0], [ones, rois])
+    assert time.monotonic() - began < 60  # Nearly all of it compiling; there are 1e17 samples a bin.
+    assert np.abs(got).max() < 1e-6
+
+
+@each_site
+def test_a_nan_wins_the_maximum_and_too_many_samples_give_nan(site):
+    workload = RoiAlignWorkload.create([(2, 1, 4, 4)], 1, mode="max", dtype="float32").timed_on(4, 2)
+    data = -np.ones((2, 1, 4, 4), np.float32)
+    data[1, 0, 2, 2] = np.nan
+    rois = np.float32([[0, 0, 0, 3, 3], [1, 0, 0, 3, 3], [0, 0, 0, 1e9, 1e9], [0, 0, 0, 1e9, 1]])
+    task = task_at(site, workload)
+    out, index = run(site, task, default_config(task, FAST["forward"]), [data, rois])
+    np.testing.assert_array_equal(out.ravel(), [-1, np.nan, np.nan, 0])
+    assert index.ravel().tolist() == [0, 4, -1, 4]
+
+
+@each_direction
+def test_the_boxes_to_time_on_change_neither_code_nor_knobs(direction):
+    few = random_roi_align(0, direction, NARROW_DTYPES)
+    many = few.timed_on(10**6, (1, 9), objects=3)
+    first, second = task_at("emulated", few), task_at("emulated", many)
+    assert few.code_key == many.code_key
+    assert few.distance(many.to_json()) < 0.1
+    assert repr(first.config_space) == repr(second.config_space)
+    assert first.defaults() == second.defaults()
+    config = first.defaults()[0]
+    assert first.program(config).func.script() == second.program(config).func.script()
+
+
+def test_scratch_is_linear_in_the_boxes_and_far_below_a_map_for_each():
+    workload = RoiAlignWorkload.create([(2, 256, 100, 168)], 14, 0.125, dtype="float32", direction="backward")
+    tasks = [task_at("emulated", dataclasses.replace(workload, rois=count)) for count in (1024, 2048)]
+    small, large = (task.workspace(task.defaults()[0]) for task in tasks)
+    assert large == 2 * small
+    assert small < 1.1 * tasks[0].workload.inputs[0].nbytes
+
+
+@each_direction
+def test_the_oracle_launches_on_the_gpu(direction):
+    workload = random_roi_align(0, direction, NARROW_DTYPES)
+    oracle = task_at("emulated", workload).templates[FAST[direction]].oracle(workload, cuda_target(90))
+    assert "blockIdx.x" in oracle.func.script()
