@@ -72,3 +72,12 @@ def test_group_by_group(site, direction, seed):
     workload = dataclasses.replace(random_conv(seed, direction, [(32, 40)], ["float16"]), groups=3, batch=1)
     task = task_at(site, workload)
     check(site, task, default_config(task, f"by_group.{name('mma', direction)}"))
+
+
+@each_site
+@pytest.mark.parametrize("direction", ["forward", "backward_weight"])
+@pytest.mark.parametrize(("layout", "kernel_layout", "flip"), [(LAYOUTS[0], "OIK", False), (LAYOUTS[1], "KIO", True)])
+def test_a_stride_folds_into_few_channels(site, direction, layout, kernel_layout, flip):
+    options = dict(direction=direction, layout=layout, kernel_layout=kernel_layout, flip=flip)
+    task = task_at(site, ConvWorkload.create([2, 3, 13, 17], [20, 3, 7, 4], (2, 3), (3, 1), dtype="float16", **options))
+    check(site, task, default_config(task, f"by_phase.{name('mma', direction)}"))

@@ -63,6 +63,9 @@ class pygraph:
     def conv_wgrad(self, loss, image, **options):
         return self._node("w", options, y=loss, x=image)
 
+    def identity(self, input):
+        return input
+
     def validate(self):
         pass
 

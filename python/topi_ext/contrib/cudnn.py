@@ -95,6 +95,9 @@ class _Plans:
             out = graph.conv_dgrad(loss=first, filter=second, **options)
         else:
             out = graph.conv_wgrad(loss=first, image=second, **options)
+        if problem.dtype == "int8":
+            # Written directly, the sums come out multiplied by the bits of a float 1.
+            out = graph.identity(input=out.set_dim(out_shape).set_stride(out_strides))
         out.set_output(True).set_dim(out_shape).set_stride(out_strides).set_data_type(types[problem.out_dtype])
         self.tensors = (first, second, out)
         graph.validate()

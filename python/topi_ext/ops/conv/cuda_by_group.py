@@ -1,43 +1,33 @@
 """A grouped convolution as its dense per-group problem, run once for each group in one shared workspace."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import te, tirx
 from tvm.target import Target
 
-from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity, require
 from ...kernels.builder import round_up, row_major
 from ...runtime.build import Program
 from ...runtime.schedule import has_root, stage
 from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec
+from .reduced import Reduced
 from .workload import BACKWARD_WEIGHT, ConvWorkload
 
 _ALIGNMENT = 64  # Elements, so that every group's slice is aligned as a tensor of its own would be.
 
 
-class ByGroup(Template):
-    """Its knobs are those of `inner` for the dense problem, so the tuner chooses and tunes that one in turn."""
+class ByGroup(Reduced):
+    prefix = "by_group"
 
-    def __init__(self, inner: Template) -> None:
-        self.inner, self.name = inner, f"by_group.{inner.name}"
-        self.version, self.cacheable, self.is_extern = inner.version, inner.cacheable, inner.is_extern
-
-    def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
-        require(min(workload.in_channels, workload.out_channels) >= 32, "would be slow on under 32 channels a group")
-        require(workload.nbytes <= INT32_LIMIT, "would copy too much")
-        self.inner.define_knobs(cfg, _dense(workload), target)
-
-    def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
-        return self.inner.features(cfg, _dense(workload), target)
-
-    def leaner(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> Iterator[dict[str, Any]]:
-        return self.inner.leaner(cfg, _dense(workload), target)
+    def reduce(self, w: ConvWorkload) -> ConvWorkload:
+        require(min(w.in_channels, w.out_channels) >= 32, "would be slow on under 32 channels a group")
+        require(w.nbytes <= INT32_LIMIT, "would copy too much")
+        return dataclasses.replace(w, groups=1)
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        dense, (out,) = _dense(workload), workload.outputs
+        dense, (out,) = self.reduce(workload), workload.outputs
         image_axis = 1 if workload.layout == CHANNELS_FIRST else len(out.shape) - 1
         kernel_axis = len(out.shape) - 1 if workload.kernel_layout == "KIO" else 0
         axes = (
@@ -55,10 +45,6 @@ class ByGroup(Template):
             return parts(group, sum(i * stride for i, stride in zip(at, row_major(part.shape))))
 
         return [te.compute(out.shape, joined, out.name)]
-
-
-def _dense(workload: ConvWorkload) -> ConvWorkload:
-    return dataclasses.replace(workload, groups=1)
 
 
 def _split(tensor: te.Tensor, part: TensorSpec, axis: int, groups: int, prefix: str) -> te.Tensor:

@@ -28,7 +28,9 @@ class MmaWeight(Template):
         rows, columns = (k.ceil_div(width, TILE_ROWS) for width in (bundles.result_width, bundles.source_width))
         cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
         cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8))
-        cfg.define_knob("height_taps", [gather.axes[1].taps, 1])  # In one warp. Depth taps always have a warp each.
+        cfg.define_knob(
+            "height_taps", [n for n in range(gather.axes[1].taps, 0, -1) if gather.axes[1].taps % n == 0]
+        )  # In one warp. Depth taps always have a warp each.
         cfg.define_knob("row_tiles", up_to(rows, 1, 2, 4))  # Of 16 output channels, in one warp.
         cfg.define_knob("row_warps", up_to(rows, 1, 2, 4))
         cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))
@@ -46,7 +48,7 @@ class MmaWeight(Template):
                 "cell_warps": 1 if dense else 2 if gather.axes[0].taps > 1 else 4,
                 "register_cap": 128,
             },
-            {"register_cap": 168},
+            {"height_taps": 9 // gather.axes[2].taps, "register_cap": 168},
             {"height": 1},
             {"row_warps": 2, "column_warps": 1},
             {"row_warps": 1, "cell_warps": 1, "slots": 1},

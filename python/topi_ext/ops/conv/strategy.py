@@ -5,6 +5,7 @@ from tvm.target import Target
 from ...strategy import OpStrategy, register
 from .cpu import Cpu
 from .cuda_by_group import ByGroup
+from .cuda_by_phase import ByPhase
 from .cuda_cudnn import Cudnn
 from .cuda_direct import Direct
 from .cuda_direct_weight import DirectWeight
@@ -22,7 +23,8 @@ def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> No
     narrow_groups = workload.groups > 1 and workload.in_channels < 32
     asked_for = "cudnn" in target.attrs.get("libs", ())
     strategy.add_template(Cudnn(), plevel=25 if asked_for else 5 if narrow_groups else 9)
-    strategy.add_template(mma, plevel=8)
+    strategy.add_template(ByPhase(mma), plevel=8)
+    strategy.add_template(mma, plevel=7)
     strategy.add_template(direct, plevel=6)
     if workload.groups > 1:
         strategy.add_template(ByGroup(Cudnn()), plevel=3)

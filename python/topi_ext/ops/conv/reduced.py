@@ -1,0 +1,33 @@
+"""The base of templates that turn a convolution into another one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from tvm.target import Target
+
+from ...autotvm.implementation import Template
+from ...autotvm.space import ConfigEntity
+from .workload import ConvWorkload
+
+
+class Reduced(Template):
+    """Its knobs are those of `inner` for the other problem, so the tuner chooses and tunes that one in turn."""
+
+    prefix: str
+
+    def __init__(self, inner: Template) -> None:
+        self.inner, self.name = inner, f"{self.prefix}.{inner.name}"
+        self.version, self.cacheable, self.is_extern = inner.version, inner.cacheable, inner.is_extern
+
+    def reduce(self, w: ConvWorkload) -> ConvWorkload:
+        """The other problem. Raises `InstantiationError` if there is none."""
+        raise NotImplementedError
+
+    def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
+        self.inner.define_knobs(cfg, self.reduce(workload), target)
+
+    def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
+        return self.inner.features(cfg, self.reduce(workload), target)
+
+    def leaner(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> Iterator[dict[str, Any]]:
+        return self.inner.leaner(cfg, self.reduce(workload), target)
