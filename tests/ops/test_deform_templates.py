@@ -55,6 +55,26 @@ def test_template(site, name, seed):
 
 
 @each_site
+@pytest.mark.parametrize(
+    ("name", "dtype", "layout", "change"),
+    [
+        ("fused", "float16", "channels_first", {"pixels": 128}),
+        ("fused", "float32", "channels_last", {}),
+        ("columns", "bfloat16", "channels_last", {}),
+        ("columns", "float32", "channels_first", {"tile": (128, 64)}),
+    ],
+)
+def test_warpgroups(site, name, dtype, layout, change):
+    workload = layer([2, 72, 5, 7], [44, 72, 2, 2], 1, 1, dtype=dtype, layout=layout, offset_groups=3, tf32=True)
+    task = task_at(site, workload)
+    if f"deform_{name}_wgmma.cuda" in task.declined and site == "gpu":
+        pytest.skip("needs a Hopper GPU")
+    config = default_of(task, f"{name}_wgmma")
+    config.values.update(change)
+    check(site, task, config)
+
+
+@each_site
 @pytest.mark.parametrize(("name", "dtype"), [("columns", "float16"), ("columns_weight", "float32")])
 def test_columns_use_plain_weights_where_they_lie(site, name, dtype):
     workload = layer([2, 32, 5, 7], [40, 32, 3, 3], 1, 1, direction=TEMPLATES[name], dtype=dtype, tf32=True)
@@ -106,9 +126,9 @@ def test_whole_and_non_finite_offsets(site, name):
 @pytest.mark.parametrize(
     ("weight", "groups", "offset_groups", "size", "chosen"),
     [
-        ([128, 128], 1, 1, 100, ["fused", "sorted", "fused_weight"]),
-        ([512, 512], 1, 1, 25, ["columns", "sorted", "columns_weight"]),
-        ([64, 128], 1, 16, 64, ["fused", "atomic", "fused_weight"]),
+        ([128, 128], 1, 1, 100, ["fused_wgmma", "sorted", "fused_weight"]),
+        ([512, 512], 1, 1, 25, ["columns_wgmma", "sorted", "columns_weight"]),
+        ([64, 128], 1, 16, 64, ["fused_wgmma", "atomic", "fused_weight"]),
         ([256, 1], 256, 1, 28, ["direct", "sorted", "direct_weight"]),
     ],
 )

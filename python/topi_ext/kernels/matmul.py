@@ -28,6 +28,7 @@ class Tile(NamedTuple):
     depth: int
     dtype: str
     depth_first: bool  # Whether depth is the outer axis in memory.
+    swizzled: bool = False  # Rows of 128 bytes whose vectors are permuted, in place of padding.
 
     @property
     def vector(self) -> int:
@@ -36,21 +37,24 @@ class Tile(NamedTuple):
     @property
     def pitch(self) -> int:
         """Padded so that fragments load without bank conflicts."""
-        return self.length + 8 if self.depth_first else self.depth + self.vector
+        return self.length + 8 if self.depth_first else self.depth + self.vector * (not self.swizzled)
 
     @property
     def size(self) -> int:
         return self.pitch * (self.depth if self.depth_first else self.length)
 
     def index(self, along: Expr, deep: Expr) -> Expr:
+        if self.swizzled:
+            deep = k.cast(deep, "int32") ^ (k.cast(along, "int32") & 7) * self.vector
         return deep * self.pitch + along if self.depth_first else along * self.pitch + deep
 
     def fill(self, stage: Array, at: Expr, source: Array, place: Place, thread: Expr, threads: int) -> None:
         """Starts copying the tile to stage[at:], with zeros for what does not exist."""
         outer, inner = (self.depth, self.length) if self.depth_first else (self.length, self.depth)
         for line, start in _vectors(outer, inner, self.vector, thread, threads):
-            exists, index = place(start, line) if self.depth_first else place(line, start)
-            copy_async(stage, at + line * self.pitch + start, source, index, self.vector, exists)
+            along, deep = (start, line) if self.depth_first else (line, start)
+            exists, index = place(along, deep)
+            copy_async(stage, at + self.index(along, deep), source, index, self.vector, exists)
 
 
 def _vectors(lines: int, length: int, width: int, thread: Expr, threads: int) -> Iterable[tuple[Expr, Expr]]:
@@ -67,12 +71,15 @@ def _vectors(lines: int, length: int, width: int, thread: Expr, threads: int) ->
 class BlockProduct:
     """One block's sums over tiles `a` (rows) and `b` (columns), shared among a grid of warps."""
 
+    is_async = False
+
     def __init__(self, a: Tile, b: Tile, warps: Sequence[int], tensor_cores: bool) -> None:
         self.a, self.b, self.warps, self.tensor_cores = a, b, warps, tensor_cores
         self.threads = math.prod(warps) * WARP
         self.warp_rows, self.warp_columns = a.length // warps[0], b.length // warps[1]
         self._tiles = (self.warp_rows // TILE_ROWS, self.warp_columns // TILE_COLUMNS)
         self.sums_per_thread = self.warp_rows * self.warp_columns // WARP
+        self.registers = self.sums_per_thread + (self.warp_rows + self.warp_columns) // 4
         self.steps = a.depth // (2 * a.vector)  # One `mma` takes 32 bytes of depth.
 
     @property
@@ -102,6 +109,10 @@ class BlockProduct:
             for j in k.unrolled(self._tiles[1]):
                 for i in k.unrolled(self._tiles[0]):
                     multiply_add(self.a.dtype, self._sums, self._sums_at(i, j), rows, 4 * i, columns, 2 * j)
+
+    def barrier(self) -> None:
+        """After it, the tiles that threads wrote may be multiplied, and those that were may be overwritten."""
+        k.barrier()
 
     def _sums_at(self, i: Expr, j: Expr) -> Expr:
         return (i * self._tiles[1] + j) * 4
@@ -170,7 +181,7 @@ class BlockProduct:
         Where `add` holds, they are added to what is there.
         """
         result = self._result(out.dtype, by_column)
-        k.barrier()
+        self.barrier()
         for row, column, pair in self._pairs(out.dtype):
             if by_column:
                 for side in range(2):
@@ -241,7 +252,7 @@ class Matmul:
         self._stages = [(self.slots * tile.size, tile.dtype) for tile in (product.a, product.b)]
         self._staging = product.staging(out_dtype, by_column)
         self.shared_bytes = max(k.shared_bytes(*self._stages), k.shared_bytes(self._staging))
-        self.registers = product.sums_per_thread + (product.warp_rows + product.warp_columns) // 4 + 32
+        self.registers = product.registers + 32
 
     def launch(self, a: Matrix, b: Matrix, out: Matrix, width: int, resident: int, add: Expr = False) -> None:
         """`out` has a matrix for each split of each product: split x batch + product. See `BlockProduct.store`."""
@@ -274,18 +285,19 @@ class Matmul:
                 fill(turn, turn)
             for turn in range(self.turns):
                 wait_for_copies(self.turns - 1 - turn)
-                k.barrier()
+                self.product.barrier()
                 multiply(turn, steps)
             return
         for turn in k.unrolled(ahead):
             fill(turn, turn)
-        slot = cleared("slot", 1, "int32")
+        slot, early = cleared("slot", 1, "int32"), len(steps) if self.product.is_async else 1
         for turn in k.serial(self.turns):
             wait_for_copies(ahead - 1)
-            k.barrier()
+            self.product.barrier()
             # With no branch round it, the copies' arithmetic hides among the multiplications.
-            multiply(slot[0], steps[:1])
+            multiply(slot[0], steps[:early])
             fill(turn + ahead, held(k.select(slot[0] > 0, slot[0] - 1, ahead)), turn + ahead < self.turns)
-            multiply(slot[0], steps[1:])
+            if early < len(steps):
+                multiply(slot[0], steps[early:])
             slot[0] = k.select(slot[0] < ahead, slot[0] + 1, 0)
         wait_for_copies()

@@ -133,11 +133,10 @@ class _Rank:
         self._shape("offset", offset)
         if mask is not None:
             self._shape("mask", mask)
-        if shape[1] % arguments.integer("deformable_groups", deformable_groups, 1):
-            raise ValueError(f"deformable_groups must divide the {shape[1]} input channels, got {deformable_groups}")
         options: dict[str, Any] = dict(layout=layout, kernel_layout=order, out_dtype=out_dtype, tf32=tf32)
-        plain = DeformWorkload.create(shape, *layer, dtype=str(data.dtype), odd_pixel_first=True, **options)
-        return plain.deformed(deformable_groups, mask is not None, str(offset.dtype))
+        with arguments.renamed(input="data", weight="kernel", stride="strides", offset_groups="deformable_groups"):
+            plain = DeformWorkload.create(shape, *layer, dtype=str(data.dtype), odd_pixel_first=True, **options)
+            return plain.deformed(deformable_groups, mask is not None, str(offset.dtype))
 
 
 def _checked(workload: DeformWorkload, *tensors: te.Tensor | None) -> Described:

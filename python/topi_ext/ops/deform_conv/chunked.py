@@ -12,12 +12,13 @@ from ...kernels.builder import Array
 from ...kernels.matmul import BlockProduct, Matmul, Matrix, Tile
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
 from ...kernels.tensor_core import WARP
+from ...kernels.warpgroup import WarpgroupProduct
 from ...runtime.workload import TensorSpec
 from .packing import LINE_VECTORS, Packing
 from .scheduled import DeformTemplate
 from .workload import DeformWorkload
 
-# A block's rows and columns, then its warps along each.
+# A block's rows and columns, then its warps along each. Warpgroups have their own arrangement.
 _TILES = [
     (128, 128, 2, 4),
     (128, 128, 2, 2),
@@ -31,6 +32,7 @@ _TILES = [
     (128, 16, 4, 1),
     (16, 128, 1, 4),
 ]
+_WARPGROUP_TILES = [(128, 128), (64, 128), (128, 64), (64, 64), (128, 256)]
 
 
 class ChunkedTemplate(DeformTemplate):
@@ -59,7 +61,9 @@ def weights_matrix(packing: Packing, weights: Array) -> Matrix:
     return Matrix(weights, shape, lambda *at: weights.offset(at, [math.prod(shape), shape[1], 1]))
 
 
-def define_product(cfg: ConfigEntity, packing: Packing, shape: Sequence[int], splits: int = 1) -> None:
+def define_product(
+    cfg: ConfigEntity, packing: Packing, shape: Sequence[int], splits: int = 1, warpgroups: bool = False
+) -> None:
     """Declares the knobs of a product of (rows, columns, depth) for each bundle."""
     rows, columns, depth = shape
 
@@ -67,14 +71,14 @@ def define_product(cfg: ConfigEntity, packing: Packing, shape: Sequence[int], sp
 
     def cost(tile: Sequence[int]) -> float:
         """The multiply-adds and the loads of the busiest multiprocessor. Short products need many resident warps."""
-        height, width, down, across = tile
+        height, width, *warps = tile
         blocks = packing.bundles * splits * k.ceil_div(rows, height) * k.ceil_div(columns, width)
-        few_warps = slabs <= 8 and height * width > 96 * WARP * down * across
+        few_warps = slabs <= 8 and height * width > 96 * WARP * (math.prod(warps) if warps else height // 16)
         return (
             k.ceil_div(blocks, MULTIPROCESSORS) * (height * width + 64 * (height + width)) * (1.3 if few_warps else 1)
         )
 
-    ranked = sorted(_TILES, key=cost)
+    ranked = sorted(_WARPGROUP_TILES if warpgroups else _TILES, key=cost)
     cfg.define_knob("tile", [tile for tile in ranked[:5] if cost(tile) <= 1.5 * cost(ranked[0])])
     cfg.define_knob("slots", [4, 3, 6] if slabs > 16 else [3, 2] if slabs > 4 else [2])
 
@@ -93,11 +97,13 @@ class Product:
         by_column: bool = False,
         splits: int = 1,
     ) -> None:
-        *lengths, down, across = cfg["tile"].val
-        step = 2 * packing.vector
-        slab = min(LINE_VECTORS * packing.vector, k.round_up(shape[2], step))
-        a, b = (Tile(length, slab, packing.w.dtype, first) for length, first in zip(lengths, depth_first))
-        block = BlockProduct(a, b, (down, across), packing.tensor_cores)
+        height, width, *warps = cfg["tile"].val
+        if warps:
+            slab = min(LINE_VECTORS * packing.vector, k.round_up(shape[2], 2 * packing.vector))
+            a, b = (Tile(length, slab, packing.w.dtype, first) for length, first in zip((height, width), depth_first))
+            block = BlockProduct(a, b, warps, packing.tensor_cores)
+        else:
+            block = WarpgroupProduct(height, width, packing.w.dtype)
         self.target = target
         self.matmul = Matmul(block, packing.bundles, shape, cfg["slots"].val, out_dtype, by_column, splits)
         self._needs = (block.threads, self.matmul.shared_bytes, self.matmul.registers)

@@ -50,9 +50,8 @@ def backward_weight(w: "DeformWorkload", grad: te.Tensor, data: te.Tensor, *moti
     (out,) = w.outputs
 
     def gradient(*index: Any) -> Any:
-        at = dict(zip(w.kernel_order(-1, -2, range(len(w.kernel))), index))
-        tap = k.dot([at[axis] for axis in range(len(w.kernel))], k.row_major(w.kernel))
-        return sums(tap, at[-2], at[-1]).astype(out.dtype)
+        out_channel, member, taps = w.kernel_coordinates(index)
+        return sums(k.dot(taps, k.row_major(w.kernel)), member, out_channel).astype(out.dtype)
 
     return [te.compute(out.shape, gradient, out.name)]
 

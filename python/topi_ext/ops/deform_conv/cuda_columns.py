@@ -57,11 +57,12 @@ def _write_columns(
 
 class Columns(ChunkedTemplate):
     name = "deform_columns.cuda"
+    warpgroups = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
         cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(packing, images)))
-        define_product(cfg, packing, self._shape(packing, cfg["chunk"].val))
+        define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), warpgroups=self.warpgroups)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         return self._product(cfg, Packing(workload, target), target, cfg["chunk"].val).features()
@@ -94,6 +95,16 @@ class Columns(ChunkedTemplate):
         data, kernel, *motion = inputs
         weights = kernel if _taps_last(packing) else packing.weights(kernel)
         return stage(workload, [data, weights, *motion], self._scratch(packing, cfg["chunk"].val), emit)
+
+
+class ColumnsWarpgroups(Columns):
+    name = "deform_columns_wgmma.cuda"
+    warpgroups = True
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        packing = Packing(workload, target)
+        packing.require_warpgroups(LINE_VECTORS * packing.vector, target)
+        super().define_knobs(cfg, workload, target)
 
 
 class ColumnsWeight(ChunkedTemplate):

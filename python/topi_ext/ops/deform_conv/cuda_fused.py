@@ -12,11 +12,13 @@ from ...kernels.builder import Array, Expr
 from ...kernels.matmul import BlockProduct, Tile
 from ...kernels.pixel_rows import Chunk
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
+from ...kernels.tensor_core import TILE_ROWS
+from ...kernels.warpgroup import WarpgroupProduct
 from ...runtime.workload import CHANNELS_FIRST
 from .motion import Motion
 from .packing import Packing, stage
 from .patches import Patches
-from .sampling import WarpSampler
+from .sampling import WarpSampler, slab_lanes
 from .scheduled import DeformTemplate
 from .workload import DeformWorkload
 
@@ -36,6 +38,7 @@ def fusing_pays(w: DeformWorkload) -> bool:
 
 class Fused(DeformTemplate):
     name = "deform_fused.cuda"
+    warpgroups = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
@@ -43,8 +46,7 @@ class Fused(DeformTemplate):
         cfg.define_knob("filters", filter_tiles(packing, 128, 64))
         cfg.define_knob("warps", [8, 4, 16])
         cfg.define_knob("in_flight", [2, 1])  # Samples that a thread loads at once.
-        tiles = packing.bundles * k.ceil_div(packing.bundle_filters, cfg["filters"].val)
-        many = workload.batch * packing.pixels * tiles >= 192 * MULTIPROCESSORS
+        many = _has_many_patches(packing, cfg)
         wishes = [
             {"pixels": 128 if many else 64, "warps": 8 if many else 4},
             {"in_flight": 1},
@@ -53,7 +55,7 @@ class Fused(DeformTemplate):
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
-        kernel = _Kernel(cfg, workload, target)
+        kernel = _Kernel(cfg, workload, target, self.warpgroups)
         product, sampler = kernel.product, kernel.sampler
         require(product.is_whole and sampler.is_whole, "has too many warps for its tile")
         require(sampler.in_flight == cfg["in_flight"].val, "has fewer samples than it would load at once")
@@ -61,6 +63,7 @@ class Fused(DeformTemplate):
         return {
             **launch_features(target, math.prod(kernel.grid), product.threads, kernel.shared_bytes, kernel.registers),
             "tile_use": kernel.patches.use,
+            "samples_per_step": sampler.parts * sampler.in_flight,
             "samplings": kernel.grid[2],
             "results": product.sums_per_thread,
         }
@@ -68,23 +71,52 @@ class Fused(DeformTemplate):
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
-        kernel, (data, weights, *motion) = _Kernel(cfg, workload, target), inputs
+        kernel, (data, weights, *motion) = _Kernel(cfg, workload, target, self.warpgroups), inputs
         scratch = kernel.packing.image.scratch(workload.batch)
         return stage(workload, [data, kernel.packing.weights(weights), *motion], scratch, kernel.emit)
 
 
+class FusedWarpgroups(Fused):
+    """With `wgmma`, whose products run while the warps sample, and which needs no registers for its operands."""
+
+    name = "deform_fused_wgmma.cuda"
+    warpgroups = True
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        packing = Packing(workload, target)
+        packing.require_warpgroups(slab_lanes(packing) * packing.vector, target)
+        cfg.define_knob("pixels", [128, 64])
+        cfg.define_knob("filters", filter_tiles(packing, 128, 64))
+        cfg.define_knob("in_flight", [2, 4, 1])
+        wishes = [
+            {"pixels": 128 if _has_many_patches(packing, cfg) else 64, "in_flight": 4},
+            {"in_flight": 2},
+            {"in_flight": 1},
+        ]
+        set_default(self, cfg, workload, target, wishes, resident=2)
+
+
+def _has_many_patches(packing: Packing, cfg: ConfigEntity) -> bool:
+    tiles = packing.bundles * k.ceil_div(packing.bundle_filters, cfg["filters"].val)
+    return packing.w.batch * packing.pixels * tiles >= 192 * MULTIPROCESSORS
+
+
 class _Kernel:
-    def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target) -> None:
+    def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target, warpgroups: bool) -> None:
         self.w, self.packing = w, Packing(w, target)
-        pixels, filters, warps = (cfg[name].val for name in ("pixels", "filters", "warps"))
+        pixels, filters = cfg["pixels"].val, cfg["filters"].val
+        warps = pixels // TILE_ROWS if warpgroups else cfg["warps"].val
         self.patches = Patches(w.batch, w.out_size, pixels)
         self.sampler = WarpSampler(self.packing, pixels // warps, warps, cfg["in_flight"].val)
-        samples, weights = (Tile(length, self.sampler.slab, w.dtype, False) for length in (pixels, filters))
-        across = max(1, min(warps * 32 // pixels, filters // 16))
-        self.product = BlockProduct(samples, weights, (warps // across, across), self.packing.tensor_cores)
+        if warpgroups:
+            self.product: BlockProduct = WarpgroupProduct(pixels, filters, w.dtype)
+        else:
+            a, b = (Tile(length, self.sampler.slab, w.dtype, False) for length in (pixels, filters))
+            across = max(1, min(warps * 32 // pixels, filters // 16))
+            self.product = BlockProduct(a, b, (warps // across, across), self.packing.tensor_cores)
         self.grid = [self.packing.bundles, self.patches.count, k.ceil_div(self.packing.bundle_filters, filters)]
         self.by_column = w.layout == CHANNELS_FIRST
-        self.shared = [(2 * samples.size, w.dtype), (2 * weights.size, w.dtype), *self.sampler.shared]
+        self.shared = [*((2 * tile.size, w.dtype) for tile in (self.product.a, self.product.b)), *self.sampler.shared]
         self.staging = self.product.staging(self.packing.out_dtype, self.by_column)
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.staging))
         self.registers = self.product.sums_per_thread + self.sampler.registers + 28
@@ -121,6 +153,9 @@ class _Kernel:
             def multiply(slot: Expr) -> None:
                 product.multiply(samples, slot * product.a.size, filters, slot * product.b.size)
 
+            def sample_at(slot: Expr, row: Expr, channel: Expr) -> Expr:
+                return slot * product.a.size + product.a.index(first_pixel + row, channel)
+
             def result(row: Expr, member: Expr) -> tuple[Expr, Expr]:
                 exists, pixel = self.patches.pixel(patch, row)
                 index = packing.output(outputs[0], batch).index(bundle, pixel, first_filter + member)
@@ -128,7 +163,6 @@ class _Kernel:
 
             product.begin(thread)
             sampler.begin(table, image, Motion(w, *motion), bundle, thread)
-            tile = (samples, lambda slot: slot * product.a.size + product.a.index(first_pixel, 0), product.a.pitch)
-            sampler.run(sampler.slabs * w.taps, work, tile, fill, multiply)
+            sampler.run(sampler.slabs * w.taps, work, samples, sample_at, fill, multiply, product.barrier)
             width = packing.output_width(self.patches.width, w.out_size[-1])
             product.store(staging, outputs[0], result, width, self.by_column)

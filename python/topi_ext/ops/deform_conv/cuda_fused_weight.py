@@ -118,6 +118,9 @@ class _Kernel:
             def multiply(slot: Expr) -> None:
                 product.multiply(grads, slot * product.a.size, samples, slot * product.b.size)
 
+            def sample_at(slot: Expr, row: Expr, channel: Expr) -> Expr:
+                return slot * product.b.size + product.b.index(own_tap * sampler.slab + channel, first_pixel + row)
+
             def result(member: Expr, tile_column: Expr) -> tuple[Expr, Expr]:
                 member, column = first_filter + member, slab * sampler.slab + tile_column - own_tap * sampler.slab
                 at = [split, bundle, member, tap_block * self.taps + own_tap, column]
@@ -127,8 +130,6 @@ class _Kernel:
 
             product.begin(thread)
             sampler.begin(table, image, Motion(w, *motion), bundle, thread)
-            own = k.let(product.b.index(own_tap * sampler.slab, first_pixel))
-            tile = (samples, lambda slot: slot * product.b.size + own, product.b.pitch)
-            sampler.run(self.steps, work, tile, fill, multiply)
+            sampler.run(self.steps, work, samples, sample_at, fill, multiply, product.barrier)
             product.store_pairs(partial, result)
         packing.finish_weights(partial, outputs[0])

@@ -15,6 +15,7 @@ from ...kernels.memory import VECTOR_BYTES, vector_width
 from ...kernels.pixel_rows import Channels, Chunk, Repacker, Rows
 from ...kernels.reduce import sum_parts
 from ...kernels.tensor_core import round_to_tf32
+from ...kernels.warpgroup import why_not_warpgroups
 from ...runtime.target import capability
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
 from ..conv.workload import BACKWARD_DATA, FORWARD
@@ -55,6 +56,10 @@ class Packing:
         self.is_plain = self.members == 1 and not self.channels.is_padded
         longest = max(self.volume * self.channels.width, self.pixels * self.filters.width)
         require(w.batch * longest // self.vector <= INT32_LIMIT // 2, "has too many vectors to count in 32 bits")
+
+    def require_warpgroups(self, depth: int, target: Target) -> None:
+        reason = why_not_warpgroups(self.w.dtype, self.tensor_cores, depth, target)
+        require(reason is None, str(reason))
 
     def operand(self, value: Expr) -> Expr:
         """A float32 value on its way to the tensor cores."""

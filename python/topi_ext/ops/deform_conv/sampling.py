@@ -1,5 +1,6 @@
 """Bilinear sampling of 16-byte vectors of channels: by one thread, and by a warp into a tile for the tensor cores."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -125,7 +126,7 @@ class WarpSampler:
                 move(self._weights, entry * self._corners, weights, 0, self._corners)
                 self._firsts[entry] = first_corner(self.packing, n, sample)
 
-    def _sample(self, part: int, slab: Expr, tile: Array, at: Expr, pitch: int) -> None:
+    def _sample(self, part: int, slab: Expr, tile: Array, place: Callable[[Expr, Expr], Expr]) -> None:
         packing, width = self.packing, self.packing.vector
         rows = [(part * self.in_flight + i) * (WARP // self.lanes) + self._row for i in range(self.in_flight)]
         own = held(self._table + self._vector // self._sharing * (self.pixels + 1))
@@ -135,29 +136,33 @@ class WarpSampler:
             load_corners(
                 values, i * self._corners * width, self._image, packing.w.size, self._firsts[own + row], column, width
             )
+        weights = k.local("weights", self.in_flight * self._corners, "float32")
+        done = k.local("done", self.in_flight * width, tile.dtype)
         for i, row in enumerate(rows):
-            weights, done = k.local("weights", self._corners, "float32"), k.local("done", width, tile.dtype)
-            move(weights, 0, self._weights, (own + row) * self._corners, self._corners)
-            for v in k.unrolled(width):
-                value = blend(values, i * self._corners * width, [weights[c] for c in range(self._corners)], width, v)
-                done[v] = packing.operand(k.let(value))
-            move(tile, at + row * pitch + self._vector * width, done, 0, width)
+            move(weights, i * self._corners, self._weights, (own + row) * self._corners, self._corners)
+        for v in k.unrolled(width):  # Outermost, or the compiler would load each sample only when its turn comes.
+            for i in k.unrolled(self.in_flight):
+                shares = [weights[i * self._corners + corner] for corner in range(self._corners)]
+                done[i * width + v] = packing.operand(k.let(blend(values, i * self._corners * width, shares, width, v)))
+        for i, row in enumerate(rows):
+            move(tile, place(row, self._vector * width), done, i * width, width)
 
     def run(
         self,
         steps: int,
         work: Callable[[Expr], tuple[Callable[[Expr], Expr], Expr, Expr]],
-        tile: tuple[Array, Callable[[Expr], Expr], int],
+        tile: Array,
+        place: Callable[[Expr, Expr, Expr], Expr],
         fill: Callable[[Expr, Expr], None],
         multiply: Callable[[Expr], None],
+        barrier: Callable[[], None],
     ) -> None:
         """A block's main loop, over two slots. Each turn multiplies one step and samples the next, with one barrier.
 
-        `work(step)` gives the warp's pixels (by their number in the warp), tap and slab. `tile` is the samples'
-        array, the warp's start in it for a slot, and its pitch. `fill(step, slot)` starts copying the other
-        operand, and `multiply(slot)` adds a step's product.
+        `work(step)` gives the warp's pixels (by their number in the warp), tap and slab. A sample goes to
+        tile[place(slot, pixel, channel)]. `fill(step, slot)` starts copying the other operand, and `multiply(slot)`
+        adds a step's product.
         """
-        array, start, pitch = tile
 
         def advance(step: Expr, slot: Expr, overlapped: bool) -> None:
             pixel_of, tap, slab = work(step)
@@ -169,9 +174,9 @@ class WarpSampler:
             if overlapped:
                 multiply(1 - slot)
             for part in range(self.parts):
-                self._sample(part, slab, array, start(slot), pitch)
+                self._sample(part, slab, tile, functools.partial(place, slot))
             wait_for_copies()
-            k.barrier()
+            barrier()
 
         self._fetch(*work(0))
         advance(0, 0, overlapped=False)

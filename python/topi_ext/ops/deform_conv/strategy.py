@@ -4,10 +4,10 @@ from tvm.target import Target
 
 from ...strategy import OpStrategy, register
 from ..conv.workload import BACKWARD_DATA, FORWARD
-from .cuda_columns import Columns, ColumnsWeight
+from .cuda_columns import Columns, ColumnsWarpgroups, ColumnsWeight
 from .cuda_columns_data import Atomic, Sorted
 from .cuda_direct import Direct, DirectWeight
-from .cuda_fused import Fused, fusing_pays
+from .cuda_fused import Fused, FusedWarpgroups, fusing_pays
 from .cuda_fused_weight import FusedWeight
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
@@ -16,20 +16,23 @@ _OPS = [f"deformable_conv{rank}d{suffix}" for rank in (2, 3) for suffix in ("", 
 
 
 @register(_OPS, "cuda")
-def _on_cuda(strategy: OpStrategy, workload: DeformWorkload, target: Target) -> None:
-    if workload.direction == BACKWARD_DATA:
+def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
+    few_products = w.in_channels * w.out_channels <= 4 or (w.dtype == "float32" and not w.tf32)
+    direct, fused, columns = 14 if few_products else 5, 12 if fusing_pays(w) else 8, 10
+    if w.direction == FORWARD:
+        strategy.add_template(Direct(), plevel=direct)
+        strategy.add_template(FusedWarpgroups(), plevel=fused + 1)
+        strategy.add_template(Fused(), plevel=fused)
+        strategy.add_template(ColumnsWarpgroups(), plevel=columns + 1)
+        strategy.add_template(Columns(), plevel=columns)
+    elif w.direction == BACKWARD_DATA:
         # Sorting costs the same for each sample, however few channels share it.
-        few_share = workload.channels // workload.offset_groups <= 32
-        strategy.add_template(Atomic(), plevel=8 if few_share else 6)
-        strategy.add_template(Sorted(), plevel=7)
+        strategy.add_template(Atomic(), plevel=12 if w.channels // w.offset_groups <= 32 else 8)
+        strategy.add_template(Sorted(), plevel=10)
     else:
-        forward = workload.direction == FORWARD
-        few_products = workload.in_channels * workload.out_channels <= 4 or (
-            workload.dtype == "float32" and not workload.tf32
-        )
-        strategy.add_template(Direct() if forward else DirectWeight(), plevel=9 if few_products else 5)
-        strategy.add_template(Fused() if forward else FusedWeight(), plevel=8 if fusing_pays(workload) else 6)
-        strategy.add_template(Columns() if forward else ColumnsWeight(), plevel=7)
+        strategy.add_template(DirectWeight(), plevel=direct)
+        strategy.add_template(FusedWeight(), plevel=fused)
+        strategy.add_template(ColumnsWeight(), plevel=columns)
     strategy.add_template(General(), plevel=1)
 
 

@@ -25,16 +25,15 @@ class DeformWorkload(ConvWorkload):
         "offset_groups": 4.0,
         "masked": 0.1,
         "offset_dtype": 0.1,
-        "deterministic": 0.1,
     }
     offset_groups: int = 1
     masked: bool = False
     offset_dtype: str | None = None  # Of the offsets, the mask and their gradients. None unless it differs.
-    deterministic: bool = False  # Only backward-data has an algorithm that is not.
 
     def deformed(self, offset_groups: Any, masked: Any, offset_dtype: str | None = None) -> Self:
         if len(self.size) not in (2, 3):
             raise ValueError(f"input must have 2 or 3 spatial axes, got {len(self.size)}")
+        arguments.float_dtype("dtype", self.dtype)
         offset_groups = arguments.integer("offset_groups", offset_groups, 1)
         if self.channels % offset_groups:
             raise ValueError(f"offset_groups must divide the {self.channels} input channels, got {offset_groups}")
@@ -65,6 +64,7 @@ class DeformWorkload(ConvWorkload):
         return self.deformed(groups, mask_shape is not None, offset_dtype)
 
     def turned(self, direction: str, deterministic: bool = False) -> Self:
+        """Only backward-data has an algorithm that is not deterministic."""
         deterministic = arguments.flag("deterministic", deterministic) and direction == BACKWARD_DATA
         return dataclasses.replace(self, direction=direction, deterministic=deterministic)
 
@@ -107,6 +107,8 @@ class DeformWorkload(ConvWorkload):
         return (*super().outputs, *(spec._replace(name=f"{spec.name}_grad") for spec in moved))
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
+        if self.batch == 0:
+            return [spec.zeros() for spec in self.outputs]
         return getattr(compute, self.direction)(self, *inputs)
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
