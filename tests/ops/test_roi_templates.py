@@ -54,6 +54,16 @@ def test_defaults_of_a_detector(site, direction, layout, bins, ratio):
 
 
 @each_site
+@each_direction
+def test_several_slices_of_channels_with_a_ragged_last(site, direction):
+    workload = RoiAlignWorkload.create([(2, 132, 5, 7)], (6, 3), 0.25, dtype="float32", direction=direction)
+    task = task_at(site, workload.timed_on(16, (2, 30)))
+    config = default_config(task, FAST[direction])
+    config.values.update({"turns": 2, "parts": 2} if direction == "forward" else {"splits": 4, "tiles": 2})
+    check_on(site, task, config, awkward_inputs(task.workload))
+
+
+@each_site
 @pytest.mark.parametrize(("batch", "boxes", "bins"), [(34, 80, (2, 1)), (1, 1030, (1, 1)), (1, 3, (17, 18))])
 def test_tiles_with_many_images_boxes_or_bins(site, batch, boxes, bins):
     workload = RoiAlignWorkload.create([(batch, 3, 3, 5)], bins, 1, 1, dtype="float32", direction="backward")

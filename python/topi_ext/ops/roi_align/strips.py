@@ -73,7 +73,8 @@ class Strips:
             tables = Tables(*arrays)
             with k.launch(mask_blocks + boxes, _THREADS) as (block, thread):
                 with k.when(block < mask_blocks):
-                    self._fill_masks(tables, rois, boxes, *k.unravel(block, [1, pieces]), thread)
+                    word, piece = k.unravel(block, [1, pieces])
+                    self._fill_masks(tables, rois, boxes, word, piece, thread)
                 number = hold(block - mask_blocks)
                 with k.when(k.within(number, boxes)):
                     self._weigh(tables, read_box(self.w, box_fields(rois, number), hold), number, thread)
