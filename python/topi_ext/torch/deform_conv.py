@@ -39,7 +39,9 @@ def _create(
     groups = max(1, input[1] // weight[1]) if len(weight) == len(input) else 1
     if weight and weight[0] % groups:
         raise ValueError(f"weight must have output channels that its {groups} groups divide, got {weight[0]}")
-    return DeformWorkload.create(input, weight, *attributes, groups, **options).fitted(offset, mask, offset_dtype)
+    stride, padding, dilation = attributes
+    plain = DeformWorkload.create(input, weight, stride, padding, dilation, groups, **options)
+    return plain.fitted(offset, mask, offset_dtype)
 
 
 def _run(workload: DeformWorkload, *inputs: torch.Tensor) -> list[torch.Tensor]:

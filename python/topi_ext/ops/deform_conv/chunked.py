@@ -11,7 +11,6 @@ from ...kernels import builder as k
 from ...kernels.builder import Array
 from ...kernels.matmul import BlockProduct, Matmul, Matrix, Tile
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
-from ...kernels.tensor_core import WARP
 from ...kernels.warpgroup import WarpgroupProduct
 from ...runtime.workload import TensorSpec
 from .packing import LINE_VECTORS, Packing
@@ -70,13 +69,13 @@ def define_product(
     slabs = k.ceil_div(depth, splits * LINE_VECTORS * packing.vector)
 
     def cost(tile: Sequence[int]) -> float:
-        """The multiply-adds and the loads of the busiest multiprocessor. Short products need many resident warps."""
-        height, width, *warps = tile
+        """The multiply-adds and the loads of the busiest multiprocessor."""
+        height, width = tile[:2]
         blocks = packing.bundles * splits * k.ceil_div(rows, height) * k.ceil_div(columns, width)
-        few_warps = slabs <= 8 and height * width > 96 * WARP * (math.prod(warps) if warps else height // 16)
-        return (
-            k.ceil_div(blocks, MULTIPROCESSORS) * (height * width + 64 * (height + width)) * (1.3 if few_warps else 1)
-        )
+        work = k.ceil_div(blocks, MULTIPROCESSORS) * (height * width + 64 * (height + width))
+        # A short product hides its first loads and its stores only behind other blocks, so several must fit.
+        widest = 96 if slabs <= 4 else 128 if slabs <= 16 else 256
+        return work * (1.4 if height * width > 128 * widest else 1)
 
     ranked = sorted(_WARPGROUP_TILES if warpgroups else _TILES, key=cost)
     cfg.define_knob("tile", [tile for tile in ranked[:5] if cost(tile) <= 1.5 * cost(ranked[0])])

@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 class _Neighbour(NamedTuple):
     """One of the pixels round each sample of a tap. Arrays are [image, offset group, output pixel, 1]."""
 
-    index: tuple[Any, ...]  # Into [image, offset group, input pixel, channel].
+    source: tuple[Any, ...]  # Into [image, offset group, input pixel, channel].
     inside: np.ndarray
     weight: np.ndarray
     slopes: list[np.ndarray]
 
     def read(self, image: np.ndarray) -> np.ndarray:
-        return np.where(self.inside, image[self.index], 0)
+        return np.where(self.inside, image[self.source], 0)
 
 
 def forward(w: "DeformWorkload", data: np.ndarray, kernel: np.ndarray, *motion: np.ndarray) -> list[np.ndarray]:
@@ -47,7 +47,7 @@ def backward_data(
         column_grads, scale = _regrouped(grad @ weights[..., tap], w.offset_groups), mask[..., tap, None]
         for neighbour in _neighbours(w, offset, tap):
             added = np.where(neighbour.inside, column_grads * scale * neighbour.weight, 0)
-            np.add.at(image_grad, neighbour.index, added)
+            np.add.at(image_grad, neighbour.source, added)
             agreement = (column_grads * neighbour.read(image)).sum(-1, keepdims=True)
             mask_grad[..., tap, None] += agreement * neighbour.weight
             offset_grad[..., tap * rank : (tap + 1) * rank] += agreement * scale * np.concatenate(neighbour.slopes, -1)
