@@ -17,6 +17,7 @@ from .ops.conv.calls import (
     conv3d_transpose,
 )
 from .ops.resize.calls import resize, resize_backward
+from .ops.roi_align.calls import roi_align, roi_align_backward
 
 __all__ = [
     "__version__",
@@ -36,5 +37,7 @@ __all__ = [
     "cuda",
     "resize",
     "resize_backward",
+    "roi_align",
+    "roi_align_backward",
     "strategy",
 ]

@@ -5,6 +5,7 @@ from typing import Any
 from .ops.conv import calls as _conv
 from .ops.operator import Operator
 from .ops.resize import calls as _resize
+from .ops.roi_align import calls as _roi
 
 
 def _pair(operator: Operator) -> tuple[Any, Any]:
@@ -28,3 +29,5 @@ conv3d_transpose, schedule_conv3d_transpose = _pair(_conv.conv3d_transpose)
 conv2d_cudnn, schedule_conv2d_cudnn = _pair(_conv.conv2d_cudnn)
 resize, schedule_resize = _pair(_resize.resize)
 resize_backward, schedule_resize_backward = _pair(_resize.resize_backward)
+roi_align, schedule_roi_align = _pair(_roi.roi_align)
+roi_align_backward, schedule_roi_align_backward = _pair(_roi.roi_align_backward)

@@ -81,3 +81,16 @@ def test_a_stride_folds_into_few_channels(site, direction, layout, kernel_layout
     options = dict(direction=direction, layout=layout, kernel_layout=kernel_layout, flip=flip)
     task = task_at(site, ConvWorkload.create([2, 3, 13, 17], [20, 3, 7, 4], (2, 3), (3, 1), dtype="float16", **options))
     check(site, task, default_config(task, f"by_phase.{name('mma', direction)}"))
+
+
+@each_site
+@pytest.mark.parametrize("direction", ["forward", "backward_data"])
+@pytest.mark.parametrize("seed", range(4))
+def test_wgmma(site, direction, seed):
+    workload = random_conv(
+        seed, direction, [(24, 40), (72, 32), (35, 21)], [["float16", "float32"][seed // 2]], tf32=True
+    )
+    task = task_at(site, dataclasses.replace(workload, groups=1, dilation=(1,) * len(workload.size), batch=5))
+    if task.declined.get("conv_wgmma.cuda") == "needs sm_90a":
+        pytest.skip("needs Hopper")
+    check(site, task, random_config(task, "conv_wgmma.cuda", seed))

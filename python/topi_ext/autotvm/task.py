@@ -1,6 +1,6 @@
 """A task: one workload on one target, with the implementations that could run it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from tvm import s_tir, te
@@ -13,7 +13,7 @@ from ..runtime.workload import Workload
 from .implementation import Template
 from .space import ConfigEntity, ConfigSpace, InstantiationError, UnionSpace, require
 
-__all__ = ["Task", "create"]
+__all__ = ["Task", "create", "extract_from_program"]
 
 # By task name: a function from a call's arguments, its keywords and a target to the task.
 FACTORIES: dict[str, Callable[[Sequence[Any], dict[str, Any], Target], "Task"]] = {}
@@ -21,6 +21,8 @@ FACTORIES: dict[str, Callable[[Sequence[Any], dict[str, Any], Target], "Task"]] 
 
 class Task:
     """`templates` come in order of priority. Those that do not apply end up in `declined`, with the reason."""
+
+    count = 1  # The calls that it stands for, in the program that it was extracted from.
 
     def __init__(self, workload: Workload, target: Target, templates: Sequence[Template]) -> None:
         self.workload, self.target, self.device = workload, target, device_model(target)
@@ -116,3 +118,20 @@ def create(task_name: str, args: Sequence[Any], target: Target | str | dict | No
     if task_name not in FACTORIES:
         raise ValueError(f"task_name {task_name!r} is not registered; the names are {sorted(FACTORIES)}")
     return FACTORIES[task_name](args, keywords, resolve_target(target))
+
+
+def extract_from_program(
+    mod: Any,
+    params: Mapping[str, Any] | None = None,
+    target: Target | str | dict | None = None,
+    *,
+    ops: Collection[str] | None = None,
+    backward: bool = False,
+) -> list[Task]:
+    """A task for each distinct workload of a Relax module or function, with its number of calls as `count`.
+
+    `ops` keeps only the operators of these names. `backward` adds the gradients, if the module has none.
+    """
+    from ..relax.extract import extract_tasks  # The front end imports this module.
+
+    return extract_tasks(mod, params, target, ops, backward)

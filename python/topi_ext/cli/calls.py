@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torchvision
 
 from .. import torch as ours
-from .kinds import CONV_DEFAULTS, INTERPOLATE_DEFAULTS
+from .kinds import CONV_DEFAULTS, INTERPOLATE_DEFAULTS, ROI_OPTIONS, roi_workload
 
 Random = Callable[..., torch.Tensor]  # (shape, scale=1) in the row's dtype and layout.
 
@@ -45,7 +47,15 @@ def _interpolate(layer: Mapping[str, Any], random: Random) -> Call:
     return Call([random(layer["input"])], *_both(layer, torch.nn.functional, INTERPOLATE_DEFAULTS), True)
 
 
+def _roi_align(layer: Mapping[str, Any], random: Random) -> Call:
+    image = random(layer["input"])
+    rois = torch.from_numpy(roi_workload(layer, dtype="float32").sample_boxes(np.random.default_rng(0))).to(image)
+    mine, theirs = _both(layer, torchvision.ops, ROI_OPTIONS)
+    return Call([image], lambda x: mine(x, rois), lambda x: theirs(x, rois.to(x.dtype)), True)
+
+
 CALLS: dict[str, Callable[[Mapping[str, Any], Random], Call]] = {
     **{f"conv{form}{rank}d": _conv for form in ("", "_transpose") for rank in (1, 2, 3)},
     "interpolate": _interpolate,
+    "roi_align": _roi_align,
 }

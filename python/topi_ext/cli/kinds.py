@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..ops import arguments
 from ..ops.conv import ConvWorkload
 from ..ops.resize import ResizeWorkload
+from ..ops.roi_align import RoiAlignWorkload
 from ..runtime.workload import CHANNELS_LAST, Workload
 
 
@@ -87,8 +88,24 @@ def _resize(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
     return [workload]
 
 
+ROI_OPTIONS = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
+_ROI_DEFAULTS = {"spatial_scale": 1.0, "sampling_ratio": -1, "aligned": False}
+_ROI_BOXES = {field: getattr(RoiAlignWorkload, field) for field in RoiAlignWorkload.RUNTIME_FIELDS}
+
+
+def roi_workload(layer: Mapping[str, Any], **options: Any) -> RoiAlignWorkload:
+    workload = RoiAlignWorkload.create([image_shape(layer, 2)], *(layer[field] for field in ROI_OPTIONS), **options)
+    return workload.timed_on(*(layer[field] for field in _ROI_BOXES))
+
+
+def _roi_align(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+    name, dtype, layout, _ = variant
+    return [roi_workload(layer, dtype=dtype, boxes_dtype=dtype, direction=name, layout=layout)]
+
+
 KINDS = {
     **{f"conv{rank}d": _conv(rank, False) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _conv(rank, True) for rank in (1, 2, 3)},
     "interpolate": Kind(("input",), INTERPOLATE_DEFAULTS, ("forward", "backward"), _resize),
+    "roi_align": Kind(("input", "output_size"), _ROI_DEFAULTS | _ROI_BOXES, ("forward", "backward"), _roi_align),
 }

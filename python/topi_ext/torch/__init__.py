@@ -1,6 +1,18 @@
-"""Differentiable operators on PyTorch tensors, with the signatures of `torch.nn.functional`."""
+"""Differentiable operators on PyTorch tensors, with the signatures of `torch.nn.functional` and `torchvision.ops`."""
 
 from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .resize import interpolate
+from .roi import MultiScaleRoIAlign, RoIAlign, roi_align
 
-__all__ = ["conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "interpolate"]
+__all__ = [
+    "MultiScaleRoIAlign",
+    "RoIAlign",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "interpolate",
+    "roi_align",
+]

@@ -94,7 +94,7 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
 
 def allows_tf32(tensor: torch.Tensor) -> bool:
     # Reading `cudnn.allow_tf32` raises once a program has used the newer setting. This one follows both.
-    return tensor.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return tensor.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
 
 
 def wants_determinism() -> bool:

@@ -4,7 +4,6 @@ With a stride, backward-data multiplies no zeros: each pixel of a cell has its o
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from tvm import te, tirx
@@ -14,14 +13,13 @@ from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.images import Row
 from ...kernels.memory import copy_async, move, pipelined
 from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add, round_to_tf32
 from ...runtime.workload import itemsize
 from . import compute
 from .geometry import Gather, gather_of
-from .staging import Bundles, Cells, Stage, up_to
+from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
 
 
@@ -170,16 +168,10 @@ class _Kernel:
     def _sums_at(self, pixel: list[Expr], row_tile: Expr) -> Expr:
         return (k.dot(pixel, k.row_major(self.tile)) * self.row_tiles + row_tile) * 4
 
-    def _leading_taps(self) -> Iterator[tuple[Expr, Expr]]:
-        depth, height, _ = self.gather.axes
-        for kd in k.serial(depth.taps):
-            for kh in (k.unrolled if height.taps <= 3 else k.serial)(height.taps):
-                yield kd, kh
-
     def _multiply(self, sums: Array, pixels: Array, first_pixel: Expr, weights: Array, first_weight: Expr) -> None:
         depth, height, across = self.gather.axes
         columns, held = across.offsets(self.tile[2]), across.taps * self.row_tiles
-        for kd, kh in self._leading_taps():
+        for kd, kh in self.gather.leading_taps():
             a = k.local("a", 4 * held, "uint32")
             for i in k.unrolled(held):
                 at = ((kd * height.taps + kh) * held + i) * WARP * self.stage.chunk
@@ -199,20 +191,13 @@ class _Kernel:
     def _store(
         self, result: Array, sums: Array, place: list[Expr], first_cell: Expr, bundle: Expr, member: Expr
     ) -> None:
-        image, width = self.gather.result._replace(dtype=result.dtype), self.bundles.result_width
-        origins = range(0, self.cells.blocks[3] * self.cells.counts[3] * self.tile[2], self.tile[2])
-        row = Row(image, range(self.tile[2]), origins, 2 * self.row_tiles, width)
+        width, channels = self.bundles.result_width, self.gather.result.channels
         channel = k.let(bundle * width + member)
-        full = width % self.block_rows == 0 and image.channels % (width * self.warps[0]) == 0
-        left = None if full else k.let(k.minimum(width - member, image.channels - channel))
+        full = width % self.block_rows == 0 and channels % (width * self.warps[0]) == 0
+        run = Run(channel, 2 * self.row_tiles, width, None if full else k.minimum(width - member, channels - channel))
         for half in k.unrolled(2):
-            cell = zip(place, self.cells.counts, k.unravel(first_cell + 4 * half, self.cells.counts), self.cells.tile)
-            n, d, h, origin = (k.let((block * count + at) * tile) for block, count, at, tile in cell)
-            for jd in k.unrolled(self.tile[0]):
-                for jh in k.unrolled(self.tile[1]):
-                    with k.when(k.all_of(n < image.batch, d + jd < image.size[0], h + jh < image.size[1])):
-                        done = k.local("done", row.size, result.dtype)
-                        for jw in k.unrolled(self.tile[2]):
-                            for c in k.unrolled(row.channels):
-                                done[row.index(jw, c)] = sums[self._sums_at([jd, jh, jw], c // 2) + c % 2 * 2 + half]
-                        row.store(result, [n, channel, d + jd, h + jh, origin], done, left)
+
+            def value(pixel: list[Expr], c: Expr, half: Expr = half) -> Expr:
+                return sums[self._sums_at(pixel, c // 2) + c % 2 * 2 + half]
+
+            self.cells.store(result, place, first_cell + 4 * half, run, value)

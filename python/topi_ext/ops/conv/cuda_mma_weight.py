@@ -13,6 +13,7 @@ from ...kernels.memory import move, pipelined
 from ...kernels.reduce import GridSum
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add
+from ...runtime.schedule import divisors_among
 from ...runtime.workload import itemsize
 from .geometry import Gather, gather_of
 from .staging import Bundles, Cells, Stage, up_to
@@ -28,9 +29,8 @@ class MmaWeight(Template):
         rows, columns = (k.ceil_div(width, TILE_ROWS) for width in (bundles.result_width, bundles.source_width))
         cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
         cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8))
-        cfg.define_knob(
-            "height_taps", [n for n in range(gather.axes[1].taps, 0, -1) if gather.axes[1].taps % n == 0]
-        )  # In one warp. Depth taps always have a warp each.
+        # The taps of one warp. Depth taps always have a warp each.
+        cfg.define_knob("height_taps", divisors_among(gather.axes[1].taps, *range(gather.axes[1].taps, 0, -1)))
         cfg.define_knob("row_tiles", up_to(rows, 1, 2, 4))  # Of 16 output channels, in one warp.
         cfg.define_knob("row_warps", up_to(rows, 1, 2, 4))
         cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))

@@ -148,6 +148,13 @@ class Gather:
         index = compute.weight_index(w, source, result, taps[-len(w.kernel) :])
         return sum(at * stride for at, stride in zip(index, row_major(shape)))
 
+    def leading_taps(self) -> Iterator[tuple[Expr, Expr]]:
+        """Loops over depth and height taps, unrolled where that is short."""
+        depth, height, _ = self.axes
+        for kd in serial(depth.taps):
+            for kh in (unrolled if height.taps <= 3 else serial)(height.taps):
+                yield kd, kh
+
     def vector_choices(self) -> list[int]:
         """How many result channels a thread can take: part of a group, or whole groups of one source channel."""
         spans_groups = self.source_width == 1 and self.source.channels_last

@@ -24,7 +24,8 @@ def backward_data(w: "ConvWorkload", grad: np.ndarray, kernel: np.ndarray) -> np
     padded = np.zeros((w.batch, w.groups, w.in_channels, *(n + sum(pair) for n, pair in zip(w.size, _padding(w)))))
     for tap, window in _windows(w):
         padded[window] += np.einsum("ngo...,goi->ngi...", grad, weights[tap], optimize=True)
-    return _ungrouped(w, padded[..., *(slice(before, before + n) for n, (before, _) in zip(w.size, w.padding))])
+    inside: Any = (..., *(slice(before, before + n) for n, (before, _) in zip(w.size, w.padding)))
+    return _ungrouped(w, padded[inside])
 
 
 def backward_weight(w: "ConvWorkload", grad: np.ndarray, data: np.ndarray) -> np.ndarray:

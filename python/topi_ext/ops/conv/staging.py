@@ -6,7 +6,7 @@ only an offset in shared memory, and a fragment serves every tap that reads it.
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tvm.target import Target
@@ -14,14 +14,13 @@ from tvm.target import Target
 from ...autotvm.space import InstantiationError, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.images import Image
+from ...kernels.images import Image, Row
 from ...kernels.memory import VECTOR_BYTES, copy_async, move, vector_width
 from ...kernels.tensor_core import TILE_ROWS, why_not_tensor_cores
 from ...runtime.workload import itemsize
 from .geometry import Axis, Gather
 
 _BANK_GROUPS = 8  # Of 16 bytes each.
-_BYTES_IN_FLIGHT = 128  # What a thread loads before it starts to transpose.
 
 
 def up_to(most: int, *choices: int) -> list[int]:
@@ -66,11 +65,20 @@ class Reach(NamedTuple):
         return (self.cells - 1) * self.step + self.span
 
 
+class Run(NamedTuple):
+    """A lane's neighbouring channels. `first` is a multiple of `length` plus one of `step`, and `left` may cut it short."""
+
+    first: Expr
+    length: int
+    step: int
+    left: Expr | None
+
+
 class Cells:
     """A block's cells along the batch and the three spatial axes."""
 
     def __init__(self, gather: Gather, tile: Sequence[int], count: int) -> None:
-        batch = gather.result.batch
+        self._result, batch = gather.result, gather.result.batch
         self.axes, self.tile = (Axis(batch, batch, 1, 1, 1, 0, 1), *gather.axes), (1, *tile)
         self.counts = _arrange(self.axes, self.tile, count, gather.source.channels_last)
         self.blocks = [k.ceil_div(axis.tiles(n), cells) for axis, n, cells in zip(self.axes, self.tile, self.counts)]
@@ -82,6 +90,21 @@ class Cells:
 
     def result_reach(self) -> list[Reach]:
         return [Reach(cells, n, 0, n) for cells, n in zip(self.counts, self.tile)]
+
+    def store(self, result: Array, place: Sequence[Expr], cell: Expr, run: Run, value: Callable[..., Expr]) -> None:
+        """Writes `value(pixel, channel in the run)` for what exists of one cell of the block at `place`."""
+        image, (_, depth, height, width) = self._result._replace(dtype=result.dtype), self.tile
+        row = Row(image, range(width), range(0, self.blocks[3] * self.counts[3] * width, width), run.length, run.step)
+        axes = zip(place, self.counts, k.unravel(cell, self.counts), self.tile)
+        n, d, h, origin = (k.let((block * count + at) * tile) for block, count, at, tile in axes)
+        for jd in k.unrolled(depth):
+            for jh in k.unrolled(height):
+                with k.when(k.all_of(n < image.batch, d + jd < image.size[0], h + jh < image.size[1])):
+                    done = k.local("done", row.size, result.dtype)
+                    for jw in k.unrolled(width):
+                        for c in k.unrolled(run.length):
+                            done[row.index(jw, c)] = value([jd, jh, jw], c)
+                    row.store(result, [n, run.first, d + jd, h + jh, origin], done, run.left)
 
 
 def _reach(axes: Sequence[Axis], tile: Sequence[int], counts: Sequence[int]) -> list[Reach]:
@@ -116,6 +139,8 @@ class Stage:
     Within a row, the same pixel of neighbouring cells lies side by side. Rows are skewed so that any eight cells
     in a run fall in different banks.
     """
+
+    bytes_in_flight = 128  # What a thread loads before it starts to transpose.
 
     def __init__(
         self,
@@ -237,7 +262,7 @@ class Stage:
         runs = self._row // self._columns // self.run  # In one cell's step.
         lengths = [self.planes, *self._rows, self._columns, runs]
         turns = k.ceil_div(math.prod(lengths), threads)
-        batch = k.ceil_div(turns, k.ceil_div(turns, min(4, _BYTES_IN_FLIGHT // (self.run * VECTOR_BYTES))))
+        batch = k.ceil_div(turns, k.ceil_div(turns, min(4, self.bytes_in_flight // (self.run * VECTOR_BYTES))))
         for turn in k.serial(k.ceil_div(turns, batch)):
             raw, targets = k.local("raw", batch * per_item, tile.dtype), k.local("targets", batch, "int32")
             for i in k.unrolled(batch):

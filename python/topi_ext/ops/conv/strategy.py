@@ -12,6 +12,7 @@ from .cuda_direct_weight import DirectWeight
 from .cuda_general import General
 from .cuda_mma import Mma
 from .cuda_mma_weight import MmaWeight
+from .cuda_wgmma import Wgmma
 from .workload import BACKWARD_WEIGHT, ConvWorkload
 
 _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backward_data", "_backward_weight")]
@@ -22,10 +23,12 @@ def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> No
     mma, direct = (MmaWeight(), DirectWeight()) if workload.direction == BACKWARD_WEIGHT else (Mma(), Direct())
     narrow_groups = workload.groups > 1 and workload.in_channels < 32
     asked_for = "cudnn" in target.attrs.get("libs", ())
-    strategy.add_template(Cudnn(), plevel=25 if asked_for else 5 if narrow_groups else 9)
+    strategy.add_template(Cudnn(), plevel=25 if asked_for else 4 if narrow_groups else 9)
     strategy.add_template(ByPhase(mma), plevel=8)
     strategy.add_template(mma, plevel=7)
-    strategy.add_template(direct, plevel=6)
+    if workload.direction != BACKWARD_WEIGHT:
+        strategy.add_template(Wgmma(), plevel=6)
+    strategy.add_template(direct, plevel=5)
     if workload.groups > 1:
         strategy.add_template(ByGroup(Cudnn()), plevel=3)
         strategy.add_template(ByGroup(mma), plevel=2)

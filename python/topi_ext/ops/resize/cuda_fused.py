@@ -5,6 +5,7 @@ depth and height into registers, parks those rows in shared memory, and then sum
 """
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from tvm import te
@@ -66,7 +67,12 @@ class Fused(Template):
                 "width": min(width, 1024 / channels / max(ratio, 1)),
                 "rows_in_flight": 12,
             }
-        wishes = [first, {"store": 1, "height": 1}, {"width": 8}, {"width": 1, "load": 1, "channels": 1}]
+        wishes: list[Mapping[str, float]] = [
+            first,
+            {"store": 1, "height": 1},
+            {"width": 8},
+            {"width": 1, "load": 1, "channels": 1},
+        ]
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target) -> dict[str, float]:

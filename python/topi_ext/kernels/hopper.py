@@ -1,0 +1,90 @@
+"""Hopper's own instructions: `wgmma`, bulk copies by the TMA, and the barriers in shared memory that go with them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm import tirx
+from tvm.target import Target
+from tvm.tirx.script import builder as T
+
+from ..runtime.workload import itemsize
+from .builder import Array, Expr, cast, helper, ptx, unrolled
+
+WARPGROUP = 128
+_OPERANDS = {"float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16", "float32": "k8.f32.tf32.tf32"}
+# B is a column of [8 rows, 16 bytes] matrices: the next in depth is 128 bytes on, and the next 8 rows 256.
+_B_STRIDES = (128 >> 4) << 16 | (256 >> 4) << 32
+
+
+def is_hopper(target: Target) -> bool:
+    return target.attrs["arch"] == "sm_90a"
+
+
+class Barriers(NamedTuple):
+    """Each completes a phase once its count of arrivals, and any bytes that it expects, are in."""
+
+    words: Array  # Of uint64, in shared memory.
+
+    def start(self, arrivals: Sequence[int]) -> None:
+        """One thread does this, before a barrier of the whole block."""
+        for index, count in enumerate(arrivals):
+            ptx("mbarrier.init.shared.b64", self.words.at(index), cast(count, "uint32"))
+        ptx("fence.proxy.async.shared::cta")
+
+    def arrive(self, index: Expr) -> None:
+        ptx("mbarrier.arrive.shared.b64", self.words.at(index))
+
+    def arrive_after_copies(self, index: Expr) -> None:
+        """Arrives once this thread's `copy_async` calls so far have landed."""
+        ptx("cp.async.mbarrier.arrive.noinc.shared.b64", self.words.at(index))
+
+    def copy(self, index: Expr, to: Array, to_index: Expr, source: Array, start: Expr, count: int) -> None:
+        """Arrives, and has the TMA copy `count` elements from global memory, which the phase then waits for."""
+        size = cast(count * itemsize(to.dtype), "uint32")
+        ptx("mbarrier.arrive.expect_tx.shared.b64", self.words.at(index), size)
+        instruction = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ptx(instruction, to.at(to_index), source.at(start), size, self.words.at(index))
+
+    def wait(self, index: Expr, phase: Expr) -> None:
+        """Until phase number `phase` is complete. Phase -1 is from the start."""
+        T.evaluate(T.cuda.mbarrier_wait(self.words.at(index), cast(phase, "int32") & 1))
+
+
+def set_registers(count: int, more: bool) -> None:
+    """Gives up or claims registers for a warpgroup."""
+    ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32", count)
+
+
+def describe(weights: Array, index: Expr) -> Expr:
+    """The descriptor of a B operand. Adding n moves it on by 16 n bytes."""
+    address = cast(T.cuda.cvta_generic_to_shared(weights.at(index)), "uint64")
+    return (address & 0x3FFFF) >> 4 | tirx.const(_B_STRIDES, "uint64")
+
+
+def begin_products() -> None:
+    """Comes between writing registers and the products that use them."""
+    ptx("wgmma.fence.sync.aligned")
+
+
+def multiply_add_async(dtype: str, columns: int, sums: Array, at: Expr, a: Array, a_at: Expr, b: Expr) -> None:
+    """64 rows by `columns` sums += A x B. Each warp holds 16 rows of A and of the sums, as for `mma.sync`."""
+    registers = [*(sums[at + i] for i in range(columns // 2)), *(a[a_at + i] for i in range(4))]
+    untransposed = [] if dtype == "float32" else [0]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{_OPERANDS[dtype]}"
+    ptx(instruction, *registers, b, T.ptx.pred(1), 1, 1, *untransposed)
+
+
+def commit_products() -> None:
+    ptx("wgmma.commit_group.sync.aligned")
+
+
+def wait_for_products(pending_groups: int = 0) -> None:
+    ptx("wgmma.wait_group.sync.aligned", pending_groups)
+
+
+def pin(sums: Array) -> None:
+    """Keeps the compiler from moving a use of `sums` across the wait for them."""
+    for i in unrolled(sums.size):
+        helper(
+            "pin", '__forceinline__ __device__ void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }', sums[i]
+        )

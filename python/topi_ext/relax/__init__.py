@@ -1,0 +1,9 @@
+"""The Relax front end: after `register()`, a graph gets topi_ext's gradients and tuned kernels."""
+
+from . import op
+from .files import load_module, workloads_in_file
+from .importers import from_exported_program, from_onnx
+from .registration import register
+from .settings import options
+
+__all__ = ["from_exported_program", "from_onnx", "load_module", "op", "options", "register", "workloads_in_file"]

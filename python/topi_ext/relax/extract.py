@@ -1,0 +1,89 @@
+"""Finds the workloads of a Relax module."""
+
+import collections
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tvm import ir, relax
+from tvm.target import Target
+
+from ..autotvm.task import Task
+from ..runtime.target import resolve_target
+from ..runtime.workload import Workload
+from . import gradients
+from .layer import OPS, resolve
+from .legalize import create_task
+from .stock import TRANSLATORS, Unsupported, translate
+
+
+def count_workloads(mod: ir.IRModule | relax.Function, backward: bool = False) -> dict[Workload, int]:
+    """Each distinct workload with its number of calls, in order of first use.
+
+    `backward` adds every call's gradients, unless the module has been differentiated already.
+    """
+    functions = [function for _, function in _as_module(mod).functions_items() if isinstance(function, relax.Function)]
+    found = [call for function in functions for call in _calls_in(function)]
+    differentiated = any(call.op.name in OPS and "_backward" in call.op.name for call in found)
+    calls = [ours for ours in map(_as_ours, found) if ours is not None]
+    if backward and not differentiated:
+        calls += [gradient for call in reversed(calls) for gradient in _gradient_calls(call)]
+    layers = map(resolve, calls)
+    return dict(collections.Counter(layer.kernel_workload for layer in layers if layer.workload.batch))
+
+
+def extract_tasks(
+    mod: ir.IRModule | relax.Function,
+    params: Mapping[str, Any] | None,
+    target: Target | str | dict | None,
+    ops: Collection[str] | None,
+    backward: bool,
+) -> list[Task]:
+    mod, target = _as_module(mod), resolve_target(target)
+    if not isinstance(params, Mapping | None):
+        raise TypeError(f"params must map names to tensors, got {type(params).__name__}; the target comes after it")
+    if params:
+        mod = relax.transform.BindParams("main", dict(params))(mod)
+    known = [name.removeprefix("topi_ext.") for name in OPS]
+    if ops is not None and (isinstance(ops, str) or not set(ops) <= set(known)):
+        raise ValueError(f"ops must be a list of some of {', '.join(known)}; got {ops!r}")
+    tasks = []
+    for workload, count in count_workloads(mod, backward).items():
+        if ops is None or workload.op in ops:
+            tasks.append(create_task(workload, target))
+            tasks[-1].count = count
+    return tasks
+
+
+def _as_module(mod: Any) -> ir.IRModule:
+    if not isinstance(mod, ir.IRModule | relax.Function):
+        raise TypeError(f"mod must be an IRModule or a relax.Function, got {type(mod).__name__}")
+    return mod if isinstance(mod, ir.IRModule) else ir.IRModule({"main": mod})
+
+
+def _calls_in(expr: relax.Expr) -> list[relax.Call]:
+    calls = []
+
+    def visit(node: relax.Expr) -> None:
+        if isinstance(node, relax.Call) and isinstance(node.op, ir.Op) and node.op.name in (*OPS, *TRANSLATORS):
+            calls.append(node)
+
+    relax.analysis.post_order_visit(expr, visit)
+    return calls
+
+
+def _as_ours(call: relax.Call) -> relax.Call | None:
+    """None for a call that TVM lowers itself."""
+    try:
+        return call if call.op.name in OPS else translate(call).stand_in()
+    except Unsupported:
+        return None
+
+
+def _gradient_calls(call: relax.Call) -> list[relax.Call]:
+    layer = resolve(call)
+    if layer.workload.dtype == "int8":
+        return []
+    bb, result, grad = relax.BlockBuilder(), *(relax.Var(name, layer.result_type) for name in ("result", "grad"))
+    with bb.function("gradient", [*relax.analysis.free_vars(call), result, grad]):
+        bb.emit_func_output([one for one in gradients.partials(bb, call, result, grad) if one is not None])
+    return _calls_in(bb.get()["gradient"])

@@ -1,0 +1,190 @@
+"""A TE operator as a Relax op, and a call of one as a workload."""
+
+import dataclasses
+import enum
+import functools
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tvm import ir, relax, sym, te, tirx
+
+from ..ops import arguments
+from ..ops.operator import Operator
+from ..ops.roi_align import RoiAlignWorkload
+from ..runtime.workload import Workload, accumulator
+from . import settings
+
+_SHAPE_OPERAND = "input_shape"
+
+
+class Axis(enum.Enum):
+    """What a tensor's first axis counts. Only the first two may be symbolic."""
+
+    BATCH = "batch"
+    BOXES = "number of boxes"
+    WEIGHTS = "weights"
+
+
+class Layer(NamedTuple):
+    """One call. Where a length is symbolic, `workload` has a number in its place."""
+
+    workload: Any
+    inputs: list[relax.Expr]  # In the workload's order. A pyramid's levels come one by one.
+    input_axes: list[Axis]
+    output_axis: Axis
+    lengths: dict[Axis, Any]
+    gives_tuple: bool
+    vdevice: Any
+
+    @property
+    def is_chunked(self) -> bool:
+        return not isinstance(self.lengths[Axis.BATCH], int)
+
+    @property
+    def kernel_workload(self) -> Workload:
+        """What one launch computes. A chunk's share of a weight gradient stays wide until all are added."""
+        if not (self.is_chunked and self.output_axis is Axis.WEIGHTS):
+            return self.workload
+        dtype = self.workload.dtype
+        return dataclasses.replace(self.workload, out_dtype=arguments.other_dtype(accumulator(dtype), dtype))
+
+    @property
+    def output_types(self) -> list[relax.TensorType]:
+        return [
+            relax.TensorType([self.lengths.get(self.output_axis, shape[0]), *shape[1:]], dtype, self.vdevice)
+            for _, shape, dtype in self.workload.outputs
+        ]
+
+    @property
+    def result_type(self) -> ir.Type:
+        return relax.TupleType(self.output_types) if self.gives_tuple else self.output_types[0]
+
+
+class RelaxOp:
+    """Called with the TE operator's arguments, and Relax expressions for its tensors, it gives a `relax.Call`.
+
+    `operands` are the arguments that become the call's own, with an optional one last. The rest are attributes.
+    """
+
+    def __init__(self, operator: Operator, result: Axis, **operands: Axis) -> None:
+        functools.update_wrapper(self, operator, updated=())
+        self.name = f"topi_ext.{vars(operator)['__name__']}"
+        self._operator, self._result, self._operands = operator, result, operands
+        self._signature = inspect.signature(operator.describe)
+        OPS[self.name] = self
+
+    def __call__(self, *args: Any, **keywords: Any) -> relax.Call:
+        given = dict(self._signature.bind(*args, **keywords).arguments)
+        given |= given.pop("options", {})
+        given = {name: value for name, value in given.items() if value is not None}
+        missing = [name for name in self._operands if name not in given and name not in ("mask", "index")]
+        if missing:
+            raise TypeError(f"{missing[0]} must be given, got None")
+        operands = [_operand(name, given.pop(name)) for name in self._operands if name in given]
+        return relax.Call(self.name, operands, {name: plain(value) for name, value in given.items()})
+
+    def resolve(self, call: relax.Call) -> Layer:
+        """Raises TypeError or ValueError, naming the argument, if the call is no workload."""
+        chosen, tensors = settings.current(), _Tensors()
+        defaults = {"allow_tf32": chosen.allow_tf32, "deterministic": chosen.deterministic}
+        keywords = {name: value for name, value in defaults.items() if name in self._signature.parameters}
+        keywords |= attributes(call)
+        for (name, axis), operand in zip(self._operands.items(), call.args):
+            keywords[name] = tensors.stand_in(name, operand, operand.ty, axis)
+        workload, inputs, finish = self._operator.describe(**keywords)
+        outputs = [spec.placeholder() for spec in workload.outputs]
+        result = finish(outputs)
+        gives_tuple = isinstance(result, list)
+        if not all(tensor in tensors.sources for tensor in inputs) or not (gives_tuple or result is outputs[0]):
+            raise ValueError("kernel_layout may have no axis of groups in Relax: reshape the kernel")
+        exprs, axes = zip(*(tensors.sources[tensor] for tensor in inputs))
+        return Layer(workload, list(exprs), list(axes), self._result, tensors.lengths, gives_tuple, tensors.vdevice)
+
+
+OPS: dict[str, RelaxOp] = {}
+
+
+def resolve(call: relax.Call) -> Layer:
+    return OPS[call.op.name].resolve(call)
+
+
+def attributes(call: relax.Call) -> dict[str, Any]:
+    return {str(name): plain(value) for name, value in (call.attrs.items() if call.attrs is not None else ())}
+
+
+def plain(value: Any) -> Any:
+    """TVM's and NumPy's containers and constants as Python's."""
+    if isinstance(value, relax.ShapeExpr):
+        return plain(value.values)
+    if arguments.is_sequence(value):
+        return tuple(map(plain, value))
+    if isinstance(value, tirx.IntImm | tirx.FloatImm):
+        return value.value
+    if isinstance(value, np.generic):
+        return value.item()
+    return str(value) if isinstance(value, str | ir.PrimType) else value
+
+
+def shape_of(name: str, ty: ir.Type) -> tuple[Any, ...]:
+    """A tensor's lengths or a shape's values: numbers where they are static."""
+    values = getattr(ty.shape, "values", None) if isinstance(ty, relax.TensorType) else ty.values
+    if values is None:
+        raise ValueError(f"{name} must have a known shape, got {ty}: give it one with match_cast")
+    return tuple(
+        plain(length if isinstance(length, tirx.IntImm) else sym.Analyzer().simplify(length)) for length in values
+    )
+
+
+def _operand(name: str, value: Any) -> relax.Expr:
+    if isinstance(value, relax.Expr):
+        return value
+    if not arguments.is_sequence(value):
+        raise TypeError(f"{name} must be a Relax expression, got {type(value).__name__}")
+    if name == _SHAPE_OPERAND and not any(arguments.is_sequence(v) or isinstance(v, relax.ShapeExpr) for v in value):
+        return relax.ShapeExpr(list(value))
+    return relax.Tuple([_operand(name, item) for item in value])
+
+
+class _Tensors:
+    """Static placeholders for a call's operands, and what each stands for."""
+
+    def __init__(self) -> None:
+        self.sources: dict[te.Tensor, tuple[relax.Expr, Axis]] = {}
+        self.lengths: dict[Axis, Any] = {}
+        self.vdevice = None
+
+    def stand_in(self, name: str, operand: relax.Expr, ty: ir.Type, axis: Axis) -> Any:
+        if isinstance(ty, relax.TupleType):
+            fields = enumerate(ty.fields)
+            return [self.stand_in(name, relax.TupleGetItem(operand, at), field, axis) for at, field in fields]
+        if not isinstance(ty, relax.ShapeType if name == _SHAPE_OPERAND else relax.TensorType):
+            raise TypeError(f"{name} must be a {'shape' if name == _SHAPE_OPERAND else 'tensor'}, got {ty}")
+        shape = self._static(name, shape_of(name, ty), axis)
+        if name == _SHAPE_OPERAND:
+            return shape
+        if ty.dtype is None:
+            raise TypeError(f"{name} must have a known dtype, got {ty}")
+        tensor = te.placeholder(shape, str(ty.dtype), name)
+        self.sources[tensor], self.vdevice = (operand, axis), self.vdevice or ty.vdevice
+        return tensor
+
+    def _static(self, name: str, shape: Sequence[Any], axis: Axis) -> tuple[int, ...]:
+        static = list(shape)
+        if shape and axis is not Axis.WEIGHTS:
+            known = self.lengths.setdefault(axis, shape[0])
+            if not same_length(known, shape[0]):
+                raise ValueError(f"{name} must have the other arguments' {axis.value}, {known}, got {shape[0]}")
+            usual: Mapping[Axis, int] = {Axis.BATCH: settings.current().chunk, Axis.BOXES: RoiAlignWorkload.rois}
+            static[0] = known if isinstance(known, int) else usual[axis]
+        if not all(isinstance(length, int) for length in static):
+            allowed = "" if axis is Axis.WEIGHTS else f" but for its {axis.value}"
+            raise ValueError(f"{name} must have a static shape{allowed}, got {list(shape)}")
+        return tuple(static)
+
+
+def same_length(a: Any, b: Any) -> bool:
+    if isinstance(a, int) or isinstance(b, int):
+        return isinstance(a, int) and isinstance(b, int) and a == b
+    return bool(sym.Analyzer().can_prove_equal(a, b))

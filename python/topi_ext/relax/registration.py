@@ -1,0 +1,95 @@
+"""Enters topi_ext's ops, gradients and legalizations in TVM's registries."""
+
+import functools
+from collections.abc import Callable
+
+import tvm
+from tvm import ir, relax
+from tvm.target import Target
+
+from . import gradients, stock_resize, targets
+from .layer import OPS, resolve
+from .legalize import legalize, target_of
+from .stock import TRANSLATORS, Unsupported, translate
+
+_LEVEL = 11  # Above TVM's own.
+Lowering = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
+
+
+@functools.cache
+def register() -> None:
+    """Gives Relax's convolutions, resizes and ROIAlign our gradients and kernels, for the rest of the process."""
+    for name in TRANSLATORS:
+        lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
+        ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
+        relax.op.register_gradient(name, _stock_gradient, _LEVEL)
+    for name in ("default", "default_build"):
+        relax.pipeline.PIPELINE_MAP[name] = _for_the_cpu_by_default(relax.pipeline.PIPELINE_MAP[name])
+    targets.install_compiler()
+
+
+def _for_the_cpu_by_default(make_pipeline: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:
+    """`tvm.compile` with no target builds for llvm, but does not tell its pipeline so."""
+
+    def run(mod: ir.IRModule, _: tvm.transform.PassContext) -> ir.IRModule:
+        with Target.current(allow_none=True) or Target("llvm"):
+            return make_pipeline()(mod)
+
+    return lambda: tvm.transform.module_pass(run, opt_level=0)
+
+
+def _legalize_stock(own_lowering: Lowering, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    try:
+        translation = translate(call)
+    except Unsupported as reason:
+        lowered = _by_tvm(own_lowering, bb, call, str(reason))
+        if lowered.same_as(call):
+            raise ValueError(f"{call.op.name}: {reason}; and TVM has no lowering for its layouts") from None
+        return lowered
+    target = target_of(call.ty)
+    if target is None:
+        return call
+    if target.kind.name not in targets.KINDS:
+        lowered = _by_tvm(own_lowering, bb, call, f"target {target.kind.name} has no templates")
+        if not lowered.same_as(call):
+            return lowered
+    return translation.emit(bb, call)
+
+
+def _by_tvm(own_lowering: Lowering, bb: relax.BlockBuilder, call: relax.Call, reason: str) -> relax.Expr:
+    if _is_resize(call):
+        stock_resize.check_lowering(call, reason)
+        if str(call.ty.dtype) != str(call.args[0].ty.dtype):
+            return stock_resize.without_out_dtype(bb, call)
+    return own_lowering(bb, call)
+
+
+def _is_resize(call: relax.Call) -> bool:
+    return call.op.name.startswith("relax.image.")
+
+
+def _stock_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: relax.BlockBuilder) -> list[relax.Expr]:
+    call = bb.normalize(call)
+    if _is_resize(call) and call.attrs.coordinate_transformation_mode == stock_resize.CROP:
+        return _for_relax(call, [stock_resize.crop_gradient(bb, call, grad), None])
+    try:
+        translation = translate(call)
+    except Unsupported as reason:
+        raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
+    return _for_relax(call, translation.partials(bb, call, grad))
+
+
+def _own_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: relax.BlockBuilder) -> list[relax.Expr]:
+    return _for_relax(call, gradients.partials(bb, call, result, grad))
+
+
+def _for_relax(call: relax.Call, partials: gradients.Partials) -> list[relax.Expr]:
+    return [relax.op.grad.no_grad(arg) if one is None else one for arg, one in zip(call.args, partials, strict=True)]
+
+
+# New ops change no existing graph, so they need not wait for `register`.
+for _name in OPS:
+    ir.register_op_attr(_name, "FPurity", True)
+    ir.register_op_attr(_name, "FInferType", lambda call, _: resolve(call).result_type)
+    ir.register_op_attr(_name, "FLegalize", legalize)
+    relax.op.register_gradient(_name, _own_gradient)

@@ -1,0 +1,42 @@
+"""The choices that a Relax graph has no attribute for."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..ops import arguments
+
+
+class Settings(NamedTuple):
+    externs: bool = True
+    allow_tf32: bool = False
+    deterministic: bool = False
+    chunk: int = 8
+
+
+_settings = contextvars.ContextVar("settings", default=Settings())  # noqa: B039  It is immutable.
+current = _settings.get
+
+
+@contextlib.contextmanager
+def options(
+    *,
+    externs: bool | None = None,
+    allow_tf32: bool | None = None,
+    deterministic: bool | None = None,
+    chunk: int | None = None,
+) -> Iterator[None]:
+    """Changes how the modules that are compiled or searched for tasks inside it get their kernels.
+
+    `externs=False` leaves cuDNN out. `chunk` is the number of images that one launch takes from a symbolic batch.
+    """
+    flags = {"externs": externs, "allow_tf32": allow_tf32, "deterministic": deterministic}
+    changes: dict = {name: arguments.flag(name, value) for name, value in flags.items() if value is not None}
+    if chunk is not None:
+        changes["chunk"] = arguments.integer("chunk", chunk, 1)
+    token = _settings.set(current()._replace(**changes))
+    try:
+        yield
+    finally:
+        _settings.reset(token)
