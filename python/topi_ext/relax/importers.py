@@ -55,7 +55,8 @@ def _with_bias(bb: relax.BlockBuilder, image: relax.Expr, bias: relax.Expr | Non
 
 
 def _onnx_deform_conv(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], _: Any) -> relax.Expr:
-    data, kernel, offset, bias, mask = (*inputs, None, None)[:5]
+    data, kernel, offset, *optional = inputs
+    bias, mask, *_ = *optional, None, None
     if data.ty.ndim not in (4, 5):
         raise ValueError(f"DeformConv must have 2 or 3 spatial axes, got an input of {data.ty.ndim} axes")
     taps = shape_of("W", kernel.ty)[2:]

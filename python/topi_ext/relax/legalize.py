@@ -34,7 +34,7 @@ def legalize(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     if target is None:
         return call
     layer = resolve(call)
-    func = _kernel(layer, target) if target.kind.name in targets.KINDS else _definition(layer, target)
+    func = choose_kernel(layer, target) if target.kind.name in targets.KINDS else _definition(layer, target)
     inputs = [bb.emit(tensor) if isinstance(tensor, relax.TupleGetItem) else tensor for tensor in layer.inputs]
     types = [*layer.output_types, *_scratch_types(func, layer)]
     if is_cuda(target):
@@ -52,7 +52,7 @@ def legalize(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     return relax.Tuple(outputs) if layer.gives_tuple else outputs[0]
 
 
-def _kernel(layer: Layer, target: Target) -> tirx.PrimFunc:
+def choose_kernel(layer: Layer, target: Target) -> tirx.PrimFunc:
     workload, context = layer.kernel_workload, DispatchContext.current
     key = (workload, str(target), settings.current().externs)
     if key not in context.kernels:

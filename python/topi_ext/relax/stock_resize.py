@@ -43,8 +43,9 @@ def crop_gradient(bb: relax.BlockBuilder, call: relax.Call, grad: relax.Expr) ->
     for axis, (n, m) in enumerate(sizes):
         at = axis if rank == 2 else rank - 1 - axis  # TVM's 3-D region lists the width first.
         identity = relax.op.reshape(relax.op.eye(n, dtype=dtype), (1, n, n, 1))
-        reads = relax.op.image.resize2d(identity, (m, 1), (roi[at], 0.0, roi[at + rank], 0.0), **_keywords(call))
-        matrix = relax.op.permute_dims(relax.op.reshape(reads, (n, m)))
+        # Two equal columns, since TVM divides by zero for an output of one.
+        reads = relax.op.image.resize2d(identity, (m, 2), (roi[at], 0.0, roi[at + rank], 0.0), **_keywords(call))
+        matrix = relax.op.permute_dims(relax.op.max(reads, (0, 3)))
         # Each turn moves the first spatial axis to the end.
         grad = bb.emit(relax.op.matmul(relax.op.permute_dims(grad, [0, 1, *range(3, rank + 2), 2]), matrix))
     return of_data.to_theirs(bb, grad)

@@ -1,0 +1,29 @@
+import runpy
+from pathlib import Path
+
+import numpy as np
+import torch.nn.functional as F
+from topi_ext import autotvm
+from torchvision.ops import deform_conv2d
+
+from .graphs import doubles
+
+
+def test_the_examples_losses_follow_pytorchs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "relax_train.py"))
+    example["measure"].close()
+    x, y, *weights = doubles([example["images"], example["wanted"], *example["initial"].values()])
+    losses = []
+    for _ in range(example["STEPS"]):
+        motion, deformable, grouped = leaves = [weight.detach().requires_grad_() for weight in weights]
+        offset, mask = F.conv2d(x, motion).split(18, 1)
+        features = deform_conv2d(x, offset, deformable, padding=1, mask=mask.sigmoid()).relu()
+        loss = F.mse_loss(F.conv2d(F.interpolate(features, 16, mode="bilinear"), grouped, padding=1, groups=2), y)
+        loss.backward()
+        weights = [leaf - example["LEARNING_RATE"] * leaf.grad for leaf in leaves]
+        losses.append(loss.item())
+    np.testing.assert_allclose(example["losses"], losses, rtol=1e-4)
+    assert losses[-1] < 0.9 * losses[0]
+    records = list(autotvm.record.load_from_file(example["LOG"]))
+    assert len({inp.key for inp, result in records if not result.error_no}) == example["TASKS_TUNED"]
