@@ -14,6 +14,7 @@ FAMILIES = {
     "grouped3d": "Depthwise and grouped conv3d",
     "resize": "Resize",
     "deform": "Deformable convolution",
+    "repeatable": "Deformable convolution, deterministic",
     "roi": "ROIAlign",
     "dense2d": "Dense conv2d",
     "dense3d": "Dense conv3d",
@@ -39,6 +40,8 @@ def table(titles: list[str], lines: Iterable[list[str]]) -> str:
 
 def summary(families: dict[object, list[Row]]) -> str:
     def cells(rows: list[Row]) -> list[str]:
+        if not rows:
+            return ["", ""]
         gains, over_floor = ratios(rows, "peer", "ours"), statistics.geometric_mean(ratios(rows, "ours", "floor"))
         return [f"**{statistics.geometric_mean(gains):.1f}x** (worst {min(gains):.2f}x)", f"{over_floor:.1f}"]
 

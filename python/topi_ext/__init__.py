@@ -16,6 +16,14 @@ from .ops.conv.calls import (
     conv3d_backward_weight,
     conv3d_transpose,
 )
+from .ops.deform_conv.calls import (
+    deformable_conv2d,
+    deformable_conv2d_backward_data,
+    deformable_conv2d_backward_weight,
+    deformable_conv3d,
+    deformable_conv3d_backward_data,
+    deformable_conv3d_backward_weight,
+)
 from .ops.resize.calls import resize, resize_backward
 from .ops.roi_align.calls import roi_align, roi_align_backward
 
@@ -35,6 +43,12 @@ __all__ = [
     "conv3d_backward_weight",
     "conv3d_transpose",
     "cuda",
+    "deformable_conv2d",
+    "deformable_conv2d_backward_data",
+    "deformable_conv2d_backward_weight",
+    "deformable_conv3d",
+    "deformable_conv3d_backward_data",
+    "deformable_conv3d_backward_weight",
     "resize",
     "resize_backward",
     "roi_align",

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .ops.conv import calls as _conv
+from .ops.deform_conv import calls as _deform
 from .ops.operator import Operator
 from .ops.resize import calls as _resize
 from .ops.roi_align import calls as _roi
@@ -27,6 +28,20 @@ conv1d_transpose, schedule_conv1d_transpose = _pair(_conv.conv1d_transpose)
 conv2d_transpose, schedule_conv2d_transpose = _pair(_conv.conv2d_transpose)
 conv3d_transpose, schedule_conv3d_transpose = _pair(_conv.conv3d_transpose)
 conv2d_cudnn, schedule_conv2d_cudnn = _pair(_conv.conv2d_cudnn)
+deformable_conv2d, schedule_deformable_conv2d = _pair(_deform.deformable_conv2d)
+deformable_conv2d_backward_data, schedule_deformable_conv2d_backward_data = _pair(
+    _deform.deformable_conv2d_backward_data
+)
+deformable_conv2d_backward_weight, schedule_deformable_conv2d_backward_weight = _pair(
+    _deform.deformable_conv2d_backward_weight
+)
+deformable_conv3d, schedule_deformable_conv3d = _pair(_deform.deformable_conv3d)
+deformable_conv3d_backward_data, schedule_deformable_conv3d_backward_data = _pair(
+    _deform.deformable_conv3d_backward_data
+)
+deformable_conv3d_backward_weight, schedule_deformable_conv3d_backward_weight = _pair(
+    _deform.deformable_conv3d_backward_weight
+)
 resize, schedule_resize = _pair(_resize.resize)
 resize_backward, schedule_resize_backward = _pair(_resize.resize_backward)
 roi_align, schedule_roi_align = _pair(_roi.roi_align)

@@ -10,6 +10,7 @@ import torch
 import torchvision
 
 from .. import torch as ours
+from ..ops.deform_conv import DeformWorkload
 from .kinds import CONV_DEFAULTS, INTERPOLATE_DEFAULTS, ROI_OPTIONS, roi_workload
 
 Random = Callable[..., torch.Tensor]  # (shape, scale=1) in the row's dtype and layout.
@@ -43,6 +44,23 @@ def _conv(layer: Mapping[str, Any], random: Random) -> Call:
     return Call(inputs, *_both(layer, torch.nn.functional, [*CONV_DEFAULTS, "output_padding"], **bias), False)
 
 
+def _deform(layer: Mapping[str, Any], random: Random) -> Call:
+    if layer["op"] != "deform_conv2d":
+        raise ValueError(f"op {layer['op']} has no peer in torchvision to time against")
+    shape, weight = layer["input"], layer["weight"]
+    options = {field: layer[field] for field in ("stride", "padding", "dilation")}
+    size = DeformWorkload.create(shape, weight, **options, groups=layer["groups"], dtype="float32").out_size
+    samples = layer["offset_groups"] * math.prod(weight[2:])
+    offset = (random([shape[0], 2 * samples, *size], 2.0) * 64).floor() / 64 + 1 / 128  # Off the gradient's jumps.
+    masks = [random([shape[0], samples, *size]).sigmoid()] if layer["mask"] else []
+    inputs = [random(shape), offset, random(weight, math.prod(weight[1:]) ** -0.5), *masks]
+
+    def calling(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+        return lambda data, moves, kernel, mask=None: function(data, moves, kernel, mask=mask, **options)
+
+    return Call(inputs, calling(ours.deform_conv2d), calling(torchvision.ops.deform_conv2d), True)
+
+
 def _interpolate(layer: Mapping[str, Any], random: Random) -> Call:
     return Call([random(layer["input"])], *_both(layer, torch.nn.functional, INTERPOLATE_DEFAULTS), True)
 
@@ -56,6 +74,7 @@ def _roi_align(layer: Mapping[str, Any], random: Random) -> Call:
 
 CALLS: dict[str, Callable[[Mapping[str, Any], Random], Call]] = {
     **{f"conv{form}{rank}d": _conv for form in ("", "_transpose") for rank in (1, 2, 3)},
+    **{f"deform_conv{rank}d": _deform for rank in (2, 3)},
     "interpolate": _interpolate,
     "roi_align": _roi_align,
 }

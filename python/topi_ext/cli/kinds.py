@@ -1,11 +1,12 @@
 """The operators that a workload file can name: their fields, their passes and their workloads."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..ops import arguments
 from ..ops.conv import ConvWorkload
+from ..ops.deform_conv import DeformWorkload
 from ..ops.resize import ResizeWorkload
 from ..ops.roi_align import RoiAlignWorkload
 from ..runtime.workload import CHANNELS_LAST, Workload
@@ -43,6 +44,18 @@ def image_shape(layer: Mapping[str, Any], rank: int) -> tuple[int, ...]:
     return shape
 
 
+def _conv_arguments(layer: Mapping[str, Any], variant: Variant, rank: int, fields: Iterable[str]) -> dict[str, Any]:
+    return dict(
+        input_shape=image_shape(layer, rank),
+        weight_shape=(weight := arguments.integers("weight", layer["weight"], 1)),
+        **{field: layer[field] for field in fields},
+        dtype=variant.dtype,
+        layout=variant.layout,
+        kernel_layout=kernel_layout(weight, variant.layout),
+        tf32=arguments.flag("allow_tf32", layer["allow_tf32"]) and variant.on_gpu,
+    )
+
+
 def _conv(rank: int, transposed: bool) -> Kind:
     forward, backward = ("backward_data", "forward") if transposed else ("forward", "backward_data")
     directions = {"forward": forward, "data": backward, "weight": "backward_weight"}
@@ -51,20 +64,24 @@ def _conv(rank: int, transposed: bool) -> Kind:
 
     def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
         arguments.flag("bias", layer["bias"])
-        workload = create(
-            image_shape(layer, rank),
-            weight := arguments.integers("weight", layer["weight"], 1),
-            **{field: layer[field] for field in attributes},
-            dtype=variant.dtype,
-            layout=variant.layout,
-            kernel_layout=kernel_layout(weight, variant.layout),
-            tf32=arguments.flag("allow_tf32", layer["allow_tf32"]) and variant.on_gpu,
-            deterministic=arguments.flag("deterministic", layer["deterministic"]) and variant.on_gpu,
-        )
+        deterministic = arguments.flag("deterministic", layer["deterministic"]) and variant.on_gpu
+        workload = create(**_conv_arguments(layer, variant, rank, attributes), deterministic=deterministic)
         return [workload.turned(directions[variant.pass_name])]
 
     defaults = {**attributes, "bias": False, "allow_tf32": True, "deterministic": False}
     return Kind(("input", "weight"), defaults, tuple(directions), workloads)
+
+
+def _deform(rank: int) -> Kind:
+    def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+        plain = DeformWorkload.create(**_conv_arguments(layer, variant, rank, CONV_DEFAULTS))
+        forward = plain.deformed(layer["offset_groups"], layer["mask"])
+        deterministic = arguments.flag("deterministic", layer["deterministic"])
+        backward = (forward.turned(direction, deterministic) for direction in ("backward_weight", "backward_data"))
+        return [forward] if variant.pass_name == "forward" else [*backward]
+
+    defaults = {**CONV_DEFAULTS, "offset_groups": 1, "mask": False, "allow_tf32": True, "deterministic": False}
+    return Kind(("input", "weight"), defaults, ("forward", "backward"), workloads)
 
 
 INTERPOLATE_DEFAULTS = {
@@ -106,6 +123,7 @@ def _roi_align(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
 KINDS = {
     **{f"conv{rank}d": _conv(rank, False) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": _conv(rank, True) for rank in (1, 2, 3)},
+    **{f"deform_conv{rank}d": _deform(rank) for rank in (2, 3)},
     "interpolate": Kind(("input",), INTERPOLATE_DEFAULTS, ("forward", "backward"), _resize),
     "roi_align": Kind(("input", "output_size"), _ROI_DEFAULTS | _ROI_BOXES, ("forward", "backward"), _roi_align),
 }
