@@ -91,6 +91,14 @@ def test_our_resize_has_antialiasing(site):
     check(site, lambda x: op.resize(x, (3, 4), antialias=True), reference, normal((1, 2, 8, 9)))
 
 
+def test_the_gradient_of_a_resizes_gradient_is_the_resize():
+    def reference(grad):
+        x = torch.zeros(1, 2, 4, dtype=grad.dtype, requires_grad=True)
+        return torch.autograd.grad(F.interpolate(x, 7, mode="linear"), x, grad, create_graph=True)[0]
+
+    check("llvm", lambda grad: op.resize_backward(grad, 4), reference, normal((1, 2, 7)))
+
+
 def test_bytes_become_floats_in_our_kernel_and_stay_bytes_in_tvms():
     x = np.arange(12, dtype="uint8").reshape(1, 1, 3, 4)
     to_floats = module(lambda x: image.resize2d(x, (5, 7), out_dtype="float32"), variables([x]))

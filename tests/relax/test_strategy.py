@@ -18,6 +18,7 @@ from topi_ext.relax import op
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.target import cuda_target
 from tvm import relax, te
+from tvm.relax import training
 from tvm.target import Target
 
 from .graphs import (
@@ -115,6 +116,13 @@ def test_calls_wait_for_a_target_and_compiling_without_one_means_the_cpu():
     assert_close([main(*map(tvm.runtime.tensor, ARRAYS)).numpy()], [F.conv1d(*doubles(ARRAYS))])
 
 
+def test_tvms_trainer_gets_our_kernels():
+    backbone = conv1d()["main"].with_attr("global_symbol", "backbone")
+    mod = tvm.IRModule({"backbone": backbone}, attrs={"param_num": 1, "state_num": 0})
+    setup = training.SetupTrainer(training.loss.MSELoss(), training.optimizer.SGD(0.1), [backbone.ret_ty] * 2)
+    assert "topi_ext_conv1d_backward_weight" in kernel_names(setup(mod), "llvm")
+
+
 def test_a_target_without_templates_gets_tvms_lowering_and_our_definitions():
     names = kernel_names(with_gradients(nn.conv1d, variables(ARRAYS)), "metal")
     assert {"conv1d", "topi_ext_conv1d_backward_data", "topi_ext_conv1d_backward_weight"} <= set(names)
@@ -152,9 +160,13 @@ def test_our_cuda_kernels_and_dlights_compile_in_one_module():
 
 
 _RUNTIME_ALONE = """
-import sys
-sys.modules["topi_ext"] = None
-import numpy as np, tvm
+import os, sys
+sys.modules["topi_ext"], os.environ["TVM_USE_RUNTIME_LIB"] = None, "1"
+if sys.argv[1] == "cuda":
+    from cuda import pathfinder
+    pathfinder.load_nvidia_dynamic_lib("cudart")  # It may be pip's, which is not on the system's path.
+import numpy as np, tvm, tvm.runtime.vm
+assert "tvm.relax" not in sys.modules
 device = tvm.cuda() if sys.argv[1] == "cuda" else tvm.cpu()
 main = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module("step.so"), device)["main"]
 _, gradients = main(*(tvm.runtime.tensor(array, device) for array in np.load("inputs.npz").values()))
@@ -163,7 +175,7 @@ np.savez("gradients.npz", *(gradient.numpy() for gradient in gradients))
 
 
 @pytest.mark.parametrize("site", SITES)
-def test_an_exported_library_runs_without_topi_ext(site, tmp_path):
+def test_an_exported_library_runs_on_tvms_runtime_alone(site, tmp_path):
     target = Target.from_device("cuda" if site == "cuda" else "cpu")
     with topi_ext.relax.options(externs=False):
         tvm.compile(with_gradients(nn.conv1d, variables(ARRAYS)), target).export_library(str(tmp_path / "step.so"))

@@ -65,6 +65,13 @@ def test_max_mode_sends_the_gradient_to_the_winning_sample(site, function):
     check(site, function, reference, [*normal((2, 3, 5, 6)), boxes(1, 0, 1, 1)])
 
 
+def test_the_gradient_of_roi_aligns_gradient_is_roi_align(site):
+    (grad, seed), rois = normal((3, 2, 2, 2), (2, 2, 5, 6)), boxes(1, 0, 1)
+    mod = with_gradients(lambda *args: op.roi_align_backward(*args, seed.shape, 0.25), variables([grad, rois]))
+    _, (gradient, _) = compiled(mod, site)(grad, rois, seed)
+    assert_close([gradient], [roi_align(torch.tensor(seed), torch.tensor(rois), 2, 0.25)])
+
+
 def test_a_pyramid(site):
     *maps, seed = normal((2, 2, 10, 12), (2, 2, 5, 6), (4, 2, 2, 2))
     rois, options = boxes(1, 0, 1, 1), dict(canonical_scale=14, canonical_level=2)

@@ -55,8 +55,8 @@ def _with_bias(bb: relax.BlockBuilder, image: relax.Expr, bias: relax.Expr | Non
 
 
 def _onnx_deform_conv(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], _: Any) -> relax.Expr:
-    data, kernel, offset, *optional = inputs
-    bias, mask, *_ = *optional, None, None
+    data, kernel, offset = inputs[0], inputs[1], inputs[2]
+    bias, mask = (inputs[at] if at < len(inputs) else None for at in (3, 4))
     if data.ty.ndim not in (4, 5):
         raise ValueError(f"DeformConv must have 2 or 3 spatial axes, got an input of {data.ty.ndim} axes")
     taps = shape_of("W", kernel.ty)[2:]
