@@ -136,7 +136,8 @@ class XGBTuner(RandomTuner):
         super().__init__(task, seed)
         self.plan_size = plan_size
         self.cost_model = XGBoostCostModel() if cost_model is None else cost_model
-        self._starts = [*task.defaults(), DispatchContext.current.choose(task).config]
+        default, *others = task.defaults()
+        self._starts = [default, DispatchContext.current.choose(task).config, *others]
 
     def batch_size(self, measure_option: MeasureOption) -> int:
         return self.plan_size or max(4, measure_option.builder.n_parallel)
@@ -161,9 +162,9 @@ class XGBTuner(RandomTuner):
         yield from self._starts
         borrowed = [*filter(None, map(self.task.adapt, self.cost_model.winners_near(self.task.workload, 6)))]
         yield from borrowed[:2]
-        # No feature tells an extern's engines apart, so each is tried.
+        # No feature tells an extern's engines apart, so each is tried if it has a chance.
         for name, space in self.task.config_space.spaces.items():
-            if self.task.templates[name].is_extern and self._lag(name) < 2 * self.HOPELESS:
+            if self.task.templates[name].is_extern and self._lag(name) < 1.2:
                 yield from map(space.get, range(len(space)))
         mutants = self._mutants(self._parents(borrowed))
         drawn = super().candidates(self.POOL)
@@ -192,7 +193,7 @@ class XGBTuner(RandomTuner):
             (c for c, seconds in self.measured.items() if seconds < math.inf), key=self.measured.__getitem__
         )
         if not fastest:
-            return [self._starts[0], self._starts[-1], *borrowed[:3]]
+            return [*self._starts[:2], *borrowed[:3]]
         champions = {config.implementation: config for config in reversed(fastest)}
         rivals = [config for name, config in champions.items() if self._lag(name) < self.HOPELESS]
         return [*fastest[:1] * 2, *fastest[:4], *rivals, *borrowed[:2]]

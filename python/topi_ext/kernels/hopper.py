@@ -12,8 +12,8 @@ from .builder import Array, Expr, cast, helper, ptx, unrolled
 
 WARPGROUP = 128
 _OPERANDS = {"float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16", "float32": "k8.f32.tf32.tf32"}
-# B is a column of [8 rows, 16 bytes] matrices: the next in depth is 128 bytes on, and the next 8 rows 256.
-_B_STRIDES = (128 >> 4) << 16 | (256 >> 4) << 32
+# Unswizzled operands are [8 rows, 16 bytes] matrices: the next in depth is 128 bytes on, and the next 8 rows 256.
+_PLAIN = (128 >> 4) << 16 | (256 >> 4) << 32
 
 
 def is_hopper(target: Target) -> bool:
@@ -55,10 +55,9 @@ def set_registers(count: int, more: bool) -> None:
     ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32", count)
 
 
-def describe(weights: Array, index: Expr) -> Expr:
-    """The descriptor of a B operand. Adding n moves it on by 16 n bytes."""
-    address = cast(T.cuda.cvta_generic_to_shared(weights.at(index)), "uint64")
-    return (address & 0x3FFFF) >> 4 | tirx.const(_B_STRIDES, "uint64")
+def describe(tile: Array, index: Expr, layout: int = _PLAIN) -> Expr:
+    """The descriptor of an operand in shared memory. Adding n moves it on by 16 n bytes."""
+    return cast(T.cuda.cvta_generic_to_shared(tile.at(index)) >> 4, "uint64") | tirx.const(layout, "uint64")
 
 
 def begin_products() -> None:
@@ -66,12 +65,11 @@ def begin_products() -> None:
     ptx("wgmma.fence.sync.aligned")
 
 
-def multiply_add_async(dtype: str, columns: int, sums: Array, at: Expr, a: Array, a_at: Expr, b: Expr) -> None:
-    """64 rows by `columns` sums += A x B. Each warp holds 16 rows of A and of the sums, as for `mma.sync`."""
-    registers = [*(sums[at + i] for i in range(columns // 2)), *(a[a_at + i] for i in range(4))]
-    untransposed = [] if dtype == "float32" else [0]
+def multiply_add_async(dtype: str, columns: int, sums: Array, at: Expr, a: Sequence[Expr], b: Expr) -> None:
+    """64 rows by `columns` sums += A x B. Each warp has 16 rows. `a` is a descriptor, or four registers."""
+    untransposed = [] if dtype == "float32" else [0] * (2 if len(a) == 1 else 1)
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{_OPERANDS[dtype]}"
-    ptx(instruction, *registers, b, T.ptx.pred(1), 1, 1, *untransposed)
+    ptx(instruction, *(sums[at + i] for i in range(columns // 2)), *a, b, True, 1, 1, *untransposed)
 
 
 def commit_products() -> None:

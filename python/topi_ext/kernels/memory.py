@@ -28,6 +28,21 @@ def move(to: Array, to_index: Expr, source: Array, index: Expr, count: int, vali
         _move_bytes(to.at(to_index + start), source.at(index + start), width * itemsize(to.dtype), valid)
 
 
+def store(to: Array, to_index: Expr, source: Array, index: Expr, count: int) -> None:
+    """From registers to global memory, as `move`, whose plain vector stores NVRTC may split into words."""
+    width = vector_width(to.dtype, count)
+    size = width * itemsize(to.dtype)
+    if size < 8:
+        move(to, to_index, source, index, count)
+        return
+    code = (
+        f"__forceinline__ __device__ void store_{size}(void* to, const void* from) {{\n"
+        f"  __stwb(({_WORDS[size]}*)to, *(const {_WORDS[size]}*)from);\n}}"
+    )
+    for start in range(0, count, width):
+        helper(f"store_{size}", code, to.at(to_index + start), source.at(index + start))
+
+
 def _move_bytes(to: Expr, source: Expr, size: int, valid: Expr) -> None:
     # TVM vectorises only where it can prove alignment, and falls back to scalars silently.
     word = _WORDS[size]

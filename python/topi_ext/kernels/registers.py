@@ -1,15 +1,16 @@
 """Keeps TVM from rewriting values and arrays that belong in registers."""
 
-from .builder import Array, Expr, let, local
+from .builder import Array, Expr, cast, let, local
 
 
-def held(index: Expr) -> Expr:
-    """An int32 that TVM cannot see into. It inlines a plain `let`, and a chain of those takes it seconds."""
-    if isinstance(index, int):
-        return index
-    register = local("held", 1, "int32")
-    register[0] = index
-    return let(register[0])
+def held(value: Expr) -> Expr:
+    """A `let` that TVM cannot see through. It substitutes pure values, and nested ones then grow exponentially."""
+    if isinstance(value, int | float):
+        return value
+    dtype = str(value.ty.dtype)
+    cell = local("held", 1, "int32" if dtype == "bool" else dtype)
+    cell[0] = value
+    return cast(let(cell[0]), dtype)
 
 
 def cleared(name: str, size: int, dtype: str) -> Array:

@@ -3,20 +3,11 @@
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from .builder import Expr, cast, let, local
+from .builder import Expr, cast
+from .registers import held
 
 LANES = 32
 _EVERY_LANE = tirx.const(0xFFFFFFFF, "uint32")
-
-
-def hold(value: Expr) -> Expr:
-    """A `let` that TVM cannot see through. It substitutes pure values, and nested ones then grow exponentially."""
-    if isinstance(value, int | float):
-        return value
-    dtype = str(value.ty.dtype)
-    cell = local("held", 1, "int32" if dtype == "bool" else dtype)
-    cell[0] = value
-    return cast(let(cell[0]), dtype)
 
 
 def sync() -> None:
@@ -26,19 +17,19 @@ def sync() -> None:
 
 def ballot(condition: Expr) -> Expr:
     """A bit for each lane."""
-    return hold(tirx.call_extern("uint32", "__ballot_sync", _EVERY_LANE, cast(condition, "int32")))
+    return held(tirx.call_extern("uint32", "__ballot_sync", _EVERY_LANE, cast(condition, "int32")))
 
 
 def shuffle(value: Expr, lane: Expr) -> Expr:
     """That lane's int32 `value`."""
-    return hold(tirx.call_extern("int32", "__shfl_sync", _EVERY_LANE, value, lane))
+    return held(tirx.call_extern("int32", "__shfl_sync", _EVERY_LANE, value, lane))
 
 
 def running_sum(value: Expr, lane: Expr) -> Expr:
     """The sum of an int32 over this lane and those before it."""
     for distance in (1, 2, 4, 8, 16):
-        before = hold(tirx.call_extern("int32", "__shfl_up_sync", _EVERY_LANE, value, distance))
-        value = hold(value + before * cast(lane >= distance, "int32"))
+        before = held(tirx.call_extern("int32", "__shfl_up_sync", _EVERY_LANE, value, distance))
+        value = held(value + before * cast(lane >= distance, "int32"))
     return value
 
 
@@ -46,7 +37,7 @@ def first_above(rising: Expr, bound: Expr) -> Expr:
     """The first lane whose `rising` exceeds this lane's `bound`, or else the last lane."""
     found: Expr = 0
     for step in (16, 8, 4, 2, 1):
-        found = hold(found + step * cast(shuffle(rising, found + (step - 1)) <= bound, "int32"))
+        found = held(found + step * cast(shuffle(rising, found + (step - 1)) <= bound, "int32"))
     return found
 
 

@@ -47,7 +47,8 @@ class Wgmma(Template):
         cfg.define_knob("slab", up_to(steps, 1, 2, 4))  # Steps of 32 bytes of source channels staged at once.
         wishes = [
             {"columns": 64, "width": 4 if gather.result_width > 32 else 8, "slab": 1 if gather.taps > 3 else 2},
-            {"columns": 32, "slab": 1},
+            {"width": 4, "slab": 1},
+            {"columns": 32},
             {"width": 2},
             {"width": 1},
         ]
@@ -195,8 +196,8 @@ class _Kernel:
                             tap = ((step * depth.taps + kd) * height.taps + kh) * across.taps + kw
                             for jw, column in across.readers(self.tile[2], kw):
                                 at, matrix = self._sums_at([jd, jh, jw]), b + k.cast(tap * 2 * self.columns, "uint64")
-                                a_at = 4 * (column - columns[0])
-                                hopper.multiply_add_async(self.gather.dtype, self.columns, sums, at, a, a_at, matrix)
+                                rows = [a[4 * (column - columns[0]) + i] for i in range(4)]
+                                hopper.multiply_add_async(self.gather.dtype, self.columns, sums, at, rows, matrix)
                         # The other warpgroup keeps the tensor cores busy while this one loads its next row.
                         hopper.commit_products()
                         hopper.wait_for_products()

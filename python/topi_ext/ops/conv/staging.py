@@ -66,7 +66,7 @@ class Reach(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A lane's neighbouring channels. `first` is a multiple of `length` plus one of `step`, and `left` may cut it short."""
+    """A lane's neighbouring channels. They start at multiples of `length` and `step`; `left` may cut them short."""
 
     first: Expr
     length: int
@@ -214,7 +214,7 @@ class Stage:
     def _locate(
         self, array: Array, corner: Sequence[Expr], first: tuple[Expr, Expr], plane: Expr, pixel: Sequence[Expr]
     ) -> tuple[Expr, list[Expr], Expr]:
-        """A chunk's index in the image, whether it lies inside along each axis, and how many channels are left from it."""
+        """A chunk's index in the image, whether it is inside along each axis, and the channels left from it."""
         bundle, part = k.unravel(plane, [self.planes // self.planes_per_bundle, self.planes_per_bundle])
         member = first[1] + part * self.chunk
         channel = (first[0] + bundle) * self.width + member

@@ -41,7 +41,6 @@ def _write_columns(
         (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, lanes])
         exists, pixel = patches.pixel(patch, member)
         column = k.let((line * lanes + lane) * width)
-        bundle, own = k.unravel(column, [packing.bundles, packing.bundle_width])
         done = k.local("done", width * (w.taps if taps_last else 1), w.dtype)
         with k.when(exists):
             for tap in (k.unrolled if w.taps <= _TAPS_IN_REGISTERS else k.serial)(w.taps):
@@ -49,10 +48,19 @@ def _write_columns(
                 for v in k.unrolled(width):
                     done[v * w.taps + tap if taps_last else v] = packing.operand(k.let(sample(v)))
                 if not taps_last:
+                    bundle, own = k.unravel(column, [packing.bundles, packing.bundle_width])
                     move(columns, matrix.index(bundle, pixel, tap * packing.bundle_width + own), done, 0, width)
-            if taps_last:
-                for start in range(0, done.size, width):
-                    move(columns, matrix.index(bundle, pixel, own * w.taps + start), done, start, width)
+        if taps_last:
+            # Lanes swap their runs, so that each store of theirs covers a whole line.
+            (swap,) = k.shared((_THREADS * done.size, w.dtype))
+            move(swap, thread * done.size, done, 0, done.size)
+            k.barrier()
+            with k.when(exists):
+                for turn in k.unrolled(w.taps):
+                    owner, part = k.unravel(turn * lanes + lane, [lanes, w.taps])
+                    bundle, own = k.unravel((line * lanes + owner) * width, [packing.bundles, packing.bundle_width])
+                    start = ((member * lanes + owner) * w.taps + part) * width
+                    move(columns, matrix.index(bundle, pixel, own * w.taps + part * width), swap, start, width)
 
 
 class Columns(ChunkedTemplate):

@@ -11,7 +11,7 @@ from tvm import te, tirx
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.warp import hold
+from ...kernels.registers import held
 from ...runtime.workload import TensorSpec
 from ..arguments import channels_first, lay_out, take_apart
 from .geometry import Box, Span, Window, beats, blend, indexed_sample, pick, read_box, sample_index, taps, window
@@ -134,25 +134,25 @@ def _scatter_level(w: "RoiAlignWorkload", level: int, boxes: Expr, spread: Sprea
     grad, *index, rois, sums = arrays
     map_strides, pooled_strides = strides(w.layout, w.outputs[level].shape), strides(w.layout, w.inputs[0].shape)
     for plane in spread(w.batch * w.channels):
-        image, channel = hold(k.cast(plane // w.channels, "int32")), hold(k.cast(plane % w.channels, "int32"))
+        image, channel = held(k.cast(plane // w.channels, "int32")), held(k.cast(plane % w.channels, "int32"))
         for y in k.serial(w.sizes[level][0]):
             for x in k.serial(w.sizes[level][1]):
                 sums[sums.offset([image, channel, y, x], map_strides)] = 0
         for number in k.serial(boxes):
-            box = read_box(w, box_fields(rois, number), hold)
+            box = read_box(w, box_fields(rois, number), held)
             with k.when(k.all_of(box.sampled, k.equal(box.image, image), k.equal(box.level, level))):
                 for flat in k.serial(math.prod(w.out_size)):
                     places = k.unravel(flat, w.out_size)
-                    at = hold(grad.offset([number, channel, *places], pooled_strides))
-                    bins = [span.bin(k.cast(place, w.real), hold) for span, place in zip(box.spans, places)]
+                    at = held(grad.offset([number, channel, *places], pooled_strides))
+                    bins = [span.bin(k.cast(place, w.real), held) for span, place in zip(box.spans, places)]
                     value = k.cast(grad[at], w.real)
-                    share = hold(value if index else value / bins[0].samples / bins[1].samples)
+                    share = held(value if index else value / bins[0].samples / bins[1].samples)
                     for samples in _winner(w, bins, index[0][at]) if index else _every_sample(w, bins):
-                        rows, columns = (taps(w, one, sample, hold) for one, sample in zip(bins, samples))
+                        rows, columns = (taps(w, one, sample, held) for one, sample in zip(bins, samples))
                         with k.when(k.all_of(rows.inside, columns.inside)):
                             for y, row_weight in zip(rows.pixels, rows.weights):
                                 for x, weight in zip(columns.pixels, columns.weights):
-                                    to = hold(sums.offset([image, channel, y, x], map_strides))
+                                    to = held(sums.offset([image, channel, y, x], map_strides))
                                     sums[to] += share * row_weight * weight
 
 
@@ -161,13 +161,13 @@ def box_fields(rois: Array, number: Expr) -> Callable[[int], Expr]:
 
 
 def _every_sample(w: "RoiAlignWorkload", bins: Sequence[Span]) -> Iterator[list[Expr]]:
-    rows, columns = (window(w, one, True, hold) for one in bins)
+    rows, columns = (window(w, one, True, held) for one in bins)
     for row in k.serial(rows.visits):
         for column in k.serial(columns.visits):
             yield [rows.sample(row, w.real), columns.sample(column, w.real)]
 
 
 def _winner(w: "RoiAlignWorkload", bins: Sequence[Span], index: Expr) -> Iterator[list[Expr]]:
-    samples = indexed_sample(w, bins[1], hold(index))
+    samples = indexed_sample(w, bins[1], held(index))
     with k.when(k.all_of(index >= 0, samples[0] < bins[0].samples)):
         yield samples

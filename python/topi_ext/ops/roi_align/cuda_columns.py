@@ -13,15 +13,13 @@ from tvm.target import Target
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.memory import move, vector_width
-from ...kernels.registers import cleared
+from ...kernels.memory import move, store, vector_width
+from ...kernels.registers import cleared, held
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
-from ...kernels.warp import hold
 from ...runtime.workload import CHANNELS_LAST, itemsize
 from .compute import box_fields, strides
 from .general import RoiTemplate
 from .geometry import Box, Span, beats, blend, read_box, sample_index, taps, window
-from .store import store
 from .workload import RoiAlignWorkload
 
 _CACHED_BYTES = 12 << 20  # One image's maps that stay in the L2 while the output streams through it.
@@ -112,10 +110,10 @@ class _Kernel:
             k.when(boxes > 0),
         ):
             if self.slice_major:
-                group, number = hold(tirx.truncdiv(block, boxes)), hold(tirx.truncmod(block, boxes))
+                group, number = held(tirx.truncdiv(block, boxes)), held(tirx.truncmod(block, boxes))
             else:
                 number, group = k.unravel(block, [1, self.groups])
-            self.number, self.box = number, read_box(w, box_fields(rois, number), hold)
+            self.number, self.box = number, read_box(w, box_fields(rois, number), held)
             if w.mode == "avg":
                 self.table, self.counts, *self.staging = k.shared(*self.shared)
                 self._list_pixels(self.box, thread)
@@ -125,12 +123,12 @@ class _Kernel:
                 self.column, self.lane = k.unravel(member, [w.out_size[1], self.lanes])
             else:
                 self.lane, self.column = k.unravel(member, [self.lanes, w.out_size[1]])
-            self.first_row = hold(part * self.rows)
-            self.row_count = hold(k.minimum(self.rows, w.out_size[0] - self.first_row))
+            self.first_row = held(part * self.rows)
+            self.row_count = held(k.minimum(self.rows, w.out_size[0] - self.first_row))
             for pool_column in self._methods():
                 for turn in k.serial(self.turns):
-                    first_channel = hold((group * self.turns + turn) * self.slice)
-                    self.channel = hold(first_channel + self.lane * self.vector)
+                    first_channel = held((group * self.turns + turn) * self.slice)
+                    self.channel = held(first_channel + self.lane * self.vector)
                     with k.when(k.all_of(member < self.lanes * w.out_size[1], self.channel < w.channels)):
                         pool_column()
                     if self.staged:
@@ -146,7 +144,7 @@ class _Kernel:
         elif not self.w.adaptive:
             yield self._walk
         else:
-            listed = hold(k.maximum(*(span.samples for span in self.box.spans)) <= float(self.capacity - 2))
+            listed = held(k.maximum(*(span.samples for span in self.box.spans)) <= float(self.capacity - 2))
             with k.when(listed):
                 yield self._walk
             with k.when(tirx.Not(listed)):
@@ -157,15 +155,15 @@ class _Kernel:
         height, width = self.w.out_size
         count = k.local("count", 1, "int32")
         for item in k.shared_out(height + width, thread, self.threads):
-            axis = hold(k.cast(item >= height, "int32"))
-            span = box.along(axis, hold).bin(k.cast(item - axis * height, "float32"), hold)
-            samples = hold(k.cast(k.minimum(span.samples, float(self.capacity)), "int32"))
-            share = hold(1.0 / span.samples)
+            axis = held(k.cast(item >= height, "int32"))
+            span = box.along(axis, held).bin(k.cast(item - axis * height, "float32"), held)
+            samples = held(k.cast(k.minimum(span.samples, float(self.capacity)), "int32"))
+            share = held(1.0 / span.samples)
             count[0] = 0
             for visit in k.serial(k.select(box.sampled, samples, 0)):
                 # In rising order, so that a pixel which is listed already is one of the last two.
                 sample = k.select(span.bin_size < 0.0, samples - 1 - visit, visit)
-                found = taps(self.w, span, k.cast(sample, "float32"), hold)
+                found = taps(self.w, span, k.cast(sample, "float32"), held)
                 for pixel, weight in zip(found.pixels, found.weights):
                     with k.when(k.all_of(found.inside, weight > 0.0)):
                         self._add_pixel(item * self.capacity, count, pixel, weight * share)
@@ -176,9 +174,9 @@ class _Kernel:
         for back in (1, 2):
             listed = k.select(count[0] >= back, _as("int32", self.table[2 * (start + count[0] - back)]), -1)
             slot = k.select(k.equal(listed, pixel), count[0] - back, slot)
-        slot = hold(slot)
+        slot = held(slot)
         with k.when(slot < self.capacity):
-            at = hold(2 * (start + slot))
+            at = held(2 * (start + slot))
             self.table[at + 1] = k.select(slot < count[0], self.table[at + 1], 0.0) + weight
             self.table[at] = _as("float32", pixel)
             count[0] = k.maximum(count[0], slot + 1)
@@ -186,14 +184,14 @@ class _Kernel:
     def _listed(self, item: Expr, position: Expr, valid: Expr = True) -> tuple[Expr, Expr]:
         pair = k.local("pair", 2, "float32")
         move(pair, 0, self.table, 2 * (item * self.capacity + position), 2, valid)
-        return hold(_as("int32", pair[0])), hold(pair[1])
+        return held(_as("int32", pair[0])), held(pair[1])
 
     def _walk(self) -> None:
         own, total = self.w.out_size[0] + self.column, k.local("total", self.vector, "float32")
         # The last even and the last odd row of the map, and their sums across the column.
         kept, sums = k.local("kept", 2, "int32"), [cleared("sums", self.vector, "float32") for _ in range(2)]
         kept[0] = kept[1] = -1
-        raw, count = cleared("raw", self.taps * self.vector, self.w.dtype), hold(self.counts[own])
+        raw, count = cleared("raw", self.taps * self.vector, self.w.dtype), held(self.counts[own])
         first_pixels = [self._listed(own, i, i < count) for i in range(min(self.taps, self.capacity))]
 
         def sum_row(to: Array, y: Expr) -> None:
@@ -201,14 +199,14 @@ class _Kernel:
             self._sum_pixels(to, raw, y, first_pixels, count)
             if self.capacity > self.taps:
                 for pair in k.serial(tirx.truncdiv(count + 1 - self.taps, 2)):
-                    done = hold(self.taps + 2 * pair)
+                    done = held(self.taps + 2 * pair)
                     more = [self._listed(own, done + i, done + i < count) for i in range(2)]
                     self._sum_pixels(to, raw, y, more, count - done)
 
         for step in k.serial(self.row_count):
-            row = hold(self.first_row + step)
+            row = held(self.first_row + step)
             self._start(total)
-            for position in k.serial(hold(self.counts[row])):
+            for position in k.serial(held(self.counts[row])):
                 y, weight = self._listed(row, position)
                 for parity, row_sums in enumerate(sums):
                     with k.when(k.equal(y & 1, parity)):
@@ -237,7 +235,7 @@ class _Kernel:
             steps = strides(self.w.layout, spec.shape)
             with k.when(k.equal(self.box.level, level)):
                 for i, pixel in enumerate(pixels):
-                    at = hold(array.offset([self.box.image, self.channel, *pixel], steps))
+                    at = held(array.offset([self.box.image, self.channel, *pixel], steps))
                     with k.when(i < count):
                         if self.last:
                             move(raw, i * self.vector, array, at, self.vector)
@@ -247,26 +245,26 @@ class _Kernel:
     def _sample_by_sample(self) -> None:
         w, box = self.w, self.box
         total, winner = k.local("total", self.vector, "float32"), k.local("winner", self.vector, "int32")
-        across: Span = box.spans[1].bin(k.cast(self.column, "float32"), hold)
-        columns = window(w, across, box.sampled, hold)
+        across: Span = box.spans[1].bin(k.cast(self.column, "float32"), held)
+        columns = window(w, across, box.sampled, held)
         for step in k.serial(self.row_count):
-            row = hold(self.first_row + step)
-            down = box.spans[0].bin(k.cast(row, "float32"), hold)
-            rows, share = window(w, down, box.sampled, hold), hold(1.0 / down.samples / across.samples)
+            row = held(self.first_row + step)
+            down = box.spans[0].bin(k.cast(row, "float32"), held)
+            rows, share = window(w, down, box.sampled, held), held(1.0 / down.samples / across.samples)
             self._start(total)
             for v in k.unrolled(self.vector):
                 winner[v] = -1
             for i in k.serial(rows.visits):
-                row_sample = hold(rows.sample(i, "float32"))
-                y = taps(w, down, row_sample, hold)
+                row_sample = held(rows.sample(i, "float32"))
+                y = taps(w, down, row_sample, held)
                 for j in k.serial(columns.visits):
-                    samples = [row_sample, hold(columns.sample(j, "float32"))]
-                    x = taps(w, across, samples[1], hold)
+                    samples = [row_sample, held(columns.sample(j, "float32"))]
+                    x = taps(w, across, samples[1], held)
                     raw = cleared("raw", 4 * self.vector, w.dtype)
                     self._load(raw, [(a, b) for a in y.pixels for b in x.pixels], 4)
                     for v in k.unrolled(self.vector):
                         corners = [k.cast(raw[n * self.vector + v], "float32") for n in range(4)]
-                        value = hold(blend(y, x, corners, "float32"))
+                        value = held(blend(y, x, corners, "float32"))
                         if w.mode == "avg":
                             total[v] += share * value
                             continue
@@ -281,7 +279,7 @@ class _Kernel:
             if self.staged:
                 out, at = self.staging[0], k.dot([self.lane * self.vector, row, self.column], steps[1:])
             else:
-                at = hold(out.offset([self.number, self.channel, row, self.column], steps))
+                at = held(out.offset([self.number, self.channel, row, self.column], steps))
             narrow = k.local("narrow", self.vector, out.dtype)
             for v in k.unrolled(self.vector):
                 narrow[v] = result[v]
@@ -295,7 +293,7 @@ class _Kernel:
         """With channels first, a slice of a box's output is one run of memory."""
         (out,), bins, channels = self.outputs, math.prod(self.w.out_size), self.w.channels
         width = vector_width(out.dtype, self.slice * bins, channels * bins)
-        start = hold(out.offset([self.number, first_channel], [channels * bins, bins]))
+        start = held(out.offset([self.number, first_channel], [channels * bins, bins]))
         whole = channels % (self.slice * self.turns) == 0
         turns = self.slice * bins // width
         for item in k.shared_out(turns, thread, self.threads, unroll=turns <= 8 * self.threads):

@@ -17,15 +17,14 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels import warp
 from ...kernels.builder import Array, Expr
-from ...kernels.memory import move, vector_width
-from ...kernels.registers import cleared
+from ...kernels.memory import move, store, vector_width
+from ...kernels.registers import cleared, held
 from ...kernels.resources import launch_features, resident_blocks, set_default
-from ...kernels.warp import LANES, hold
+from ...kernels.warp import LANES
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, itemsize
 from .compute import box_fields, strides
 from .general import RoiTemplate
 from .geometry import Span, indexed_sample, pick, read_box, taps
-from .store import store
 from .strips import CHUNK, Strips, Tables
 from .transpose import to_channels_last
 from .workload import RoiAlignWorkload
@@ -124,26 +123,26 @@ class _Kernel:
         """Coarse levels come first: their tiles have the most boxes."""
         sizes = [self.slices * self.w.batch * math.prod(grid) for grid in self.grids]
         starts = [sum(sizes[level + 1 :]) for level in range(len(sizes))]
-        self.level = hold(sum(k.cast(block < start, "int32") for start in starts[:-1]))
-        own = hold(block - pick(self.level, starts))
+        self.level = held(sum(k.cast(block < start, "int32") for start in starts[:-1]))
+        own = held(block - pick(self.level, starts))
         places = [k.unravel(own, [self.slices, self.w.batch, *grid]) for grid in self.grids]
-        channel_slice, self.image, row, across = (hold(pick(self.level, options)) for options in zip(*places))
+        channel_slice, self.image, row, across = (held(pick(self.level, options)) for options in zip(*places))
         self.warp, self.lane = k.unravel(thread, [self.warps, LANES])
         self.split, own_tile = k.unravel(self.warp, [self.splits, self.tiles])
-        self.first_channel, self.first_tile = hold(channel_slice * LANES * self.vector), hold(across * self.tiles)
-        self.strip = (row, hold(self.first_tile + own_tile))
-        self.channel = hold(self.first_channel + self.lane * self.vector)
+        self.first_channel, self.first_tile = held(channel_slice * LANES * self.vector), held(across * self.tiles)
+        self.strip = (row, held(self.first_tile + own_tile))
+        self.channel = held(self.first_channel + self.lane * self.vector)
 
     def _boxes(self, boxes: Expr) -> Iterator[Expr]:
         """Deals the boxes near this tile to the lanes, in order. A lane with none gets -1."""
-        masks, own = self.tables.masks, hold(self.warp * CHUNK)
-        bits, row_mask = k.local("bits", 1, "uint32"), hold(self.strips.row_mask(self.level, self.image, self.strip[0]))
+        masks, own = self.tables.masks, held(self.warp * CHUNK)
+        bits, row_mask = k.local("bits", 1, "uint32"), held(self.strips.row_mask(self.level, self.image, self.strip[0]))
         for chunk in k.serial(tirx.truncdiv(boxes + (CHUNK - 1), CHUNK)):
             in_row, in_column = (
                 masks[self.strips.mask(self.tables, chunk, which, self.lane)] for which in (row_mask, self.strip[1])
             )
             bits[0] = k.select(chunk * CHUNK + self.lane * LANES < boxes, in_row & in_column, k.cast(0, "uint32"))
-            count = hold(warp.count_bits(bits[0]))
+            count = held(warp.count_bits(bits[0]))
             end = warp.running_sum(count, self.lane)
             total = warp.shuffle(end, LANES - 1)
             warp.sync()
@@ -153,35 +152,35 @@ class _Kernel:
             warp.sync()
             for turn in k.serial(tirx.truncdiv(total + (LANES - 1), LANES)):
                 hit = turn * LANES + self.lane
-                box = hold(k.select(hit < total, chunk * CHUNK + k.cast(self.hits[own + hit], "int32"), -1))
+                box = held(k.select(hit < total, chunk * CHUNK + k.cast(self.hits[own + hit], "int32"), -1))
                 if self.strips.image_slots < self.w.batch:
                     image = k.select(box >= 0, k.cast(box_fields(self.rois, box)(0), "float32"), -1.0)
-                    box = hold(k.select(k.equal(k.cast(image, "int32"), self.image), box, -1))
+                    box = held(k.select(k.equal(k.cast(image, "int32"), self.image), box, -1))
                 yield box
 
     def _queue_bins(self, box: Expr) -> Iterator[Expr]:
         """Fills the warp's queue with its share of these boxes' bins, again and again. Yields how many it holds."""
         ranges = [
-            hold(k.select(box >= 0, self.tables.ranges[self.strips.range(self.tables, box, axis, strip)], 0))
+            held(k.select(box >= 0, self.tables.ranges[self.strips.range(self.tables, box, axis, strip)], 0))
             for axis, strip in enumerate(self.strip)
         ]
-        count = hold((ranges[0] >> 16) * (ranges[1] >> 16))
+        count = held((ranges[0] >> 16) * (ranges[1] >> 16))
         end = warp.running_sum(count, self.lane)
         first, length = 0, warp.shuffle(end, LANES - 1)
         if self.splits > 1:
             whole = self.splits * self.in_flight
-            share = hold(tirx.truncdiv(length + (whole - 1), whole) * self.in_flight)
-            first = hold(self.split * share)
-            length = hold(k.minimum(share, length - first))
+            share = held(tirx.truncdiv(length + (whole - 1), whole) * self.in_flight)
+            first = held(self.split * share)
+            length = held(k.minimum(share, length - first))
         for turn in k.serial(tirx.truncdiv(length + (LANES - 1), LANES)):
-            queued = hold(k.minimum(length - turn * LANES, LANES))
+            queued = held(k.minimum(length - turn * LANES, LANES))
             # Spare lanes repeat the last bin with no weight, so that a batch of loads needs no tests.
-            item = hold(first + turn * LANES + k.minimum(self.lane, queued - 1))
+            item = held(first + turn * LANES + k.minimum(self.lane, queued - 1))
             owner = warp.first_above(end, item)
             number, before, rows, columns = (warp.shuffle(value, owner) for value in (box, end - count, *ranges))
-            down = hold(tirx.truncdiv(item - before, columns >> 16))
+            down = held(tirx.truncdiv(item - before, columns >> 16))
             across = item - before - down * (columns >> 16)
-            places = [hold((rows & 0xFFFF) + down), hold((columns & 0xFFFF) + across)]
+            places = [held((rows & 0xFFFF) + down), held((columns & 0xFFFF) + across)]
             entry = (self._weights if self.w.mode == "avg" else self._spans)(number, places, self.lane < queued)
             steps = k.row_major([1, *self.w.out_size, self.w.channels])[:3]
             warp.sync()
@@ -205,9 +204,9 @@ class _Kernel:
         return entry
 
     def _spans(self, number: Expr, places: Sequence[Expr], live: Expr) -> Array:
-        entry, box = k.local("entry", self.entry, "float32"), read_box(self.w, box_fields(self.rois, number), hold)
+        entry, box = k.local("entry", self.entry, "float32"), read_box(self.w, box_fields(self.rois, number), held)
         for axis, (span, place) in enumerate(zip(box.spans, places)):
-            for i, value in enumerate((*span.bin(k.cast(place, "float32"), hold)[:3], k.cast(live, "float32"))):
+            for i, value in enumerate((*span.bin(k.cast(place, "float32"), held)[:3], k.cast(live, "float32"))):
                 entry[4 * axis + i] = value
         return entry
 
@@ -217,7 +216,7 @@ class _Kernel:
         even, odd = ([k.local("loaded", batch * self.vector, one.dtype) for one in self.pooled] for _ in range(2))
         self._load(even, 0)
         for turn in k.serial(tirx.truncdiv(queued + (self.in_flight - 1), self.in_flight)):
-            first = hold(turn * self.in_flight)
+            first = held(turn * self.in_flight)
             self._load(odd, first + batch)  # Under a test, it would be moved below the sums.
             self._add(even, first)
             with k.when(first + 2 * batch < queued):
@@ -240,7 +239,7 @@ class _Kernel:
                 move(entry, part, self.entries, self._entry_at(first + i, part), 4)
             for v in k.unrolled(self.vector):
                 value, *index = (one[i * self.vector + v] for one in loaded)
-                value = hold(k.cast(value, "float32"))
+                value = held(k.cast(value, "float32"))
                 weights = self._winner_weights(entry, index[0]) if index else entry
                 for pixel in range(self.pixels):
                     self.sums[pixel * self.vector + v] += weights[pixel] * value
@@ -251,19 +250,19 @@ class _Kernel:
             samples = entry[4 * axis + 2] if w.adaptive else k.cast(w.samples[axis], "float32")
             length = pick(self.level, [size[axis] for size in w.sizes])
             spans.append(Span(entry[4 * axis], entry[4 * axis + 1], samples, length))
-        samples = [hold(sample) for sample in indexed_sample(w, spans[1], index)]
-        live = hold(k.select(k.all_of(index >= 0, samples[0] < spans[0].samples), entry[3], 0.0))
+        samples = [held(sample) for sample in indexed_sample(w, spans[1], index)]
+        live = held(k.select(k.all_of(index >= 0, samples[0] < spans[0].samples), entry[3], 0.0))
         per_axis = []
         for span, sample, strip, side in zip(spans, samples, self.strip, self.tile):
-            near = taps(w, span, sample, hold)
-            live = hold(k.select(near.inside, live, 0.0))
-            pairs = [(hold(pixel - strip * side), weight) for pixel, weight in zip(near.pixels, near.weights)]
-            per_axis.append([hold(sum(k.select(k.equal(at, i), one, 0.0) for at, one in pairs)) for i in range(side)])
+            near = taps(w, span, sample, held)
+            live = held(k.select(near.inside, live, 0.0))
+            pairs = [(held(pixel - strip * side), weight) for pixel, weight in zip(near.pixels, near.weights)]
+            per_axis.append([held(sum(k.select(k.equal(at, i), one, 0.0) for at, one in pairs)) for i in range(side)])
         return [live * row * column for row, column in itertools.product(*per_axis)]
 
     def _write_row(self, row: int, thread: Expr) -> None:
         width, vector = self.tile[1], self.vector
-        run, y = k.local("run", width, "float32"), hold(self.strip[0] * self.tile[0] + row)
+        run, y = k.local("run", width, "float32"), held(self.strip[0] * self.tile[0] + row)
         if self.exchanges:
             k.barrier()
             with k.when(not self.last or self.split > 0):
@@ -294,7 +293,7 @@ class _Kernel:
         split, lane, tile = k.unravel(thread, [self.splits, LANES, self.tiles])
         total = k.local("total", width, "float32")
         for turn in k.unrolled(k.ceil_div(vector, self.splits)):
-            v = hold(turn * self.splits + split)
+            v = held(turn * self.splits + split)
             with k.when(vector % self.splits == 0 or v < vector):
                 move(total, 0, self.exchanged, self._exchanged_at(v, tile, lane), width)
                 for other in range(1, self.splits):

@@ -10,7 +10,8 @@ from ...kernels import builder as k
 from ...kernels import warp
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
-from ...kernels.warp import LANES, hold
+from ...kernels.registers import held
+from ...kernels.warp import LANES
 from ...runtime.workload import TensorSpec
 from .compute import box_fields
 from .geometry import Box, Span, clamp, pick, read_box, taps, window
@@ -75,30 +76,30 @@ class Strips:
                 with k.when(block < mask_blocks):
                     word, piece = k.unravel(block, [1, pieces])
                     self._fill_masks(tables, rois, boxes, word, piece, thread)
-                number = hold(block - mask_blocks)
+                number = held(block - mask_blocks)
                 with k.when(k.within(number, boxes)):
-                    self._weigh(tables, read_box(self.w, box_fields(rois, number), hold), number, thread)
+                    self._weigh(tables, read_box(self.w, box_fields(rois, number), held), number, thread)
 
         return k.extern("roi_strips", [rois], self.specs(rois.shape[0]), emit)
 
     def _touched(self, box: Box, axis: int) -> tuple[Expr, Expr]:
         """The first strip that a box may touch, and how many."""
         span, side = box.spans[axis], self.tile[axis]
-        end = span.bin(k.cast(self.w.out_size[axis], "float32"), hold).start
+        end = span.bin(k.cast(self.w.out_size[axis], "float32"), held).start
         low, high = k.minimum(span.start, end), k.maximum(span.start, end) + 1.0
         last = k.cast(span.map_length - 1, "float32")
-        first, final = (hold(tirx.truncdiv(k.cast(clamp(at, 0.0, last), "int32"), side)) for at in (low, high))
-        return first, hold(k.select(box.sampled, final + 1 - first, 0))
+        first, final = (held(tirx.truncdiv(k.cast(clamp(at, 0.0, last), "int32"), side)) for at in (low, high))
+        return first, held(k.select(box.sampled, final + 1 - first, 0))
 
     def _fill_masks(self, tables: Tables, rois: Array, boxes: Expr, word: Expr, piece: Expr, thread: Expr) -> None:
         team, lane = k.unravel(thread, [_THREADS // LANES, LANES])
-        number = hold(word * LANES + lane)
-        box = read_box(self.w, box_fields(rois, k.minimum(number, boxes - 1)), hold)
+        number = held(word * LANES + lane)
+        box = read_box(self.w, box_fields(rois, k.minimum(number, boxes - 1)), held)
         (top, rows), (left, columns) = (self._touched(box, axis) for axis in (0, 1))
-        own_first = hold(self.row_mask(box.level, box.image, top))
+        own_first = held(self.row_mask(box.level, box.image, top))
         for turn in k.unrolled(64 * LANES // _THREADS):
-            which = hold(piece * 64 + turn * (_THREADS // LANES) + team)
-            down = hold(which - own_first)
+            which = held(piece * 64 + turn * (_THREADS // LANES) + team)
+            down = held(which - own_first)
             in_row = k.all_of(k.within(down, rows * self.image_slots), k.equal(down % self.image_slots, 0))
             bits = warp.ballot(k.all_of(number < boxes, k.any_of(in_row, k.within(which - left, columns))))
             with k.when(k.all_of(lane < 1, which < self.mask_count)):
@@ -114,7 +115,7 @@ class Strips:
             with k.when(k.equal(own_axis, axis)):
                 for turn in k.serial(tirx.truncdiv(count * bins + (team - 1) - member, team)):
                     strip, place = k.unravel(turn * team + member, [1, bins])
-                    span = box.spans[axis].bin(k.cast(place, "float32"), hold)
+                    span = box.spans[axis].bin(k.cast(place, "float32"), held)
                     weights = self._bin_weights(span, (first + strip) * self.tile[axis], self.tile[axis])
                     move(
                         tables.weights,
@@ -131,11 +132,11 @@ class Strips:
                     tables.ranges[self.range(tables, number, axis, strip)] = packed
 
     def _bin_weights(self, span: Span, first_pixel: Expr, side: int) -> Array:
-        weights, found = k.local("weights", side, "float32"), window(self.w, span, True, hold)
+        weights, found = k.local("weights", side, "float32"), window(self.w, span, True, held)
         weights.clear()
-        share = hold(1.0 / span.samples)
+        share = held(1.0 / span.samples)
         for visit in k.serial(found.visits):
-            near = taps(self.w, span, found.sample(visit, "float32"), hold)
+            near = taps(self.w, span, found.sample(visit, "float32"), held)
             for pixel, weight in zip(near.pixels, near.weights):
                 for i in k.unrolled(side):
                     weights[i] += k.select(k.all_of(near.inside, k.equal(pixel - first_pixel, i)), weight * share, 0.0)

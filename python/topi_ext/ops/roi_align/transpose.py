@@ -6,10 +6,9 @@ from tvm import te
 
 from ...kernels import builder as k
 from ...kernels.builder import Array
-from ...kernels.memory import move, vector_width
+from ...kernels.memory import move, store, vector_width
 from ...kernels.registers import cleared
 from ...runtime.workload import TensorSpec, itemsize
-from .store import store
 
 _THREADS = 256
 _ROW_BYTES = 128  # Of the channels that a block takes.
