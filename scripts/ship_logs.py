@@ -16,14 +16,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("logs", nargs="+", type=Path)
     trials = [trial for log in parser.parse_args().logs for trial in record.load_from_file(log)]
-    by_file = defaultdict(dict)
-    for best in record.best_records(trials):
-        by_file[shipped_folder(best.input.device) / f"{best.input.workload['op']}.jsonl"][best.input.key] = best
+    # Where cuDNN wins, our own best is kept too, for those without it.
+    own = [trial for trial in trials if "cudnn" not in trial.input.config.implementation]
+    by_file = defaultdict(list)
+    for best in [*record.best_records(trials), *record.best_records(own)]:
+        kept = by_file[shipped_folder(best.input.device) / f"{best.input.workload['op']}.jsonl"]
+        kept += [best] * (best not in kept)
     for path, fresh in by_file.items():
         # An old time may be that of an older kernel, so it does not compete.
-        old = {one.input.key: one for one in record.load_from_file(path)} if path.exists() else {}
-        record.write(path, record.best_records((old | fresh).values()))
-        print(f"{path}: {len(fresh)} new records")
+        retuned = {best.input.key for best in fresh}
+        old = [one for one in record.load_from_file(path) if one.input.key not in retuned] if path.exists() else []
+        record.write(path, sorted([*old, *fresh], key=lambda one: one.input.key))
+        print(f"{path}: {len(retuned)} workloads")
 
 
 if __name__ == "__main__":
