@@ -1,8 +1,13 @@
 import json
+import multiprocessing
+import random
+import resource
+import time
 
 import pytest
 from topi_ext import autotvm
 from topi_ext.autotvm import ConfigEntity, MeasureErrorNo, MeasureInput, MeasureResult, record
+from topi_ext.autotvm.shipped import shipped_folder
 
 
 def trial(microseconds, size=1, version=1, device="GPU", error=MeasureErrorNo.NO_ERROR):
@@ -73,3 +78,87 @@ def test_pick_best_keeps_the_fastest_right_trial_of_each_workload_and_device(tmp
     )
     record.pick_best(log, best)
     assert times(best) == [5, 7, 4, 8]
+
+
+def again(microseconds, second_time, timestamp=0):
+    inp, result = trial(microseconds)
+    return record.Record(inp, result._replace(costs=(second_time / 1e6,), finalist=True, timestamp=timestamp))
+
+
+def test_finalists_count_with_their_latest_second_timing(tmp_path):
+    def standing(*later):
+        (log := tmp_path / "log").unlink(missing_ok=True)
+        record.append(log, [trial(100), trial(101), trial(102), again(100, 106), again(101, 104), *later])
+        return [inp.config["time"].val for inp, _ in record.ranked(list(record.load_from_file(log)))]
+
+    assert standing() == [101, 100, 102]
+    assert standing(trial(90)) == [90, 101, 100, 102]
+    assert standing(again(100, 103, timestamp=5)) == [100, 101, 102]
+    inp, failure = trial(101, error=MeasureErrorNo.WRONG_ANSWER)
+    assert standing((inp, failure._replace(finalist=True))) == [100, 102]
+
+
+def test_a_log_reads_as_its_lines_do_in_any_order_of_fields(tmp_path):
+    lines = [record.encode(*one) for one in (trial(1.5), again(2, 3), trial(4, error=MeasureErrorNo.RUN_TIMEOUT))]
+    lines += [json.dumps(json.loads(line), sort_keys=True, separators=(",", ":")) for line in lines]
+    (log := tmp_path / "log").write_text("\n".join(lines))
+    assert list(record.load_from_file(log)) == list(map(record.decode, lines))
+
+
+def test_two_processes_can_append_to_one_log(tmp_path):
+    def write(first):
+        for microseconds in range(first, first + 300):
+            record.append(tmp_path / "log", [trial(microseconds)])
+
+    writers = [multiprocessing.get_context("fork").Process(target=write, args=(first,)) for first in (1, 301)]
+    for step in ("start", "join"):
+        for writer in writers:
+            getattr(writer, step)()
+    assert sorted(times(tmp_path / "log")) == list(range(1, 601))
+    assert len((tmp_path / "log").read_text().splitlines()) == 600
+
+
+def test_a_full_disk_names_the_log_and_loses_only_the_trial_in_progress(tmp_path):
+    record.append(log := tmp_path / "log", [trial(1), trial(2)])
+    record.append(best := tmp_path / "best", [trial(3)])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (log.stat().st_size + 50, limits[1]))
+        with pytest.raises(OSError, match=str(log)):
+            record.append(log, [trial(4)])
+        with pytest.raises(OSError, match="too large"):
+            record.write(best, [trial(5)] * 9)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    record.append(log, [trial(6)])
+    with pytest.warns(UserWarning, match="line 3"):
+        assert (times(log), times(best)) == ([1, 2, 6], [3])
+    assert sorted(tmp_path.iterdir()) == [best, log]
+
+
+def test_100_000_records_load_in_about_a_second_and_time_grows_linearly(tmp_path):
+    shipped = [
+        one for log in shipped_folder("NVIDIA H100 80GB HBM3").glob("*.jsonl") for one in record.read(log)[0].values()
+    ]
+    rng = random.Random(0)
+    lines = []
+    for number in range(100_000):
+        (inp, result), (other, _) = shipped[number % len(shipped)], rng.choice(shipped)
+        config = ConfigEntity(other.config.values | {"variant": rng.randrange(40)}, other.config.implementation)
+        lines.append(record.encode(inp._replace(config=config), result._replace(costs=(rng.random() / 1e3 + 1e-6,))))
+
+    def seconds(count):
+        (log := tmp_path / "log").write_text("\n".join(lines[:count]))
+        start = time.process_time()
+        context = autotvm.apply_history_best(log)
+        spent = time.process_time() - start
+        del context
+        return spent
+
+    start = time.process_time()
+    for line in lines:
+        json.loads(line)
+    parsing = time.process_time() - start  # About a second, and a measure of how slow this machine is.
+    whole = seconds(100_000)
+    assert whole < max(1.5, 2 * parsing)
+    assert whole < 2 * 5 * seconds(20_000)

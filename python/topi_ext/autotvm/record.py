@@ -1,13 +1,19 @@
 """Tuning logs: JSON Lines, one measured trial a line."""
 
+import contextlib
 import enum
+import fcntl
 import functools
+import gc
+import itertools
 import json
 import math
 import os
+import re
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +27,9 @@ from .space import ConfigEntity
 __all__ = ["decode", "encode", "load_from_file", "pick_best"]
 
 FORMAT = 1
+_MOST_WARNINGS = 20
+# A right trial as `encode` writes it, in the parts that repeat from line to line and those that do not.
+_WRITTEN = re.compile(r'(.*),"time_us":(\d{1,15}\.\d+),"timestamp":(\d{1,15}),(.*)')
 
 
 class MeasureErrorNo(enum.IntEnum):
@@ -32,6 +41,12 @@ class MeasureErrorNo(enum.IntEnum):
     WRONG_ANSWER = 5
 
 
+class _LoggedWorkload(dict[str, Any]):
+    @functools.cached_property
+    def key(self) -> str:
+        return workload_key(self)
+
+
 class MeasureInput(NamedTuple):
     device: str
     workload: dict[str, Any]
@@ -40,7 +55,8 @@ class MeasureInput(NamedTuple):
     @property
     def key(self) -> tuple[str, str]:
         """Trials with the same key compete."""
-        return self.device, workload_key(self.workload)
+        workload = self.workload
+        return self.device, workload.key if isinstance(workload, _LoggedWorkload) else workload_key(workload)
 
 
 class MeasureResult(NamedTuple):
@@ -49,6 +65,7 @@ class MeasureResult(NamedTuple):
     message: str
     timestamp: float
     versions: dict[str, str]
+    finalist: bool = False  # It was timed again, in turns with its closest rivals.
 
     @classmethod
     def now(
@@ -91,88 +108,178 @@ def encode(inp: MeasureInput, result: MeasureResult) -> str:
         "config": inp.config.values,
         **outcome,
         "timestamp": int(result.timestamp),
+        **({"finalist": True} if result.finalist else {}),
         "versions": result.versions,
     }
     return json.dumps(fields, separators=(",", ":"))
 
 
+def _field(source: Any, name: str, kind: Any) -> Any:
+    value = source.get(name) if isinstance(source, dict) else None
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise ValueError(f"field {name!r} is missing or of the wrong type")
+    return value
+
+
+def _subject(fields: Any) -> tuple[str, dict[str, Any]]:
+    if _field(fields, "format", int) > FORMAT:
+        raise NewerFormatError(f"is in log format {fields['format']}, and topi_ext {VERSION} reads up to {FORMAT}")
+    _field(_field(fields, "workload", dict), "op", str)
+    return _field(fields, "device", str), _LoggedWorkload(fields["workload"])
+
+
+def _config(fields: Any) -> ConfigEntity:
+    name, version = _field(fields, "implementation", str), _field(fields, "implementation_version", int)
+    return ConfigEntity(_field(fields, "config", dict), name, version)
+
+
+def _stamps(fields: Any) -> tuple[dict[str, str], bool]:
+    return _field(fields, "versions", dict), fields.get("finalist") is True
+
+
 def decode(line: str | bytes) -> Record:
     """Raises ValueError if the line is no record."""
     fields = json.loads(line)
-
-    def field(source: Any, name: str, kind: Any) -> Any:
-        if not isinstance(source, dict) or not isinstance(source.get(name), kind):
-            raise ValueError(f"field {name!r} is missing or of the wrong type")
-        return source[name]
-
-    if field(fields, "format", int) > FORMAT:
-        raise NewerFormatError(f"is in log format {fields['format']}, and topi_ext {VERSION} reads up to {FORMAT}")
-    field(field(fields, "workload", dict), "op", str)
-    config = ConfigEntity(
-        field(fields, "config", dict),
-        field(fields, "implementation", str),
-        field(fields, "implementation_version", int),
-    )
+    inp = MeasureInput(*_subject(fields), _config(fields))
     costs: tuple[float, ...] = ()
     error_no = MeasureErrorNo.NO_ERROR
     if "error" in fields:
         error_no = MeasureErrorNo.__members__.get(str(fields["error"]).upper()) or MeasureErrorNo.RUNTIME_ERROR
-    elif 0 < field(fields, "time_us", int | float) < math.inf:
+    elif 0 < _field(fields, "time_us", int | float) < 1e15:
         costs = (fields["time_us"] / 1e6,)
     else:
         raise ValueError("field 'time_us' must be a positive number")
-    result = MeasureResult(
-        costs,
-        error_no,
-        fields.get("message", ""),
-        field(fields, "timestamp", int | float),
-        field(fields, "versions", dict),
-    )
-    return Record(MeasureInput(field(fields, "device", str), fields["workload"], config), result)
+    message, timestamp = str(fields.get("message", "")), _field(fields, "timestamp", int | float)
+    return Record(inp, MeasureResult(costs, error_no, message, timestamp, *_stamps(fields)))
+
+
+class _Decoder:
+    """`decode` for a whole log. It parses each workload, config and set of versions once, not on every line."""
+
+    def __init__(self) -> None:
+        self._subject = functools.cache(lambda text: _subject(json.loads(text + "}")))
+        self._config = functools.cache(lambda text: _config(json.loads('{"implementation":' + text + "}")))
+        self._stamps = functools.cache(lambda text: _stamps(json.loads("{" + text)))
+
+    def __call__(self, line: str) -> Record:
+        if written := _WRITTEN.match(line):
+            start, time_us, timestamp, end = written.groups()
+            subject, _, config = start.partition(',"implementation":')
+            try:
+                if (seconds := float(time_us) / 1e6) and '"error"' not in line:
+                    result = MeasureResult((seconds,), MeasureErrorNo.NO_ERROR, "", int(timestamp), *self._stamps(end))
+                    return Record(MeasureInput(*self._subject(subject), self._config(config)), result)
+            except ValueError:
+                pass  # The fields are in another order, or `decode` says what is wrong.
+        return decode(line)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Records hold no cycles, and the collector's passes over them would double the time of a long load."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def read(filename: str | os.PathLike) -> tuple[dict[int, Record], dict[int, str]]:
+    """By line number, the records and what is wrong with each damaged line."""
+    records, damaged, decoder = {}, {}, _Decoder()
+    with Path(filename).open(encoding="utf-8-sig", errors="replace") as lines, _no_collection():
+        for number, line in enumerate(lines, 1):
+            if number == 1 and "\0" in line and not line.startswith("\0\0"):  # A crash can leave a run of zeros.
+                raise ValueError(f"{filename} is not UTF-8 text; save it as UTF-8")
+            try:
+                if not line.isspace():
+                    records[number] = decoder(line)
+            except NewerFormatError as error:
+                raise ValueError(f"{filename}, line {number}, {error}: upgrade it") from None
+            except json.JSONDecodeError as error:
+                damaged[number] = f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+            except (ValueError, RecursionError) as error:
+                damaged[number] = str(error)
+    return records, damaged
 
 
 def load_from_file(filename: str | os.PathLike) -> Iterator[Record]:
     """Yields (input, result) pairs. A damaged line is skipped with a warning."""
-    with Path(filename).open(encoding="utf-8-sig", errors="replace") as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            if "\0" in line and number == 1:
-                raise ValueError(f"{filename} is not UTF-8 text; save it as UTF-8")
-            try:
-                yield decode(line.encode())
-            except NewerFormatError as error:
-                raise ValueError(f"{filename}, line {number}, {error}: upgrade it") from None
-            except (ValueError, RecursionError) as error:
-                warnings.warn(f"{filename}, line {number}: skipped a damaged record ({error})", stacklevel=2)
+    records, damaged = read(filename)
+    for number, reason in itertools.islice(damaged.items(), _MOST_WARNINGS):
+        warnings.warn(f"{filename}, line {number}: skipped a damaged record ({reason})", stacklevel=2)
+    if (more := len(damaged) - _MOST_WARNINGS) > 0:
+        warnings.warn(f"{filename}: skipped {more} more, which `topi-ext logs verify` lists", stacklevel=2)
+    yield from records.values()
+
+
+def load_destination(filename: str | os.PathLike) -> list[Record]:
+    """The records of a file that is about to be written to. It may be missing, but must not be anything else."""
+    path = Path(filename)
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        start = file.read(4096).lstrip()
+    if not '{"format"'.startswith(start[:9]) and not read(path)[0]:
+        raise ValueError(f"{path} is not a tuning log, so it is left alone: name another file")
+    return list(load_from_file(path))
 
 
 def append(filename: str | os.PathLike, records: Iterable[tuple[MeasureInput, MeasureResult]]) -> None:
-    """Adds records in one write, after ending a line that a kill left torn."""
+    """Adds records in one write, after ending a line that a kill or a full disk left torn."""
     path = Path(filename)
     path.parent.mkdir(parents=True, exist_ok=True)
     text = "".join(encode(*record) + "\n" for record in records).encode()
     with path.open("a+b", buffering=0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # Another tuner's line in progress would look torn.
         if file.seek(0, os.SEEK_END):
             file.seek(-1, os.SEEK_END)
             text = text if file.read(1) == b"\n" else b"\n" + text
-        while text:
-            text = text[file.write(text) :]
+        try:
+            while text:
+                text = text[file.write(text) :]
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def by_workload(records: Iterable[tuple[MeasureInput, MeasureResult]]) -> dict[tuple[str, str], list[Record]]:
+    """The trials that compete, under their `key`."""
+    groups = defaultdict(list)
+    for pair in records:
+        groups[pair[0].key].append(pair if isinstance(pair, Record) else Record(*pair))
+    return dict(groups)
+
+
+def ranked(trials: Sequence[Record]) -> list[Record]:
+    """The right trials of one workload, best first.
+
+    A finalist counts with its latest second timing. A trial that had lost to a finalist stays behind them all,
+    since its one timing may be as lucky as theirs were.
+    """
+    timed_again = sorted((one for one in trials if one.result.finalist), key=lambda one: one.result.timestamp)
+    finalists = {one.input.config: one for one in timed_again}
+    others, to_beat = [], math.inf
+    for one in trials:
+        if not finalists or one.input.config not in finalists:
+            others.append(one)
+        elif not one.result.finalist:
+            to_beat = min(to_beat, one.result.seconds)
+    right = (one for one in (*finalists.values(), *others) if not one.result.error_no)
+    return sorted(
+        right, key=lambda one: (not one.result.finalist and one.result.seconds >= to_beat, one.result.seconds)
+    )
 
 
 def best_records(records: Iterable[Record]) -> list[Record]:
-    """The fastest record of each workload and device. A newer version of an implementation outdates the older."""
-    right = [record for record in records if not record.result.error_no]
-    newest: dict[Any, int] = {}
-    for inp, _ in right:
-        lineage = (inp.key, inp.config.implementation)
-        newest[lineage] = max(newest.get(lineage, 0), inp.config.version)
-    best: dict[tuple[str, str], Record] = {}
-    for record in sorted(right, key=lambda record: record.result.seconds):
-        inp = record.input
-        if inp.config.version == newest[inp.key, inp.config.implementation]:
-            best.setdefault(inp.key, record)
-    return [best[key] for key in sorted(best)]
+    """The best record of each workload and device. A newer version of an implementation outdates the older."""
+    best: list[Record] = []
+    for _, trials in sorted(by_workload(records).items()):
+        standing = ranked(trials)
+        newest = dict(sorted((inp.config.implementation, inp.config.version) for inp, _ in standing))
+        best += [one for one in standing if one.input.config.version == newest[one.input.config.implementation]][:1]
+    return best
 
 
 def write(filename: str | os.PathLike, records: Iterable[Record]) -> None:
@@ -180,11 +287,13 @@ def write(filename: str | os.PathLike, records: Iterable[Record]) -> None:
     path = Path(filename)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f"{path.name}.{os.getpid()}.part")
-    draft.write_text("".join(encode(*record) + "\n" for record in records), encoding="utf-8")
-    draft.replace(path)
+    try:
+        draft.write_text("".join(encode(*record) + "\n" for record in records), encoding="utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def pick_best(in_file: str | os.PathLike, out_file: str | os.PathLike) -> None:
     """Writes the best record of each workload to `out_file`, keeping those there that are better."""
-    kept = load_from_file(out_file) if Path(out_file).exists() else ()
-    write(out_file, best_records([*kept, *load_from_file(in_file)]))
+    write(out_file, best_records([*load_destination(out_file), *load_from_file(in_file)]))
