@@ -13,7 +13,7 @@ class BuildWithLogs(build_py):
         if not self.editable_mode:
             shipped = Path(self.build_lib, "topi_ext", "tuning_logs")
             shutil.rmtree(shipped, ignore_errors=True)
-            shutil.copytree(Path(__file__).with_name("tuning_logs"), shipped)
+            shutil.copytree(Path(__file__).with_name("tuning_logs"), shipped, ignore=shutil.ignore_patterns("*.xz"))
 
 
 setup(cmdclass={"build_py": BuildWithLogs})

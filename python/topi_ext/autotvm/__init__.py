@@ -2,9 +2,10 @@
 
 from . import callback, record, task, tuner
 from .dispatch import apply_history_best
-from .measure import LocalBuilder, LocalRunner, RPCRunner, measure_option
+from .measure import LocalBuilder, LocalRunner, measure_option
 from .record import MeasureErrorNo, MeasureInput, MeasureResult
 from .registry import create_schedule, get_config, register_topi_compute, register_topi_schedule, template
+from .remote import RPCRunner
 from .space import ConfigEntity, ConfigSpace, InstantiationError
 from .tuner import GridSearchTuner, RandomTuner, XGBTuner
 

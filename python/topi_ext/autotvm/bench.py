@@ -1,7 +1,6 @@
 """Checks and times built candidates on a device. It runs in the runner's worker process."""
 
 import collections
-import contextlib
 import functools
 import math
 import time
@@ -77,8 +76,8 @@ def _comparer(spec: TensorSpec, target: Target) -> Library:
 class Site:
     """A device of this machine."""
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.device = target, local_device(target)
+    def __init__(self, target: Target, index: int) -> None:
+        self.target, self.device = target, local_device(target, index)
 
     def module(self, path: Path) -> Any:
         return tvm.runtime.load_module(str(path))
@@ -97,8 +96,8 @@ class Site:
 class GpuSite(Site):
     """Times with a busy queue. TVM's timer starts from an idle one, which adds the host's cost to every launch."""
 
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, target: Target, index: int) -> None:
+        super().__init__(target, index)
         # Reading leaves no dirty lines in the L2 for the timed kernel to write back, as a copy would.
         reader = cached_library("flush", target, lambda: _column_maxima(_FLUSH, 1, lambda a: a, target))
         self._flush = functools.partial(reader.load(), *(self.empty(spec) for spec in (_FLUSH, *reader.scratch)))
@@ -119,18 +118,6 @@ class GpuSite(Site):
             self.device.sync()
             found.append(driver.cuEventElapsedTime(start, end)[1] / 1e3 / timing.number)
         return found
-
-
-class RemoteSite(Site):
-    """A device behind TVM's RPC."""
-
-    def __init__(self, target: Target, session: Any) -> None:
-        self.target, self.session = target, session
-        self.device = session.cuda() if is_cuda(target) else session.cpu()
-
-    def module(self, path: Path) -> Any:
-        self.session.upload(str(path))
-        return self.session.load_module(path.name)
 
 
 class Bench:
@@ -172,15 +159,31 @@ class Bench:
 
 
 _benches: collections.OrderedDict[str, Bench] = collections.OrderedDict()
+_gpu_index = 0
+
+
+def use_gpu(index: int) -> None:
+    """Chooses this process's GPU, before its first trial."""
+    global _gpu_index
+    _gpu_index = index
 
 
 @functools.cache
 def _local_site(target: str) -> Site:
-    return (GpuSite if is_cuda(Target(target)) else Site)(Target(target))
+    return (GpuSite if is_cuda(Target(target)) else Site)(Target(target), _gpu_index)
 
 
 def open_device(target: str) -> None:
     _local_site(target)
+
+
+def footprint(workload: Workload) -> int:
+    """The bytes that its `Bench` takes."""
+    return workload.nbytes + 3 * sum(spec.nbytes for spec in workload.outputs)
+
+
+def free_benches() -> None:
+    _benches.clear()
 
 
 def prepare_locally(problem: Problem, keep: int) -> None:
@@ -204,19 +207,3 @@ def reference_error(workload: Workload, target: str, library: Library) -> float:
     library.load()(*map(site.upload, inputs), *written)
     got = [tensor.numpy() for tensor in written[: len(workload.outputs)]]
     return relative_error(got, workload.reference(*inputs))
-
-
-def run_remotely(
-    problem: Problem,
-    library: Library,
-    timing: Timing,
-    tracker: tuple[str, int],
-    key: str,
-    priority: int,
-    timeout: float,
-) -> MeasureResult:
-    from tvm import rpc  # Its servers need tornado, which is an extra.
-
-    with contextlib.closing(rpc.connect_tracker(*tracker)) as connection:
-        session = connection.request(key, priority, math.ceil(timeout))
-    return Bench(problem, RemoteSite(Target(problem.target), session)).trial(library, timing)

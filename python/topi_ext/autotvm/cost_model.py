@@ -1,33 +1,40 @@
-"""An XGBoost model that ranks configs by the speed of measured trials."""
+"""An XGBoost model that learns from a search's trials where the shipped model is wrong."""
 
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from ..runtime.workload import Workload, leaves
+from ..runtime.workload import Workload
+from .model import Describer, Row
+from .shipped import shipped_model
 from .space import ConfigEntity
-from .task import Task
 
 _PARAMETERS = {"max_depth": 6, "eta": 0.2, "min_child_weight": 0.2, "nthread": 1, "max_bin": 64, "verbosity": 0}
 _TREES = 40
-Features = Callable[[ConfigEntity], dict[str, float] | None]
+_MOST_ROWS = 800  # Of the nearest workloads, so that training takes no longer as a search goes on.
+_NO_PRIOR = 0.5
 
 
 class _Trial(NamedTuple):
-    config: ConfigEntity
-    row: dict[int, float]
+    row: tuple[np.ndarray, np.ndarray]  # Columns and their values.
+    prior: float
     seconds: float
 
 
 class XGBoostCostModel:
-    """Predicts speed as a fraction of a workload's best. Tuners that share one learn from each other."""
+    """Predicts speed as a fraction of a workload's best. Tuners that share one learn from each other.
 
-    def __init__(self) -> None:
-        self._trials: dict[Workload, list[_Trial]] = defaultdict(list)
+    It starts from the model that ships for the GPU, unless `warm_start` is false.
+    """
+
+    def __init__(self, warm_start: bool = True) -> None:
+        self.warm_start = warm_start
+        self._trials: dict[Workload, dict[ConfigEntity, _Trial]] = defaultdict(dict)
+        self._winners: dict[Workload, ConfigEntity] = {}
         self._columns: dict[str, int] = {}
         self._lock = threading.Lock()
 
@@ -35,55 +42,66 @@ class XGBoostCostModel:
         with self._lock:
             return sum(map(len, self._trials.values()))
 
-    def _rows(self, task: Task, configs: Sequence[ConfigEntity], features: Features) -> list[dict[int, float]]:
-        common = task.workload.features()
-        rows = []
-        for config in configs:
-            named = {**common, **(features(config) or {}), config.implementation: 1.0}
-            for name, value in config.values.items():
-                for position, leaf in enumerate(leaves(value)):
-                    numeric = isinstance(leaf, int | float)
-                    named[f"knob.{name}.{position if numeric else leaf}"] = leaf if numeric else 1.0
-            with self._lock:
-                rows.append({self._columns.setdefault(name, len(self._columns)): v for name, v in named.items()})
-        return rows
-
-    def add(self, task: Task, config: ConfigEntity, seconds: float) -> None:
-        """Learns from a legal config's trial. A failed one takes infinite time."""
-        (row,) = self._rows(task, [config], task.features)
+    def _untimed(self, describer: Describer, configs: Sequence[ConfigEntity]) -> list[_Trial]:
+        rows, priors = [describer.row(config) for config in configs], np.full(len(configs), _NO_PRIOR)
+        if self.warm_start and (shipped := shipped_model(describer.task.target)):
+            model, _ = shipped
+            priors = np.where([model.knows(config) for config in configs], model.speeds(rows), priors)
         with self._lock:
-            self._trials[task.workload].append(_Trial(config, row, seconds))
+            return [_Trial(self._sparse(row), prior, math.inf) for row, prior in zip(rows, priors)]
+
+    def _sparse(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+        columns = [self._columns.setdefault(name, len(self._columns)) for name in row]
+        return np.array(columns), np.array(list(row.values()), np.float32)
+
+    def add(self, describer: Describer, config: ConfigEntity, seconds: float) -> None:
+        """Learns from a legal config's trial. A failed one takes infinite time."""
+        workload, (trial,) = describer.task.workload, self._untimed(describer, [config])
+        with self._lock:
+            trials = self._trials[workload]
+            trials[config] = trial._replace(seconds=seconds)
+            if seconds < (trials[self._winners[workload]].seconds if workload in self._winners else math.inf):
+                self._winners[workload] = config
+
+    def _nearest(self, workload: Workload) -> list[Workload]:
+        with self._lock:
+            known = list(self._trials)
+        return sorted(known, key=lambda other: workload.distance(other.to_json()))
 
     def winners_near(self, workload: Workload, count: int) -> list[ConfigEntity]:
         """The best config of each of the other workloads that are most like this one."""
-        with self._lock:
-            best = {other: min(trials, key=lambda trial: trial.seconds) for other, trials in self._trials.items()}
-        others = [other for other, trial in best.items() if other != workload and trial.seconds < math.inf]
-        others.sort(key=lambda other: workload.distance(other.to_json()))
-        return [best[other].config for other in others[:count]]
+        others = [other for other in self._nearest(workload) if other != workload and other in self._winners]
+        return [self._winners[other] for other in others[:count]]
 
-    def predict(self, task: Task, configs: Sequence[ConfigEntity], features: Features) -> np.ndarray:
-        """Trains on every trial so far, and scores legal configs. Higher is faster."""
+    def predict(self, describer: Describer, configs: Sequence[ConfigEntity]) -> np.ndarray:
+        """Trains on the trials so far, and scores legal configs. Higher is faster."""
         import xgboost  # It is slow to import, and only tuning needs it.
 
-        candidates = self._rows(task, configs, features)
-        rows, speeds, weights = [], [], []
-        with self._lock:
-            width = len(self._columns)
-            for workload, trials in self._trials.items():
-                best = min(trial.seconds for trial in trials)
-                for trial in trials:
-                    speed = best / trial.seconds if trial.seconds < math.inf else 0.0
-                    rows.append(trial.row)
-                    speeds.append(speed)
-                    # The order of the fast configs, and of this workload's, is what matters.
-                    weights.append((0.2 + speed) * (4.0 if workload == task.workload else 1.0))
-        data = xgboost.DMatrix(_matrix(rows, width), speeds, weight=weights, nthread=1)
-        return xgboost.train(_PARAMETERS, data, _TREES).inplace_predict(_matrix(candidates, width))
+        own, candidates = describer.task.workload, self._untimed(describer, configs)
+        priors = np.array([candidate.prior for candidate in candidates])
+        known: list[_Trial] = []
+        speeds, weights = [], []
+        for workload in self._nearest(own):
+            if len(known) >= _MOST_ROWS:
+                break
+            with self._lock:
+                trials = list(self._trials[workload].values())
+            best = min(trial.seconds for trial in trials)
+            for trial in trials:
+                known.append(trial)
+                speeds.append(best / trial.seconds if trial.seconds < math.inf else 0.0)
+                # The order of the fast configs, and of this workload's, is what matters.
+                weights.append((0.2 + speeds[-1]) * (4.0 if workload == own else 1.0))
+        if len(known) < 4:
+            return priors
+        width, margins = len(self._columns), [trial.prior for trial in known]
+        data = xgboost.DMatrix(_matrix(known, width), speeds, weight=weights, base_margin=margins, nthread=1)
+        booster = xgboost.train(_PARAMETERS, data, _TREES)
+        return booster.inplace_predict(_matrix(candidates, width), base_margin=priors)
 
 
-def _matrix(rows: Sequence[dict[int, float]], width: int) -> np.ndarray:
-    matrix = np.full((len(rows), width), np.nan, np.float32)
-    for line, row in zip(matrix, rows):
-        line[list(row)] = list(row.values())
+def _matrix(trials: Sequence[_Trial], width: int) -> np.ndarray:
+    matrix = np.full((len(trials), width), np.nan, np.float32)
+    for line, ((columns, values), _, _) in zip(matrix, trials):
+        line[columns] = values
     return matrix

@@ -1,9 +1,9 @@
-"""Chooses a task's config: the user's log, the shipped log, the nearest legal record, then the default."""
+"""Chooses a task's config: the user's log, the shipped log, a near record, the model, then the default."""
 
 import functools
 import itertools
+import math
 import os
-import re
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,15 +12,18 @@ from typing import Any, NamedTuple, Self
 
 from tvm.target import Target
 
-from ..runtime.target import device_model, resolve_target
+from ..runtime.target import capability, device_model, resolve_target
 from ..runtime.workload import Workload
-from .record import Record, load_from_file
+from .record import Record, by_workload, load_from_file, ranked
+from .shipped import nearest_devices, shipped_devices, shipped_folder, shipped_model
 from .space import ConfigEntity
 from .task import Task
+from .transfer import best_guess
 
 # Past this distance a layer is of another kind, and the default suits it better than the record.
 NEAREST_LIMIT = 12.0
-_PACKAGE = Path(__file__).parents[1]
+_SAME_LAYER = 1.5  # Within this one only the batch or the like differs, and a record knows better than the model.
+_OTHER_GPU = 0.5  # What another GPU's record adds to its distance.
 _workspace_limit: int | None = None
 _contexts: "weakref.WeakSet[DispatchContext]" = weakref.WeakSet()
 
@@ -30,24 +33,32 @@ class Choice(NamedTuple):
     reason: str
 
 
+class _Neighbour(NamedTuple):
+    distance: float
+    config: ConfigEntity
+    origin: str
+
+
 class History:
-    """The right trials of some logs, fastest first."""
+    """The right trials of some logs, best first."""
 
     def __init__(self, records: Iterable[Record], label: str) -> None:
         self.label = label
-        self._trials: dict[tuple[str, str], dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
-        for record in sorted((Record(*pair) for pair in records), key=lambda record: record.result.seconds):
-            if not record.result.error_no:
-                device, key = record.input.key
-                self._trials[device, record.input.workload["op"]][key].append(record)
+        self._trials: dict[tuple[str, str], dict[str, list[Record]]] = defaultdict(dict)
+        for (device, key), trials in by_workload(records).items():
+            self._trials[device, trials[0].input.workload["op"]][key] = ranked(trials)
 
     def exact(self, device: str, workload: Workload) -> list[Record]:
         return self._trials.get((device, workload.op), {}).get(workload.key, [])
 
-    def winners(self, task: Task) -> Iterator[Record]:
-        """For each workload of the task's operator, the best trial among the implementations that the task has."""
-        for trials in self._trials.get((task.device, task.name), {}).values():
-            yield from itertools.islice((one for one in trials if one.input.config.implementation in task.templates), 1)
+    def neighbours(self, task: Task, device: str) -> Iterator[_Neighbour]:
+        """For each like workload on `device`, the best trial among the implementations that the task has."""
+        borrowed = device != task.device
+        source = f"{self.label} of {device}, the nearest architecture to {task.device}" if borrowed else self.label
+        for key, trials in self._trials.get((device, task.name), {}).items():
+            for inp, _ in itertools.islice((t for t in trials if t.input.config.implementation in task.templates), 1):
+                if (distance := task.workload.distance(inp.workload)) < math.inf:
+                    yield _Neighbour(distance + _OTHER_GPU * borrowed, inp.config, f"in {source}: {key}")
 
 
 class DispatchContext:
@@ -99,17 +110,36 @@ class DispatchContext:
             for inp, result in history.exact(task.device, task.workload):
                 if task.is_legal(inp.config):
                     yield Choice(inp.config, f"recorded in {history.label}, at {result.seconds * 1e6:.1f} us")
-        neighbours = [
-            (distance, history.label, record.input)
-            for history in histories
-            for record in history.winners(task)
-            if (distance := task.workload.distance(record.input.workload)) <= NEAREST_LIMIT
-        ]
-        for _, label, inp in sorted(neighbours, key=lambda neighbour: neighbour[0]):
-            if config := task.adapt(inp.config):
-                yield Choice(config, f"adapted from the nearest record, in {label}: {inp.key[1]}")
+        yield from _guesses(task, histories)
         for config in task.defaults():
             yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
+
+
+def _guesses(task: Task, histories: list[History]) -> Iterator[Choice]:
+    """What records of other shapes or GPUs suggest, and the model if none of them is close."""
+    sources = [(history, task.device) for history in histories]
+    preferred = next(iter(task.templates.values()), None)
+    for other in [device for device in nearest_devices(task.target) if device != task.device][:1]:
+        # That ours beat the library on one architecture says little about another.
+        if shipped_devices()[other] == capability(task.target) or not (preferred and preferred.is_extern):
+            sources.append((_shipped(other), other))
+    found = (neighbour for history, device in sources for neighbour in history.neighbours(task, device))
+    neighbours = sorted(found, key=lambda neighbour: neighbour.distance)
+    adapted = (
+        (distance, Choice(config, f"adapted from the nearest record, {origin}"))
+        for distance, recorded, origin in neighbours
+        if distance <= NEAREST_LIMIT and (config := task.adapt(recorded))
+    )
+    distance, nearest = next(adapted, (math.inf, None))
+    if distance > _SAME_LAYER and (shipped := shipped_model(task.target)):
+        # It knows no library's times, nor a user's implementation, so it never overrules those.
+        model, device = shipped
+        if model.knows(nearest.config if nearest else task.defaults()[0]):
+            guess = best_guess(task, model, (neighbour.config for neighbour in neighbours))
+            whose = device + f", the nearest architecture to {task.device}" * (device != task.device)
+            yield from [Choice(guess, f"ranked first by the model of {whose}")] if guess else ()
+    yield from [nearest] if nearest else ()
+    yield from (choice for _, choice in adapted)
 
 
 DispatchContext.current = DispatchContext()
@@ -152,12 +182,6 @@ def user_log() -> Path:
     """The log that `topi-ext tune` writes unless told otherwise, and that every look-up reads."""
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
     return Path(os.environ.get("TOPI_EXT_LOG") or Path(data, "topi_ext", "tuning.jsonl"))
-
-
-def shipped_folder(device: str) -> Path:
-    in_wheel = _PACKAGE / "tuning_logs"
-    root = in_wheel if in_wheel.is_dir() else _PACKAGE.parents[1] / "tuning_logs"
-    return root / re.sub(r"[^a-z0-9]+", "-", device.lower())
 
 
 @functools.cache

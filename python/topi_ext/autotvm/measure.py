@@ -1,8 +1,10 @@
 """Builds candidates in parallel, and runs them in a worker process that may crash or hang."""
 
 import concurrent.futures
+import math
 import os
 import signal
+import statistics
 import sys
 import tempfile
 import threading
@@ -16,7 +18,7 @@ from tvm.support.popen_pool import PopenPoolExecutor, PopenWorker
 from tvm.target import Target
 
 from ..runtime.cache import Library, build_library, cached_library
-from ..runtime.target import is_cuda, local_device
+from ..runtime.target import is_cuda, local_device, local_memory, require_memory
 from ..runtime.workload import Workload
 from . import bench
 from .implementation import Template
@@ -24,17 +26,24 @@ from .record import MeasureErrorNo, MeasureInput, MeasureResult, Record
 from .space import ConfigEntity
 from .task import Task
 
-_SETUP_SECONDS = 600  # For the oracle, which is slow by design.
+SETUP_SECONDS = 600  # For the oracle, which is slow by design.
+FINALISTS = 3
+_ROUNDS = 3
 
 
-def _start_worker(path: list[str]) -> None:
+class DeviceLostError(RuntimeError):
+    """The runner has no device any more. The trial that it was to run is not at fault."""
+
+
+def start_worker(path: list[str], gpu_index: int = 0) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C, and ends its workers.
     sys.path[:] = path  # A user's template may live in any module that the parent could import.
+    bench.use_gpu(gpu_index)
 
 
 def worker_pool(processes: int | None = None, timeout: float | None = None) -> PopenPoolExecutor:
     processes = processes or len(os.sched_getaffinity(0))
-    return PopenPoolExecutor(processes, timeout, initializer=_start_worker, initargs=(sys.path,))
+    return PopenPoolExecutor(processes, timeout, initializer=start_worker, initargs=(sys.path,))
 
 
 def last_line(error: BaseException) -> str:
@@ -62,6 +71,8 @@ class LocalBuilder:
         self._pool = worker_pool(self.n_parallel, timeout)
         self._folder = tempfile.TemporaryDirectory(prefix="topi_ext_", ignore_cleanup_errors=True)
         self._problems: weakref.WeakKeyDictionary[Task, concurrent.futures.Future] = weakref.WeakKeyDictionary()
+        self._kept: weakref.WeakKeyDictionary[Task, dict[ConfigEntity, tuple[float, concurrent.futures.Future]]]
+        self._kept = weakref.WeakKeyDictionary()
 
     def problem(self, task: Task) -> "concurrent.futures.Future[bench.Problem]":
         if task not in self._problems:
@@ -70,9 +81,20 @@ class LocalBuilder:
         return self._problems[task]
 
     def build(self, task: Task, config: ConfigEntity) -> "concurrent.futures.Future[Library]":
+        if kept := self._kept.get(task, {}).pop(config, None):
+            return kept[1]
         path = Path(self._folder.name, f"{uuid.uuid4().hex}.so")
         template = task.templates[config.implementation]
         return self._pool.submit(_build, template, config, task.workload, str(task.target), path)
+
+    def release(self, task: Task, config: ConfigEntity, build: concurrent.futures.Future, seconds: float) -> None:
+        """Deletes a build, unless it is fast enough to be timed again as a finalist."""
+        kept = self._kept.setdefault(task, {})
+        kept[config] = seconds, build
+        if len(kept) > FINALISTS + 1:
+            _, slowest = kept.pop(max(kept, key=lambda other: kept[other][0]))
+            if not slowest.exception():
+                slowest.result().path.unlink(missing_ok=True)
 
     def close(self) -> None:
         close_pool(self._pool)
@@ -93,19 +115,26 @@ class LocalRunner:
     """
 
     def __init__(
-        self, timeout: float = 10, number: int = 1, repeat: int = 7, min_repeat_ms: int = 0, tasks_kept: int = 1
+        self,
+        timeout: float = 10,
+        number: int = 1,
+        repeat: int = 7,
+        min_repeat_ms: int = 0,
+        tasks_kept: int = 1,
+        gpu_index: int = 0,
     ) -> None:
-        self.timeout, self.timing, self.tasks_kept = (
-            timeout,
-            bench.Timing(number, repeat, min_repeat_ms),
-            tasks_kept,
-        )
-        self._worker = PopenWorker(_start_worker, (sys.path,))
-        self._busy = threading.Lock()
+        self.timeout, self.timing = timeout, bench.Timing(number, repeat, min_repeat_ms)
+        self.tasks_kept, self.gpu_index = tasks_kept, gpu_index
+        self._worker = PopenWorker(start_worker, (sys.path, gpu_index))
+        self._busy = threading.RLock()
         self.closed = False
 
     def check_target(self, target: Target) -> None:
-        local_device(target)
+        local_device(target, self.gpu_index)
+
+    def memory(self, target: Target) -> int:
+        """The device's memory, in bytes."""
+        return local_memory(target, self.gpu_index)
 
     def _call(self, timeout: float, function: Callable[..., Any], *args: Any) -> Any:
         if self.closed:
@@ -117,23 +146,19 @@ class LocalRunner:
         """Starts the worker, which takes seconds, so that it can happen while the first candidates build."""
         if not self._worker.is_alive():
             with self._busy:
-                self._call(_SETUP_SECONDS, bench.open_device, str(target))
-
-    def _prepare(self, problem: bench.Problem) -> None:
-        self._call(_SETUP_SECONDS, bench.prepare_locally, problem, self.tasks_kept)
-
-    def _trial(self, problem: bench.Problem, library: Library) -> MeasureResult:
-        return self._call(self.timeout, bench.run_locally, problem.key, library, self.timing)
+                self._call(SETUP_SECONDS, bench.open_device, str(target))
 
     def run(self, problem: bench.Problem, library: Library) -> MeasureResult:
         with self._busy:
             try:
-                self._prepare(problem)
+                self._call(SETUP_SECONDS, bench.prepare_locally, problem, self.tasks_kept)
+            except DeviceLostError:
+                raise
             except Exception as error:
                 self._worker.kill()
                 raise RuntimeError(f"cannot set up the trials on the device: {last_line(error)}") from error
             try:
-                return self._trial(problem, library)
+                return self._call(self.timeout, bench.run_locally, problem.key, library, self.timing)
             except TimeoutError:
                 return MeasureResult.now((), MeasureErrorNo.RUN_TIMEOUT, f"ran for over {self.timeout} s")
             except Exception as error:
@@ -144,54 +169,22 @@ class LocalRunner:
 
     def reference_error(self, task: Task, library: Library) -> float:
         with self._busy:
-            return self._call(_SETUP_SECONDS, bench.reference_error, task.workload, str(task.target), library)
+            return self._call(SETUP_SECONDS, bench.reference_error, task.workload, str(task.target), library)
 
     def close(self) -> None:
         self.closed = True
         self._worker.kill()
 
 
-class RPCRunner(LocalRunner):
-    """Runs trials on a device that TVM's RPC tracker at `host`:`port` knows by `key`."""
-
-    def __init__(
-        self,
-        key: str,
-        host: str,
-        port: int,
-        priority: int = 1,
-        timeout: float = 60,
-        number: int = 1,
-        repeat: int = 7,
-        min_repeat_ms: int = 0,
-    ) -> None:
-        super().__init__(timeout, number, repeat, min_repeat_ms)
-        self.key, self.tracker, self.priority = key, (host, port), priority
-
-    def check_target(self, target: Target) -> None:
-        from tvm import rpc
-
-        # With no server, a request would wait for ever.
-        connection = rpc.connect_tracker(*self.tracker)
-        known = connection.summary()["queue_info"]
-        connection.close()
-        if self.key not in known:
-            raise ValueError(f"key {self.key!r} has no server at the tracker; it has {sorted(known)}")
-
-    def start(self, target: Target) -> None:
-        """This machine need not have the device."""
-
-    def _prepare(self, problem: bench.Problem) -> None:
-        """Each trial has a session of its own."""
-
-    def _trial(self, problem: bench.Problem, library: Library) -> MeasureResult:
-        route = (self.tracker, self.key, self.priority, self.timeout)
-        return self._call(self.timeout, bench.run_remotely, problem, library, self.timing, *route)
-
-
 class MeasureOption(NamedTuple):
     builder: LocalBuilder
     runner: LocalRunner
+
+    def check(self, task: Task) -> None:
+        """Raises ValueError if the runner's device cannot run the task's trials."""
+        self.runner.check_target(task.target)
+        signature = next(iter(task.templates.values())).signature(task.workload, task.target)
+        require_memory(f"tuning {task.workload.key}", bench.footprint(signature), self.runner.memory(task.target))
 
     def measure(self, task: Task, configs: Sequence[ConfigEntity]) -> Iterator[Record]:
         """Yields each trial as soon as it is measured."""
@@ -203,10 +196,27 @@ class MeasureOption(NamedTuple):
                 concurrent.futures.wait(builds)
             for config, build in zip(configs, builds):
                 result = self._result(problem.result(), build)
+                self.builder.release(task, config, build, result.seconds)
                 yield Record(MeasureInput(task.device, task.workload.to_json(), config), result)
         finally:
             for build in builds:
                 build.cancel()
+
+    def measure_in_turns(self, task: Task, configs: Sequence[ConfigEntity]) -> list[Record]:
+        """Times configs in turns, so that drift hits all alike, and takes medians, so that luck helps none."""
+        problem = self.builder.problem(task)
+        builds = [self.builder.build(task, config) for config in configs]
+        concurrent.futures.wait(builds)
+        rounds = [[self._result(problem.result(), build) for build in builds] for _ in range(_ROUNDS)]
+        records = []
+        for config, build, results in zip(configs, builds, zip(*rounds)):
+            result = max(results, key=lambda one: one.seconds)
+            if result.seconds < math.inf:
+                result = MeasureResult.now([statistics.median(one.seconds for one in results)])
+            self.builder.release(task, config, build, result.seconds)
+            inp = MeasureInput(task.device, task.workload.to_json(), config)
+            records.append(Record(inp, result._replace(finalist=True)))
+        return records
 
     def _result(self, problem: bench.Problem, build: "concurrent.futures.Future[Library]") -> MeasureResult:
         error = build.exception()
@@ -216,10 +226,7 @@ class MeasureOption(NamedTuple):
             return MeasureResult.now((), MeasureErrorNo.BUILD_TIMEOUT, "the build ran out of time")
         if error:
             return MeasureResult.now((), MeasureErrorNo.COMPILE_ERROR, last_line(error))
-        try:
-            return self.runner.run(problem, build.result())
-        finally:
-            build.result().path.unlink(missing_ok=True)
+        return self.runner.run(problem, build.result())
 
     def close(self) -> None:
         """Ends the worker processes now, rather than at exit."""

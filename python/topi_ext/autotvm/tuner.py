@@ -3,18 +3,22 @@
 import itertools
 import math
 import random
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .cost_model import XGBoostCostModel
 from .dispatch import DispatchContext
-from .measure import MeasureOption
-from .record import MeasureInput, MeasureResult, Record
-from .space import ConfigEntity, InstantiationError
+from .measure import FINALISTS, MeasureOption
+from .model import Describer
+from .record import MeasureInput, MeasureResult, Record, ranked
+from .space import ConfigEntity
 from .task import Task
 
 __all__ = ["GridSearchTuner", "RandomTuner", "Tuner", "XGBTuner"]
 
 Callback = Callable[["Tuner", Sequence[MeasureInput], Sequence[MeasureResult]], None]
+_NOISE = 1.05  # A trial this close to the best may be the faster one.
+_GAIN = 1.01
 
 
 class Tuner:
@@ -23,7 +27,9 @@ class Tuner:
         self.best_config: ConfigEntity | None = None
         self.best_seconds = math.inf
         self.measured: dict[ConfigEntity, float] = {}
-        self._features: dict[ConfigEntity, dict[str, float] | None] = {}
+        self.trials_since_gain = 0
+        self.describer = Describer(task)
+        self._records: list[Record] = []
 
     @property
     def best_flops(self) -> float:
@@ -44,24 +50,42 @@ class Tuner:
                 yield config
 
     def features(self, config: ConfigEntity) -> dict[str, float] | None:
-        """None for an illegal config. They are remembered, since most of a search's own time goes here."""
-        if config not in self._features:
-            try:
-                self._features[config] = self.task.features(config)
-            except InstantiationError:
-                self._features[config] = None
-        return self._features[config]
+        """None for an illegal config."""
+        return self.describer.own(config)
 
     def update(self, config: ConfigEntity, seconds: float) -> None:
+        self.trials_since_gain = 0 if seconds * _GAIN < self.best_seconds else self.trials_since_gain + 1
         self.measured[config] = min(seconds, self.measured.get(config, math.inf))
         if seconds < self.best_seconds:
             self.best_config, self.best_seconds = config, seconds
 
+    def _learn(self, records: Sequence[Record]) -> None:
+        """Afterwards the best config is the one that a look-up in a log of the same trials finds."""
+        self._records += records
+        for inp, result in records:
+            if result.finalist:
+                self.measured[inp.config] = result.seconds
+            else:
+                self.update(inp.config, result.seconds)
+        if any(result.finalist for _, result in self._records):
+            best = [(inp.config, result.seconds) for inp, result in ranked(self._records)]
+            self.best_config, self.best_seconds = best[0] if best else (None, math.inf)
+
     def load_history(self, data_set: Iterable[Record]) -> None:
         """Takes earlier trials as its own, so that tuning goes on where they stopped."""
-        for inp, result in data_set:
-            if inp.key == (self.task.device, self.task.workload.key) and self.task.is_legal(inp.config):
-                self.update(inp.config, result.seconds)
+        own = (Record(*pair) for pair in data_set if pair[0].key == (self.task.device, self.task.workload.key))
+        self._learn([one for one in own if self.features(one.input.config) is not None])
+
+    def time_finalists(self, measure_option: MeasureOption, callbacks: Sequence[Callback] = ()) -> None:
+        """Times the best configs again if they are too close to tell apart, and some have had only one timing."""
+        close = [one for one in ranked(self._records) if one.result.seconds <= self.best_seconds * _NOISE]
+        finalists = list(dict.fromkeys(one.input.config for one in close))[:FINALISTS]
+        timed_again = {inp.config for inp, result in self._records if result.finalist}
+        if len(finalists) > 1 and not timed_again.issuperset(finalists):
+            records = measure_option.measure_in_turns(self.task, finalists)
+            self._learn(records)
+            for callback in callbacks:
+                callback(self, [inp for inp, _ in records], [result for _, result in records])
 
     def tune(
         self,
@@ -69,21 +93,22 @@ class Tuner:
         measure_option: MeasureOption,
         early_stopping: int | None = None,
         callbacks: Sequence[Callback] = (),
+        deadline: float = math.inf,
     ) -> None:
-        """Measures up to `n_trial` configs, or until `early_stopping` in a row bring no gain.
+        """Measures `n_trial` configs, unless `early_stopping` in a row bring no gain or the monotonic `deadline` comes.
 
         Callbacks hear of each trial as it ends, so an interruption loses only the one in progress.
         """
-        measure_option.runner.check_target(self.task.target)
+        measure_option.check(self.task)
         done = since_gain = 0
         while batch := self.next_batch(min(self.batch_size(measure_option), n_trial - done)):
             for inp, result in measure_option.measure(self.task, batch):
                 done += 1
                 since_gain = 0 if result.seconds < self.best_seconds else since_gain + 1
-                self.update(inp.config, result.seconds)
+                self._learn([Record(inp, result)])
                 for callback in callbacks:
                     callback(self, [inp], [result])
-                if done >= n_trial or (early_stopping and since_gain >= early_stopping):
+                if done >= n_trial or (early_stopping and since_gain >= early_stopping) or time.monotonic() >= deadline:
                     return
 
     def batch_size(self, measure_option: MeasureOption) -> int:
@@ -120,7 +145,8 @@ class RandomTuner(Tuner):
 class XGBTuner(RandomTuner):
     """Starts from the defaults and the logs' choice, then tries what a cost model ranks highest.
 
-    The model is retrained every `plan_size` trials; by default that is one for each builder process.
+    The model starts from the one that ships for the GPU. It is retrained every `plan_size` trials; by default
+    that is one for each builder process.
     """
 
     POOL = 150  # Configs ranked for each batch.
@@ -144,18 +170,19 @@ class XGBTuner(RandomTuner):
 
     def update(self, config: ConfigEntity, seconds: float) -> None:
         super().update(config, seconds)
-        self.cost_model.add(self.task, config, seconds)
+        self.cost_model.add(self.describer, config, seconds)
 
     def load_history(self, data_set: Iterable[Record]) -> None:
         """Also learns from this device's trials of the same operator on other shapes."""
         records, task = list(data_set), self.task
         super().load_history(records)
-        others: dict[tuple[str, str], Task | None] = {(task.device, task.workload.key): None}
+        others: dict[tuple[str, str], Describer | None] = {(task.device, task.workload.key): None}
         for inp, result in records:
             if inp.device == task.device and inp.workload["op"] == task.name:
                 if inp.key not in others:
-                    others[inp.key] = task.sibling(inp.workload)
-                if (other := others[inp.key]) and other.is_legal(inp.config):
+                    sibling = task.sibling(inp.workload)
+                    others[inp.key] = Describer(sibling) if sibling else None
+                if (other := others[inp.key]) and other.own(inp.config) is not None:
                     self.cost_model.add(other, inp.config, result.seconds)
 
     def candidates(self, count: int) -> Iterable[ConfigEntity]:
@@ -173,11 +200,9 @@ class XGBTuner(RandomTuner):
         drawn = itertools.islice(drawn, 2 * self.POOL if pool else None)
         pool += itertools.islice(self._fresh(drawn), self.POOL // 3)
         pool = [config for config in pool if self._lag(config.implementation) < self.HOPELESS] or pool
-        if pool and len(self.cost_model) >= 4:
-            ranked = [
-                pool[i] for i in (-self.cost_model.predict(self.task, pool, self.features)).argsort(kind="stable")
-            ]
-            for position, config in enumerate(ranked, 1):
+        if pool:
+            order = (-self.cost_model.predict(self.describer, pool)).argsort(kind="stable")
+            for position, config in enumerate(map(pool.__getitem__, order), 1):
                 yield config
                 if position % 5 == 0:  # The model knows only what it has been shown.
                     yield self.rng.choice(pool)

@@ -1,8 +1,10 @@
 """Targets for the devices of this machine, and the names under which logs know them."""
 
 import functools
+import itertools
 import json
 
+import psutil
 import tvm
 from tvm.target import Target
 
@@ -85,10 +87,29 @@ def device_model(target: Target) -> str:
     return f"sm_{capability(target)}"
 
 
-def local_device(target: Target) -> tvm.runtime.Device:
+def local_device(target: Target, index: int = 0) -> tvm.runtime.Device:
     if not is_cuda(target):
         return tvm.cpu()
-    here = local_target("cuda")
+    here = local_target("cuda", index)
     if capability(here) != capability(target):
         raise ValueError(f"target {target.attrs['arch']} does not run on this GPU, an {here.attrs['arch']}")
-    return tvm.cuda()
+    return tvm.cuda(index)
+
+
+def local_indices(target: Target) -> list[int]:
+    """The devices here that are of the same model as the first, so that their times compare."""
+    local_device(target)
+    if not is_cuda(target):
+        return [0]
+    names = [device.device_name for device in itertools.takewhile(lambda d: d.exist, map(tvm.cuda, itertools.count()))]
+    return [index for index, name in enumerate(names) if name == names[0]]
+
+
+def local_memory(target: Target, index: int = 0) -> int:
+    """The device's memory, in bytes."""
+    return int(local_device(target, index).total_global_memory if is_cuda(target) else psutil.virtual_memory().total)
+
+
+def require_memory(name: str, needed: int, memory: int) -> None:
+    if needed > memory:
+        raise ValueError(f"{name} needs {needed / 2**30:,.1f} GiB of memory, and the device has {memory / 2**30:,.1f}")

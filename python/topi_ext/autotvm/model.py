@@ -1,0 +1,134 @@
+"""The model that ships with a GPU's logs: XGBoost's trees as arrays, so that a look-up needs only NumPy."""
+
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from ..runtime.workload import leaves
+from .space import ConfigEntity, InstantiationError
+from .task import Task
+
+Row = dict[str, float]
+_MISSING = -1.0
+_DEPTH, _TREES = 6, 300
+_PARAMETERS = {"eta": 0.05, "subsample": 0.8, "colsample_bytree": 0.3, "min_child_weight": 4, "max_bin": 32}
+_SLOWEST = 0.2  # Below this fraction of the best speed, the order does not matter.
+
+
+class Describer:
+    """Turns a task's configs into named numbers. It remembers them, since most of a search's own time goes here."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, workload = task, task.workload
+        self._own: dict[ConfigEntity, Row | None] = {}
+        self._common = (
+            {"bytes": workload.nbytes, "intensity": workload.flops / workload.nbytes} if workload.flops else {}
+        )
+        for name, value in workload.features().items():
+            if "=" in name:
+                self._common[name] = value
+            else:  # As a product and the innermost value, so that one rank teaches another.
+                field = name.rpartition(".")[0]
+                self._common |= {field: self._common.get(field, 1.0) * value, f"{field}.last": value}
+
+    def own(self, config: ConfigEntity) -> Row | None:
+        """The template's features and the knobs. None for an illegal config."""
+        if config not in self._own:
+            try:
+                self._own[config] = {**self.task.features(config), **_knobs(config)}
+            except InstantiationError:
+                self._own[config] = None
+        return self._own[config]
+
+    def row(self, config: ConfigEntity) -> Row:
+        """All that is known of a legal config. Ratios to the default carry over between shapes better than values."""
+        default = self.task.config_space.spaces[config.implementation].default
+        own, usual = self.own(config) or {}, self.own(default) or {}
+        ratios = {f"ratio.{name}": (abs(own[name]) + 1e-3) / (abs(usual.get(name, 0)) + 1e-3) for name in own}
+        changed = sum(value != default.values.get(name) for name, value in config.values.items())
+        return {**self._common, **own, **ratios, "changed_knobs": changed, config.implementation: 1.0}
+
+
+def _knobs(config: ConfigEntity) -> Row:
+    found = {}
+    for name, value in config.values.items():
+        for position, leaf in enumerate(leaves(value)):
+            numeric = isinstance(leaf, int | float)
+            found[f"knob.{name}.{position if numeric else leaf}"] = leaf if numeric else 1.0
+    return found
+
+
+def _matrix(rows: Sequence[Row], columns: Sequence[str]) -> np.ndarray:
+    return np.array([[row.get(name, _MISSING) for name in columns] for row in rows], np.float32)
+
+
+def _lineage(config: ConfigEntity) -> str:
+    return f"{config.implementation} {config.version}"
+
+
+class Model(NamedTuple):
+    """Full binary trees: node `n` goes to `2n + 1` if its feature is under its threshold, and else to `2n + 2`."""
+
+    columns: Sequence[str]
+    implementations: Sequence[str]
+    features: np.ndarray  # [tree, inner node]
+    thresholds: np.ndarray
+    values: np.ndarray  # [tree, leaf]
+
+    def knows(self, config: ConfigEntity) -> bool:
+        return _lineage(config) in self.implementations
+
+    def speeds(self, rows: Sequence[Row]) -> np.ndarray:
+        """The expected fraction of the speed of the workload's best config."""
+        matrix, (trees, inner) = _matrix(rows, self.columns), self.features.shape
+        line, tree, node = np.arange(len(rows))[:, None], np.arange(trees), np.zeros((len(rows), trees), np.intp)
+        for _ in range(inner.bit_length()):
+            node = 2 * node + 1 + (matrix[line, self.features[tree, node]] >= self.thresholds[tree, node])
+        return np.exp(self.values[tree, node - inner].sum(1, np.float64))
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            np.savez_compressed(file, allow_pickle=False, **self._asdict())
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            columns, implementations, *trees = (arrays[name] for name in cls._fields)
+        return cls(columns.tolist(), implementations.tolist(), *trees)
+
+    @classmethod
+    def train(cls, workloads: Iterable[tuple[Describer, Mapping[ConfigEntity, float]]]) -> Self:
+        """Learns from each workload's legal configs and their seconds."""
+        import xgboost  # It is slow to import, and a look-up does not need it.
+
+        rows, speeds, implementations = [], [], set()
+        for describer, times in workloads:
+            best = min(times.values())
+            for config, seconds in times.items():
+                rows.append(describer.row(config))
+                speeds.append(math.log(max(_SLOWEST, best / seconds if seconds < math.inf else 0.0)))
+                implementations.add(_lineage(config))
+        columns = sorted({name for row in rows for name in row})
+        parameters = {**_PARAMETERS, "max_depth": _DEPTH, "base_score": 0.0, "nthread": 1}
+        booster = xgboost.train(parameters, xgboost.DMatrix(_matrix(rows, columns), speeds, nthread=1), _TREES)
+        trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
+        return cls(columns, sorted(implementations), *map(np.stack, zip(*map(_full_tree, trees))))
+
+
+def _full_tree(tree: Mapping[str, Sequence]) -> tuple[np.ndarray, ...]:
+    """An XGBoost tree, with each early leaf repeated down to the full depth. A leaf's condition is its value."""
+    nodes, inner = [0], 2**_DEPTH - 1
+    for position in range(inner):
+        node = nodes[position]
+        is_leaf = tree["left_children"][node] < 0
+        nodes += [node, node] if is_leaf else [tree["left_children"][node], tree["right_children"][node]]
+    features, conditions = (np.array(tree[name])[nodes] for name in ("split_indices", "split_conditions"))
+    return (
+        features[:inner].astype(np.uint16),
+        conditions[:inner].astype(np.float32),
+        conditions[inner:].astype(np.float16),
+    )

@@ -1,0 +1,93 @@
+"""A worker's side of remote trials: TVM's RPC server, with one function that runs what a `LocalRunner` would."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import pickle
+import shutil
+import socket
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tvm_ffi
+from tvm.rpc import server
+from tvm.support import utils
+from tvm.target import Target
+
+from ..runtime.build import _our_cuda_compiler
+from ..runtime.cache import Library
+from ..runtime.target import is_cuda, local_memory, local_target
+from ..runtime.workload import TensorSpec
+from . import bench
+from .measure import last_line
+
+CALL = "topi_ext.call"
+
+
+class Device(NamedTuple):
+    target: str
+    memory: int
+
+
+class _Server:
+    current: "_Server"
+
+    def __init__(self, target: Target, index: int, folder: Path) -> None:
+        self.target, self.device = target, Device(str(target), local_memory(target, index))
+        self.uploads = folder / f"uploads-{index}"
+        self._spoiled = False
+
+    def call(self, pickled: bytes, timeout: float) -> bytes:
+        """Returns (failure, result). Nothing can interrupt a kernel, so overrunning ends the process."""
+        # A host with no GPU driver sends CUDA source, which must compile as it does for a user.
+        compiler = _our_cuda_compiler(self.target) if is_cuda(self.target) else contextlib.nullcontext()
+        with Path(os.devnull).open("w") as nowhere, compiler:
+            faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
+            try:
+                function, args = pickle.loads(bytes(pickled))
+                return pickle.dumps((None, function(*args)))
+            except Exception as error:
+                self._spoiled = True  # A fault leaves the CUDA context unusable.
+                return pickle.dumps((last_line(error), None))
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+
+    def serve_session(self, connection: socket.socket, *_: Any) -> None:
+        """In this process. TVM's own forks, and CUDA does not work after a fork."""
+        shutil.rmtree(self.uploads, ignore_errors=True)  # What a crashed server left.
+        folder = utils.tempdir(str(self.uploads))
+        with connection:
+            server._serve_loop(connection, None, folder)
+        folder.remove()
+        if self._spoiled:
+            os._exit(1)
+        bench.free_benches()
+
+
+def device() -> Device:
+    return _Server.current.device
+
+
+def uploaded(name: str, scratch: tuple[TensorSpec, ...]) -> Library:
+    return Library(_Server.current.uploads / name, scratch)
+
+
+def start(kind: str, index: int, host: str, tracker: tuple[str, int], key: str, folder: Path) -> int:
+    """Serves a device from a thread, and returns its port. Any failure ends the process, for its parent to restart."""
+    _Server.current = _Server(local_target(kind, index), index, folder)
+    tvm_ffi.register_global_func(CALL, _Server.current.call)
+    server._serving = _Server.current.serve_session
+    server.logger.setLevel(logging.ERROR)
+    listener = socket.create_server((host, 0))
+    address, port = listener.getsockname()
+
+    def listen() -> None:
+        try:
+            server._listen_loop(listener, port, key, tracker, None, None if address == "0.0.0.0" else address)
+        finally:
+            os._exit(1)
+
+    threading.Thread(target=listen, daemon=True).start()
+    return port

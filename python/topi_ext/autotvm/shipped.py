@@ -1,0 +1,63 @@
+"""The logs and models that ship with the package: a folder for each GPU, and devices.json with their capabilities."""
+
+import difflib
+import functools
+import json
+import re
+import warnings
+import zipfile
+import zlib
+from pathlib import Path
+
+from tvm.target import Target
+
+from ..runtime.target import capability, device_model, is_cuda
+from .model import Model
+
+MODEL_FILE = "model.npz"
+_PACKAGE = Path(__file__).parents[1]
+
+
+def _root() -> Path:
+    in_wheel = _PACKAGE / "tuning_logs"
+    return in_wheel if in_wheel.is_dir() else _PACKAGE.parents[1] / "tuning_logs"
+
+
+def shipped_folder(device: str) -> Path:
+    return _root() / re.sub(r"[^a-z0-9]+", "-", device.lower())
+
+
+@functools.cache
+def shipped_devices() -> dict[str, int]:
+    """The compute capability of each GPU that has a folder."""
+    listed = json.loads((_root() / "devices.json").read_bytes())
+    return {device: number for device, number in listed.items() if shipped_folder(device).is_dir()}
+
+
+def nearest_devices(target: Target) -> list[str]:
+    """The GPUs with shipped logs: the nearest architecture first, and within one the most similar name."""
+    if not is_cuda(target):
+        return []
+    name, devices = device_model(target), shipped_devices()
+
+    def unlikeness(other: str) -> tuple[int, float]:
+        return abs(devices[other] - capability(target)), -difflib.SequenceMatcher(None, name, other).ratio()
+
+    return sorted(devices, key=unlikeness)
+
+
+def shipped_model(target: Target) -> tuple[Model, str] | None:
+    """That of the nearest GPU that has one, and the GPU."""
+    for device in nearest_devices(target):
+        if model := _load(shipped_folder(device) / MODEL_FILE):
+            return model, device
+    return None
+
+
+@functools.cache
+def _load(path: Path) -> Model | None:
+    try:
+        return Model.load(path) if path.exists() else None
+    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        warnings.warn(f"{path}: skipped a damaged model ({error})", stacklevel=1)
+        return None
