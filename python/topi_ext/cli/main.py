@@ -8,16 +8,20 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
+from typing import Any
+
+from tvm.target import Target
 
 from .._version import VERSION
 from ..autotvm.dispatch import apply_history_best
-from ..runtime.target import is_cuda, resolve_target
+from ..runtime.target import is_cuda, local_memory, require_memory, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
-from . import inspect, tune
+from . import inspect, logs, servers, tune
 from .kinds import KINDS
-from .workload_file import BUILT_IN, Selection, read_rows
+from .workload_file import BUILT_IN, Selection, distinct_workloads, read_rows
 
 _PASSES = list(dict.fromkeys(name for kind in KINDS.values() for name in kind.passes))
+_UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def _bench(*args: object) -> int:
@@ -34,11 +38,79 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _duration(text: str) -> float:
+    part = rf"(\d+(?:\.\d+)?) *({'|'.join(sorted(_UNITS, reverse=True))})"
+    parts = re.findall(part, text.lower()) if re.fullmatch(rf" *(?>{part} *)+", text.lower()) else []
+    if not (seconds := sum(float(number) * _UNITS[unit] for number, unit in parts)):
+        raise argparse.ArgumentTypeError(f"must be a time such as 90s, 2m or 1h30m, got {text!r}")
+    return seconds
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"a port must be a number up to 65535, got {text!r}")
+    return int(text)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.strip().rpartition(":")
+    if not host:
+        raise argparse.ArgumentTypeError(f"must be HOST:PORT, got {text!r}")
+    return host, _port(port)
+
+
+def _key(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        raise argparse.ArgumentTypeError(f"must be letters, digits, '.', '_' or '-', got {text!r}")
+    return text
+
+
 def _pattern(text: str) -> re.Pattern[str]:
     try:
         return re.compile(text, re.IGNORECASE)
     except re.error as error:
         raise argparse.ArgumentTypeError(f"is no regular expression: {error}") from None
+
+
+def _add_logs(commands: Any) -> None:
+    summary = "read, combine, verify and plot tuning logs"
+    actions = commands.add_parser("logs", help=summary, description=summary).add_subparsers(required=True)
+    made = {}
+    for run, summary in (
+        (logs.show, "list each workload's trials and best config"),
+        (logs.best, "keep the best record of each workload"),
+        (logs.merge, "add the records of some logs to another"),
+        (logs.verify, "list damaged, stale and illegal records"),
+        (logs.plot, "draw the best time against trials, and the speed-up by layer"),
+    ):
+        action = made[run.__name__] = actions.add_parser(run.__name__, help=summary, description=summary)
+        action.set_defaults(start=run)
+        needed = run is logs.merge
+        action.add_argument("logs", nargs="+" if needed else "*", type=Path, help="" if needed else "default: your own")
+        if run is not logs.verify:
+            action.add_argument("--only", type=_pattern, default="", help="a regular expression on show's first column")
+        if run in (logs.verify, logs.plot):
+            action.add_argument("--target", help="the architecture, such as sm_89, of a GPU that is not known here")
+    made["best"].add_argument("--out", type=Path, help="a log, whose better records stay (default: print them)")
+    made["merge"].add_argument("--out", type=Path, help="default: your own log")
+    made["plot"].add_argument("--out", type=Path, default="tuning.png", help="a PNG, SVG or PDF (default: tuning.png)")
+
+
+def _add_servers(commands: Any) -> None:
+    def server(run: Callable[..., int], summary: str) -> argparse.ArgumentParser:
+        made = commands.add_parser(run.__name__, help=summary, description=summary)
+        made.set_defaults(start=run)
+        made.add_argument(
+            "--host", default="127.0.0.1", help="where to listen (default: loopback). Whoever reaches it can run code"
+        )
+        return made
+
+    tracker = server(servers.tracker, "match tuners with workers")
+    tracker.add_argument("--port", type=_port, default=9190, help="0 takes a free one (default: 9190)")
+    worker = server(servers.worker, "run trials on this machine's GPUs for a tracker's tuners")
+    worker.add_argument("--tracker", type=_address, required=True, metavar="HOST:PORT")
+    worker.add_argument("--key", type=_key, required=True, help="the name that tuners ask for, one for each GPU model")
+    worker.add_argument("--target", type=str.lower, choices=("cuda", "llvm"), help="default: the GPUs, if any")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -50,7 +122,7 @@ def _parser() -> argparse.ArgumentParser:
         name: str, run: Callable[..., int], summary: str, log: str = "a log to consult first"
     ) -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=summary, description=summary)
-        made.set_defaults(run=run)
+        made.set_defaults(start=_run, run=run, tracker=None, key=None, runners=())
         made.add_argument(
             "workloads", nargs="?", type=Path, help="a JSON list of layers (default: a few built-in ones)"
         )
@@ -72,9 +144,12 @@ def _parser() -> argparse.ArgumentParser:
     tuning.add_argument(
         "--trials",
         type=_positive,
-        default=24,
-        help="for each workload, counting those in the log (default: 24)",
+        help=f"for each workload, counting those in the log (default: {tune.DEFAULT_TRIALS}, or all that fit --budget)",
     )
+    tuning.add_argument("--budget", type=_duration, help="a time such as 2m, spent where the most can be saved")
+    tuning.add_argument("--tuner", type=str.lower, choices=("xgboost", "random"), default="xgboost")
+    tuning.add_argument("--tracker", type=_address, metavar="HOST:PORT", help="run the trials on this one's workers")
+    tuning.add_argument("--key", type=_key, help="which of the tracker's workers")
     command("compile", inspect.compile_all, "fill the build cache, on all cores")
     command("check", inspect.check, "compare the chosen kernels with the NumPy references")
     bench = command("bench", _bench, "time the chosen kernels beside PyTorch and the device's floor")
@@ -82,11 +157,27 @@ def _parser() -> argparse.ArgumentParser:
     explain = command("explain", inspect.explain, "say which kernel is chosen, and why")
     explain.add_argument("--schedule", action="store_true", help="print the scheduled function")
     explain.add_argument("--source", action="store_true", help="print the CUDA source")
+    _add_logs(commands)
+    _add_servers(commands)
     return parser
 
 
 def _run(args: argparse.Namespace) -> int:
-    target = resolve_target(args.target)
+    if bool(args.tracker) != bool(args.key):
+        raise ValueError("--tracker and --key go together")
+    if not args.tracker:
+        return _run_on(resolve_target(args.target), args)
+    args.runners = tune.tracker_runners(args.tracker, args.key)
+    try:
+        target = Target(args.runners[0].device().target)
+        if args.target and args.target.lower() != target.kind.name:
+            args.runners[0].check_target(resolve_target(args.target))
+        return _run_on(target, args)
+    finally:
+        args.runners[0].close()
+
+
+def _run_on(target: Target, args: argparse.Namespace) -> int:
     dtypes, layouts = ["float16", "float32"], list(LAYOUTS)
     if args.workloads is None:
         dtypes, layouts = ["float16" if is_cuda(target) else "float32"], [CHANNELS_LAST]
@@ -95,6 +186,9 @@ def _run(args: argparse.Namespace) -> int:
         args.workloads or BUILT_IN,
         Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target)),
     )
+    if args.command in ("check", "bench"):
+        for workload, label in distinct_workloads(rows).items():
+            require_memory(label, workload.nbytes, local_memory(target))
     with apply_history_best(args.log) if args.log and args.command != "tune" else contextlib.nullcontext():
         return args.run(rows, target, args)
 
@@ -104,7 +198,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"topi-ext: warning: {message}", file=sys.stderr)
-            return _run(args)
+            return args.start(args)
     except KeyboardInterrupt:
         print("topi-ext: interrupted", file=sys.stderr)
         return 130

@@ -9,7 +9,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 
 @contextlib.contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. Lines printed meanwhile appear above it."""
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(soft_wrap=True), transient=True, disable=not sys.stdout.isatty()) as bar:

@@ -1,124 +1,186 @@
-"""The tune command: several workloads at once, sharing the builders, the device and the cost model."""
+"""The tune command: several workloads at once, sharing the builders, the devices and the cost model."""
 
 import argparse
-import concurrent.futures
 import importlib
 import math
 import os
+import queue
 import statistics
+import threading
+import time
+import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from tvm.target import Target
 
 from .. import autotvm, strategy
-from ..autotvm import record
+from ..autotvm import bench, record
+from ..autotvm.budget import Schedule
 from ..autotvm.cost_model import XGBoostCostModel
 from ..autotvm.dispatch import user_log
-from ..autotvm.measure import last_line
-from ..autotvm.task import Task
-from ..runtime.target import device_model, is_cuda, local_device
+from ..autotvm.measure import DeviceLostError, LocalBuilder, LocalRunner, MeasureOption, last_line
+from ..autotvm.tuner import Tuner
+from ..runtime.target import device_model, is_cuda, local_indices, require_memory
 from ..runtime.workload import Workload
 from .output import Table, progress
-from .workload_file import Row, distinct_workloads
+from .workload_file import Row, distinct_workloads, workload_counts
 
+DEFAULT_TRIALS = 24
 _PLAN_SIZE = 6
+_GRACE_SECONDS = 30  # Past the deadline, for the trials in progress.
 # NumPy takes about a second at these sizes. Larger winners have passed the tuner's check against the definition.
 _REFERENCE_FLOPS, _REFERENCE_BYTES = 1e9, 48e6
+_COLUMNS = [
+    ("default us", 10),
+    ("tuned us", 10),
+    ("speed-up", 8),
+    ("trials", 6),
+    ("implementation", -24),
+    ("check", -1),
+]
 
 
-class _Outcome(NamedTuple):
-    default_us: float
-    tuned_us: float
-    trials: int
-    implementation: str
-    verdict: str
+def tracker_runners(tracker: tuple[str, int], key: str) -> list[autotvm.RPCRunner]:
+    """One for each worker that the key has now."""
+    return [autotvm.RPCRunner(key, *tracker) for _ in range(autotvm.RPCRunner(key, *tracker).workers())]
 
 
-class _Session:
-    def __init__(self, target: Target, log: Path, trials: int) -> None:
-        self.target, self.log, self.trials = target, log, trials
-        self.history: dict[tuple[str, str], list[record.Record]] = defaultdict(list)
-        for logged in record.load_from_file(log) if log.exists() else ():
-            self.history[logged.input.key].append(logged)
-        if log.exists() and not self.history and log.read_bytes().lstrip()[:1] not in (b"", b"{"):
-            raise ValueError(f"{log} is not a tuning log, so nothing is added to it: give --log another file")
+class Session:
+    """Searches on all `runners`, and appends each trial to `log`."""
+
+    def __init__(
+        self, target: Target, builder: LocalBuilder, runners: Sequence[LocalRunner], log: Path, kind: str
+    ) -> None:
+        self.target, self.builder, self.runners, self.log, self.kind = target, builder, runners, log, kind
+        self.history = record.by_workload(record.load_destination(log))
         record.append(log, [])  # Fails now if it cannot be written.
-        # On a CPU, builds would disturb the timing of another workload's trials.
-        cores = len(os.sched_getaffinity(0))
-        self.at_once = 1 + cores // 3 if is_cuda(target) else 1
-        self.measure = autotvm.measure_option(runner=autotvm.LocalRunner(tasks_kept=self.at_once))
         self.models: dict[str, XGBoostCostModel] = defaultdict(XGBoostCostModel)
+        # On a CPU, builds would disturb the timing of another workload's trials.
+        self._threads = max(len(runners), 1 + len(os.sched_getaffinity(0)) // 3 if is_cuda(target) else 1)
+        self._lost: set[LocalRunner] = set()
 
-    def tuner(self, workload: Workload) -> autotvm.XGBTuner:
+    def tuners(self, labels: Mapping[Workload, str]) -> dict[Workload, Tuner]:
+        """Each goes on from the log."""
+        memory = self.runners[0].memory(self.target)
+        for workload, label in labels.items():
+            require_memory(f"tuning {label}", bench.footprint(workload), memory)
+        for runner in self.runners:  # A workload that gets another turn then finds its tensors still there.
+            runner.tasks_kept = max(1, memory // 4 // max(1, *map(bench.footprint, labels)))
+        return {workload: self._tuner(workload) for workload in labels}
+
+    def _tuner(self, workload: Workload) -> Tuner:
         task = strategy.create_task(workload, self.target)
         # Forward and backward-data share their templates, and so can learn from each other.
-        tuner = autotvm.XGBTuner(task, _PLAN_SIZE, self.models[next(iter(task.templates))])
-        tuner.load_history(self.history[task.device, workload.key])
+        model = self.models[next(iter(task.templates))]
+        tuner = autotvm.RandomTuner(task) if self.kind == "random" else autotvm.XGBTuner(task, _PLAN_SIZE, model)
+        tuner.load_history(self.history.get((task.device, workload.key), ()))
         return tuner
 
-    def tune(self, tuner: autotvm.XGBTuner, advance: Callable[[int], None]) -> _Outcome:
-        task, before = tuner.task, len(tuner.measured)
-        callbacks = [autotvm.callback.log_to_file(self.log), lambda *_: advance(1)]
-        tuner.tune(max(0, self.trials - before), self.measure, callbacks=callbacks)
-        advance(self.trials - (len(tuner.measured) - before))
-        if tuner.best_config is None:
-            raise RuntimeError(f"every trial failed; {self.log} says why")
-        default = tuner.measured.get(task.defaults()[0], math.nan)
-        times = (default * 1e6, tuner.best_seconds * 1e6)
-        return _Outcome(
-            *times,
-            len(tuner.measured),
-            tuner.best_config.implementation,
-            self._verdict(task, tuner.best_config),
-        )
+    def search(self, schedule: Schedule, on_trial: Callable[[], None]) -> Iterator[tuple[Tuner, BaseException | None]]:
+        """Yields each tuner when it is done, with the error that ended it, if any."""
+        done: queue.Queue[tuple[Tuner, BaseException | None] | None] = queue.Queue()
+        callbacks = [autotvm.callback.log_to_file(self.log), lambda *_: on_trial()]
 
-    def _verdict(self, task: Task, winner: autotvm.ConfigEntity) -> str:
-        if task.workload.flops > _REFERENCE_FLOPS or task.workload.nbytes > _REFERENCE_BYTES:
+        def work(measure: MeasureOption) -> None:
+            try:
+                while turn := schedule.take():
+                    (tuner, trials), before = turn, len(turn[0].measured)
+                    failure: BaseException | None = None
+                    try:
+                        tuner.tune(trials, measure, callbacks=callbacks, deadline=schedule.deadline)
+                        tuner.time_finalists(measure, callbacks[:1])
+                    except DeviceLostError as error:
+                        self._lost.add(measure.runner)
+                        if len(self._lost) < len(self.runners):
+                            warnings.warn(f"{error}; going on with the other workers", stacklevel=1)
+                            schedule.give_back(tuner, True)
+                            return
+                        failure = error
+                    except Exception as error:
+                        failure = error
+                    can_go_on = not failure and len(tuner.measured) > before and tuner.best_config is not None
+                    if schedule.give_back(tuner, can_go_on):
+                        done.put((tuner, failure))
+            finally:
+                done.put(None)
+
+        for position in range(self._threads):
+            measure = MeasureOption(self.builder, self.runners[position % len(self.runners)])
+            threading.Thread(target=work, args=(measure,), daemon=True).start()
+        importlib.import_module("xgboost")  # Now, while the workers start, rather than between two batches.
+        left, running = dict.fromkeys(schedule.counts), self._threads
+        while running and time.monotonic() < schedule.deadline + _GRACE_SECONDS:
+            try:
+                ended = done.get(timeout=1)
+            except queue.Empty:
+                continue
+            if ended is None:
+                running -= 1
+                continue
+            tuner, error = ended
+            if isinstance(error, DeviceLostError) or (isinstance(error, OSError) and error.errno):
+                raise error  # With no device, or a full disk, the other workloads would fail too.
+            del left[tuner]
+            yield ended
+        yield from left.items()
+
+    def verdict(self, tuner: Tuner) -> str:
+        """How the winner was checked. Raises RuntimeError if there is no right one."""
+        task, winner = tuner.task, tuner.best_config
+        if winner is None:
+            raise RuntimeError(f"every trial failed; {self.log} says why")
+        runner = next((runner for runner in self.runners if runner not in self._lost), None)
+        if not runner or task.workload.flops > _REFERENCE_FLOPS or task.workload.nbytes > _REFERENCE_BYTES:
             return "matches the definition"
-        error = self.measure.runner.reference_error(task, task.library(winner))
+        error = runner.reference_error(task, self.builder.build(task, winner).result())
         if error > task.workload.tolerance:
             raise RuntimeError(f"the winner, {winner}, is off the NumPy reference by {error:.1e}")
         return "matches NumPy"
 
 
 def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
-    local_device(target)
-    labels = distinct_workloads(rows)
-    session = _Session(target, args.log or user_log(), args.trials)
-    print(f"Tuning {len(labels)} workloads on {device_model(target)}, up to {args.trials} trials each")
-    columns = [
-        ("default us", 10),
-        ("tuned us", 10),
-        ("speed-up", 8),
-        ("trials", 6),
-        ("implementation", -24),
-        ("check", -1),
-    ]
-    table, gains, failures = Table([*labels.values()], *columns), [], 0
-    threads = concurrent.futures.ThreadPoolExecutor(session.at_once)
+    runners = args.runners or [LocalRunner(gpu_index=index) for index in local_indices(target)]
+    builder = LocalBuilder()
     try:
-        tuners = [session.tuner(workload) for workload in labels]
-        with progress("tuning", len(labels) * args.trials) as advance:
-            jobs = [threads.submit(session.tune, tuner, advance) for tuner in tuners]
-            importlib.import_module("xgboost")  # Now, while the workers start, rather than between two batches.
-            for label, job in zip(labels.values(), jobs):
-                error = job.exception()
-                if isinstance(error, OSError):
-                    raise error
-                if error:
-                    failures += 1
-                    table.add(label, "", "", "", "", "", f"FAILED: {last_line(error)}")
-                    continue
-                outcome = job.result()
-                gains.append(outcome.default_us / outcome.tuned_us)
-                table.add(label, *outcome[:2], f"{gains[-1]:.2f}x", *outcome[2:])
+        session = Session(target, builder, runners, args.log or user_log(), args.tuner)
+        return _tune(session, rows, args.trials or (None if args.budget else DEFAULT_TRIALS), args.budget)
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)
-        session.measure.close()
-    if finite := [gain for gain in gains if math.isfinite(gain)]:
-        print(f"Speed-up over the defaults: {statistics.geometric_mean(finite):.2f}x (geometric mean)")
+        for process in (*runners, builder):
+            process.close()
+
+
+def _tune(session: Session, rows: Sequence[Row], trials: int | None, budget: float | None) -> int:
+    start, labels = time.monotonic(), distinct_workloads(rows)
+    tuners = session.tuners(labels)
+    counts = {tuners[workload]: count for workload, count in workload_counts(rows).items()}
+    schedule = Schedule(counts, trials, budget and budget - (time.monotonic() - start))
+    limits = [f"for {budget:g} s"] if budget else []
+    limits += [f"up to {trials} trials each"] * bool(trials)
+    devices = f"{len(session.runners)} x " * (len(session.runners) > 1) + device_model(session.target)
+    print(f"Tuning {len(labels)} workloads on {devices}, {', '.join(limits)}")
+    table, failures, timed = Table([*labels.values()], *_COLUMNS), 0, []
+    lacking = sum(max(0, (trials or 0) - len(tuner.measured)) for tuner in counts)
+    with progress("tuning", None if budget else lacking) as advance:
+        for tuner, error in session.search(schedule, lambda: advance(1)):
+            label = labels[tuner.task.workload]
+            try:
+                if error:
+                    raise error
+                verdict = session.verdict(tuner) if tuner.measured else "not reached in the time"
+            except Exception as failure:
+                failures, verdict = failures + 1, f"FAILED: {last_line(failure)}"
+            if tuner.best_config is None or verdict.startswith("FAILED"):
+                table.add(label, "", "", "", len(tuner.measured), "", verdict)
+                continue
+            default, tuned = tuner.measured.get(tuner.task.defaults()[0], math.nan) * 1e6, tuner.best_seconds * 1e6
+            timed += [(counts[tuner], default, tuned)] * math.isfinite(default)
+            winner = tuner.best_config.implementation
+            table.add(label, default, tuned, f"{default / tuned:.2f}x", len(tuner.measured), winner, verdict)
+    if timed:
+        gain = statistics.geometric_mean(default / tuned for _, default, tuned in timed)
+        before, after = (sum(row[0] * row[column] for row in timed) for column in (1, 2))
+        print(f"Speed-up over the defaults: {gain:.2f}x (geometric mean); by count, {before:.1f} to {after:.1f} us")
     print(f"The trials are in {session.log}")
     return int(failures > 0)

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from ..runtime.workload import Workload
 from .kinds import KINDS, Variant
 
 BUILT_IN = Path(__file__).with_name("layers.json")
-_LABELS = ("name", "family", "op", "passes")
+_LABELS = ("name", "family", "op", "passes", "count")
 
 
 class Selection(NamedTuple):
@@ -84,13 +85,14 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[Row]:
         raise ValueError(f"{unknown[0]!r} is no field of {op}; it has {', '.join(known)}")
     if missing := [field for field in kind.required if field not in entry]:
         raise ValueError(f"{missing[0]} is missing")
+    count = arguments.integer("count", entry.get("count", 1), 1)
     listed = entry.get("passes", kind.passes)
     if not arguments.is_sequence(listed) or not listed:
         raise TypeError(f"passes must be a list of some of {', '.join(kind.passes)}; got {listed!r}")
     own = [arguments.one_of("passes", name, kind.passes) for name in listed]
     passes = [name for name in kind.passes if name in (selection.passes or own)]
     fields = {field: value.strip().lower() if isinstance(value, str) else value for field, value in entry.items()}
-    layer = {**kind.defaults, **fields, **labels, "op": op}
+    layer = {**kind.defaults, **fields, **labels, "op": op, "count": count}
     for dtype, layout, pass_name in itertools.product(selection.dtypes, selection.layouts, passes):
         variant = Variant(pass_name, dtype, layout, selection.on_gpu)
         yield Row(layer, variant, kind.workloads(layer, variant))
@@ -103,3 +105,11 @@ def distinct_workloads(rows: Sequence[Row]) -> dict[Workload, str]:
         for workload in row.workloads:
             found.setdefault(workload, row.label + f" {workload.op}" * (len(row.workloads) > 1))
     return found
+
+
+def workload_counts(rows: Sequence[Row]) -> Counter[Workload]:
+    """How often each workload runs."""
+    counts: Counter[Workload] = Counter()
+    for row in rows:
+        counts.update(dict.fromkeys(row.workloads, row.layer["count"]))
+    return counts
