@@ -22,7 +22,7 @@ def choice(workload, target=H100):
     return strategy.select_implementation(workload, target)[1]
 
 
-def test_look_up_goes_from_the_users_log_to_the_shipped_one_to_the_nearest_record_to_the_default():
+def test_look_up_goes_from_own_log_to_the_shipped_one_to_a_near_record_to_the_model_to_the_default():
     with autotvm.apply_history_best([logged(layer())]):
         assert choice(layer()).config.implementation == "conv_general.cuda"
     shipped = choice(layer())
@@ -30,7 +30,8 @@ def test_look_up_goes_from_the_users_log_to_the_shipped_one_to_the_nearest_recor
     for near in (layer(batch=48), layer(dtype="bfloat16")):
         assert choice(near).reason.startswith("adapted from the nearest record")
         assert choice(near).config == shipped.config
-    assert choice(layer(taps=15)).config.is_fallback
+    assert choice(layer(taps=15)).reason.startswith("ranked first by the model")
+    assert choice(layer(taps=15), "llvm").config.is_fallback
 
 
 def test_the_users_own_log_needs_no_context(tmp_path, monkeypatch):

@@ -117,9 +117,9 @@ def test_tune_uses_every_worker_of_a_key(port, worker, tmp_path, capsys, monkeyp
 
 
 def test_waiting_for_a_worker_ends(port):
-    with contextlib.closing(autotvm.RPCRunner("gone", HOST, port, patience=0.5)) as runner:
-        with pytest.raises(DeviceLostError, match="none came free"):
-            runner._call(1, os.getpid)
+    runner = autotvm.RPCRunner("gone", HOST, port, patience=0.5)
+    with contextlib.closing(runner), pytest.raises(DeviceLostError, match="none came free"):
+        runner._call(1, os.getpid)
 
 
 def test_a_wrong_key_or_address_is_one_line(port, worker, capsys):

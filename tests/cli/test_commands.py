@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -35,13 +36,15 @@ def test_tune_logs_its_trials_and_resumes_and_the_others_use_the_log(target, lay
     assert main(["tune", *common, "--trials", "3"]) == 0
     printed = capsys.readouterr().out
     trials = list(record.load_from_file(log))
+    standing = record.ranked(trials)
     (row,) = (line.split() for line in printed.splitlines() if line.startswith("dw "))
-    default, tuned = trials[0].result.seconds, min(result.seconds for _, result in trials)
+    default = next(result.seconds for inp, result in standing if inp.config == trials[0].input.config)
+    tuned = standing[0].result.seconds
     assert [float(row[4]), float(row[5])] == pytest.approx([default * 1e6, tuned * 1e6], abs=0.06)
     assert float(row[6].removesuffix("x")) == pytest.approx(default / tuned, abs=0.01)
-    assert (len(trials), row[-1], "\x1b" in printed) == (3, "NumPy", False)
+    assert (len(standing), row[-1], "\x1b" in printed) == (3, "NumPy", False)
 
-    assert main(["tune", *common, "--trials", "4"]) == 0
+    assert main(["tune", *common, "--trials", "4", "--budget", "9m30s"]) == 0
     assert len({inp.config for inp, _ in record.load_from_file(log)}) == 4
 
     assert main(["explain", *common, "--schedule"]) == 0
@@ -90,6 +93,23 @@ def test_stopping_keeps_the_trials_so_far_and_leaves_no_worker(stop, layer, tmp_
     assert list(record.load_from_file(log))
     assert workers
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=5)[1])
+
+
+@pytest.mark.parametrize("command", ["tune", "check", "bench"])
+def test_a_workload_larger_than_the_device_is_refused_at_once(command, tmp_path, capsys):
+    (path := tmp_path / "layers.json").write_text(json.dumps([{**LAYER, "input": [1 << 20, 16, 4096, 4096]}]))
+    start = time.process_time()
+    assert main([command, str(path)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert re.search(r"dw data .* needs [\d,.]+ GiB of memory, and the device has", line)
+    assert time.process_time() - start < 2
+
+
+@pytest.mark.parametrize("budget", ["soon", "0s", "2 days", "1e3", "m", "1,5m"])
+def test_a_budget_must_be_a_time(budget, capsys):
+    with pytest.raises(SystemExit):
+        main(["tune", "--budget", budget])
+    assert "must be a time such as" in capsys.readouterr().err
 
 
 def test_tune_does_not_append_to_a_file_that_is_no_log(layer, capsys):

@@ -3,7 +3,7 @@ import re
 
 import pytest
 from topi_ext.cli import main
-from topi_ext.cli.workload_file import Selection, read_rows
+from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
 
 CONV = {"name": "a", "op": "conv2d", "input": [1, 4, 6, 6], "weight": [4, 1, 3, 3], "groups": 4}
 RESIZE = {
@@ -28,6 +28,12 @@ def test_omitted_attributes_take_pytorchs_defaults_and_rows_can_be_chosen(tmp_pa
     assert [w.op for w in found] == ["conv2d", "conv2d_backward_data", "conv2d_backward_weight", "resize_backward"]
     assert (found[0].stride, found[0].padding, found[3].coordinates) == ((1, 1), ((0, 0), (0, 0)), "half_pixel")
     assert [w.op for w in workloads(path, "b", ["forward"])] == ["resize"]
+
+
+def test_counts_add_up_over_the_entries_of_a_workload(tmp_path):
+    (path := tmp_path / "w.json").write_text(json.dumps([{**CONV, "count": 3, "passes": ["data"]}, CONV]))
+    rows = read_rows(path, Selection(re.compile(""), ["float32"], ["channels_first"], None, False))
+    assert list(workload_counts(rows).values()) == [4, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -63,6 +69,7 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
                 (CONV, "stride", "2", "stride must be an integer"),
                 (CONV, "input", [4, 6, 6], "input must have 4 axes"),
                 (CONV, "weight", None, "weight must be a list"),
+                (CONV, "count", 0, "count must be"),
                 (CONV, "groups", 3, "groups must divide"),
                 (CONV, "padding", {"top": 1}, "padding must be an integer"),
                 (CONV, "passes", ["backward"], "passes must be one of"),

@@ -40,8 +40,9 @@ def nearest_devices(target: Target) -> list[str]:
         return []
     name, devices = device_model(target), shipped_devices()
 
-    def unlikeness(other: str) -> tuple[int, float]:
-        return abs(devices[other] - capability(target)), -difflib.SequenceMatcher(None, name, other).ratio()
+    def unlikeness(other: str) -> tuple[float, ...]:
+        ours, theirs = capability(target), devices[other]
+        return abs(ours // 10 - theirs // 10), abs(ours - theirs), -difflib.SequenceMatcher(None, name, other).ratio()
 
     return sorted(devices, key=unlikeness)
 

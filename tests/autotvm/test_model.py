@@ -1,0 +1,110 @@
+import lzma
+import statistics
+import time
+
+import numpy as np
+import pytest
+import xgboost
+from topi_ext import autotvm, strategy
+from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult, record, shipped
+from topi_ext.autotvm.cost_model import XGBoostCostModel
+from topi_ext.autotvm.model import Describer, Model
+from topi_ext.cli.logs import task_of
+from topi_ext.ops.conv import ConvWorkload
+from topi_ext.runtime.target import cuda_target
+
+NAME = "NVIDIA H100 80GB HBM3"
+H100 = cuda_target(90, NAME)
+UNSEEN = ConvWorkload.create([64, 512, 14, 14], [512, 1, 3, 3], 1, 1, 1, 512, dtype="float16")
+RECORDED = ConvWorkload.create([64, 144, 56, 56], [144, 1, 3, 3], 1, 1, 1, 144, dtype="float16")
+
+
+@pytest.fixture(scope="module")
+def searches():
+    """A sample of the shipped model's own training data."""
+    lines = lzma.decompress((shipped.shipped_folder(NAME) / "trials.xz").read_bytes()).splitlines()
+    found = []
+    for key, trials in sorted(record.by_workload(map(record.decode, lines)).items())[::8]:
+        describer = Describer(task_of(key))
+        if times := {inp.config: result.seconds for inp, result in trials if describer.own(inp.config)}:
+            found.append((describer, times))
+    return found
+
+
+def test_a_saved_model_predicts_what_xgboost_does(searches, tmp_path, monkeypatch):
+    trained, train = [], xgboost.train
+    monkeypatch.setattr(xgboost, "train", lambda *args: trained.append((train(*args), args[1])) or trained[0][0])
+    Model.train(searches).save(tmp_path / "model")
+    rows, ((booster, data),) = [describer.row(c) for describer, times in searches for c in times], trained
+    assert Model.load(tmp_path / "model").speeds(rows) == pytest.approx(np.exp(booster.predict(data)), rel=2e-3)
+
+
+def test_the_shipped_model_still_fits_the_templates_features(searches):
+    """If not, run scripts/train_model.py."""
+    model, _ = shipped.shipped_model(H100)
+    firsts = [
+        list(times.values())[model.speeds(list(map(describer.row, times))).argmax()] / min(times.values())
+        for describer, times in searches
+    ]
+    assert statistics.geometric_mean(firsts) < 1.08
+
+
+def test_a_pickle_in_place_of_a_model_is_not_loaded(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return (tmp_path / "ran").touch, ()
+
+    np.savez(tmp_path / "model.npz", **dict.fromkeys(Model._fields, np.array([Trap()])))
+    with pytest.warns(UserWarning, match="skipped a damaged model"):
+        assert shipped._load(tmp_path / "model.npz") is None
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_unseen_shape_gets_the_models_choice_quickly_and_always_the_same():
+    task, first = strategy.select_implementation(UNSEEN, H100)
+    start = time.process_time()
+    assert strategy.select_implementation(UNSEEN, H100)[1] == first
+    assert time.process_time() - start < 0.2
+    assert first.reason == f"ranked first by the model of {NAME}"
+    model, describer = shipped.shipped_model(H100)[0], Describer(task)
+    chosen, default = model.speeds([describer.row(config) for config in (first.config, task.defaults()[0])])
+    assert task.is_legal(first.config)
+    assert chosen >= default
+
+
+def test_the_model_does_not_overrule_an_implementation_that_it_never_saw(monkeypatch):
+    model, _ = shipped.shipped_model(H100)
+    others = [name for name in model.implementations if not name.startswith("conv_general")]
+    monkeypatch.setattr(shipped, "_load", lambda path: model._replace(implementations=others))
+    near = ConvWorkload.create([64, 512, 7, 7], [512, 1, 3, 3], 1, 1, 1, 512, dtype="float16")
+    config = ConfigEntity({"threads": 64}, "conv_general.cuda")
+    trials = [(MeasureInput(NAME, near.to_json(), config), MeasureResult.now([1.0]))]
+    far = ConvWorkload.create([64, 512, 2, 2], [512, 1, 3, 3], 1, 1, 1, 512, dtype="float16")
+    with autotvm.apply_history_best(trials):
+        assert strategy.select_implementation(far, H100)[1].config == config
+
+
+def test_the_shipped_model_ranks_a_search_before_its_first_trial(searches):
+    describer, times = searches[0]
+    warm, cold = (XGBoostCostModel(start).predict(describer, list(times)) for start in (True, False))
+    assert np.corrcoef(warm, 1 / np.array(list(times.values())))[0, 1] > 0.8
+    assert len(set(cold)) == 1
+
+
+@pytest.mark.parametrize("target", [cuda_target(86, "NVIDIA A10"), cuda_target(120), cuda_target(90, "H100 PCIe")])
+def test_an_unknown_gpu_takes_the_nearest_architectures_legal_configs_and_says_so(target):
+    for workload in (RECORDED, UNSEEN):
+        task, (config, reason) = strategy.select_implementation(workload, target)
+        assert f", the nearest architecture to {task.device}" in reason
+        assert task.is_legal(config)
+
+
+def test_the_nearest_gpu_is_found_by_capability_and_then_by_name(monkeypatch):
+    monkeypatch.setattr(shipped, "shipped_devices", lambda: {NAME: 90, "NVIDIA H200": 90, "NVIDIA A100": 80})
+    targets = [cuda_target(86, "NVIDIA H"), cuda_target(90, "NVIDIA H200 NVL"), cuda_target(90, "NVIDIA H100 80GB")]
+    assert [shipped.nearest_devices(target)[0] for target in targets] == ["NVIDIA A100", "NVIDIA H200", NAME]
+
+
+def test_every_shipped_folder_is_listed_with_its_capability():
+    folders = {path for path in shipped.shipped_folder(NAME).parent.iterdir() if path.is_dir()}
+    assert folders == set(map(shipped.shipped_folder, shipped.shipped_devices()))

@@ -1,0 +1,45 @@
+"""Every default compiles for each architecture, within its shared memory. No GPU is needed."""
+
+import re
+from pathlib import Path
+
+import pytest
+import tvm
+from topi_ext import strategy
+from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
+from topi_ext.runtime import nvrtc
+from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import LAYOUTS
+from tvm.backend.cuda import export_cuda_host
+
+# The most that a block may use, in KiB, by compute capability.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+DTYPES = ["float16", "bfloat16", "float32"]
+
+
+def hungriest_defaults(target):
+    """For each implementation, its default on the benchmark workload where that asks for the most shared memory."""
+    selection = Selection(re.compile(""), DTYPES, LAYOUTS, None, True)
+    found = {}
+    for workload in distinct_workloads(read_rows(Path(__file__).parents[1] / "benchmarks/workloads.json", selection)):
+        task = strategy.create_task(workload, target)
+        for config in task.defaults():
+            if not task.templates[config.implementation].is_extern:
+                asked = task.features(config).get("shared_bytes", 0)
+                found.setdefault(config.implementation, []).append((asked, task, config))
+    return [max(defaults, key=lambda one: one[0])[1:] for defaults in found.values()]
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_default_compiles_within_the_shared_memory(capability):
+    target = cuda_target(capability)
+    for task, config in hungriest_defaults(target):
+        module = tvm.IRModule({"main": task.program(config).func.with_attr("global_symbol", "main")})
+        with target.with_host("cuda_host") as both:  # The launcher is C++ then, and shows what it asks for.
+            built = tvm.compile(module, both).mod
+        # NVRTC itself refuses too much static shared memory.
+        assert nvrtc.compile_cubin(built.imports[0].inspect_source("cuda"), str(target.attrs["arch"])), config
+        launcher = export_cuda_host(built)
+        for name in re.findall(r"dynamicSmemBytes = (cuda_arg_\d+);", launcher):
+            asked = re.search(rf" {name} = [^;]*?\b(\d+)\)*;", launcher)[1]
+            assert 0 < int(asked) <= SHARED_KIB[capability] << 10, (task, config)
