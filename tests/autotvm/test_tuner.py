@@ -122,6 +122,15 @@ def test_xgboost_learns_the_implementation_and_the_knobs_faster_than_random_sear
     assert sum(tuner.best_seconds - 1 for tuner in learnt) < sum(tuner.best_seconds - 1 for tuner in drawn) / 2
 
 
+def test_a_runner_changes_its_process_before_too_many_libraries_are_loaded(measure, monkeypatch):
+    task = strategy.create_task(ResizeWorkload.create([1, 1, 64], 128, "linear", dtype="float32"), "llvm")
+    before = measure.runner._call(60, os.getpid)
+    monkeypatch.setattr(measure.runner, "_runs", autotvm.measure.RUNS_PER_PROCESS - 2)
+    finalists = measure.measure_in_turns(task, [task.config_space.get(0), task.config_space.get(1)])
+    assert [(result.error_no, result.finalist) for _, result in finalists] == [(0, True)] * 2
+    assert measure.runner._call(60, os.getpid) != before
+
+
 def test_history_is_not_measured_again_and_early_stopping_stops(measure):
     task = strategy.create_task(ResizeWorkload.create([1, 1, 64], 128, "linear", dtype="float32"), "llvm")
     known = autotvm.MeasureInput(task.device, task.workload.to_json(), task.defaults()[0])

@@ -27,6 +27,7 @@ from .space import ConfigEntity
 from .task import Task
 
 SETUP_SECONDS = 600  # For the oracle, which is slow by design.
+RUNS_PER_PROCESS = 5000  # TVM never unloads a library, and Linux limits the mappings of a process.
 FINALISTS = 3
 _ROUNDS = 3
 
@@ -127,6 +128,7 @@ class LocalRunner:
         self.tasks_kept, self.gpu_index = tasks_kept, gpu_index
         self._worker = PopenWorker(start_worker, (sys.path, gpu_index))
         self._busy = threading.RLock()
+        self._runs = 0
         self.closed = False
 
     def check_target(self, target: Target) -> None:
@@ -150,6 +152,9 @@ class LocalRunner:
 
     def run(self, problem: bench.Problem, library: Library) -> MeasureResult:
         with self._busy:
+            self._runs += 1
+            if self._runs % RUNS_PER_PROCESS == 0:
+                self._worker.kill()
             try:
                 self._call(SETUP_SECONDS, bench.prepare_locally, problem, self.tasks_kept)
             except DeviceLostError:

@@ -21,7 +21,7 @@ from ..runtime.cache import Library
 from ..runtime.target import is_cuda, local_memory, local_target
 from ..runtime.workload import TensorSpec
 from . import bench
-from .measure import last_line
+from .measure import RUNS_PER_PROCESS, last_line
 
 CALL = "topi_ext.call"
 
@@ -37,10 +37,11 @@ class _Server:
     def __init__(self, target: Target, index: int, folder: Path) -> None:
         self.target, self.device = target, Device(str(target), local_memory(target, index))
         self.uploads = folder / f"uploads-{index}"
-        self._spoiled = False
+        self._spoiled, self._calls = False, 0
 
     def call(self, pickled: bytes, timeout: float) -> bytes:
         """Returns (failure, result). Nothing can interrupt a kernel, so overrunning ends the process."""
+        self._calls += 1
         # A host with no GPU driver sends CUDA source, which must compile as it does for a user.
         compiler = _our_cuda_compiler(self.target) if is_cuda(self.target) else contextlib.nullcontext()
         with Path(os.devnull).open("w") as nowhere, compiler:
@@ -61,7 +62,7 @@ class _Server:
         with connection:
             server._serve_loop(connection, None, folder)
         folder.remove()
-        if self._spoiled:
+        if self._spoiled or self._calls > RUNS_PER_PROCESS:
             os._exit(1)
         bench.free_benches()
 

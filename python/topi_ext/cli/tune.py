@@ -67,7 +67,7 @@ class Session:
         for workload, label in labels.items():
             require_memory(f"tuning {label}", bench.footprint(workload), memory)
         for runner in self.runners:  # A workload that gets another turn then finds its tensors still there.
-            runner.tasks_kept = max(1, memory // 4 // max(1, *map(bench.footprint, labels)))
+            runner.tasks_kept = max(self._threads, memory // 4 // max(1, *map(bench.footprint, labels)))
         return {workload: self._tuner(workload) for workload in labels}
 
     def _tuner(self, workload: Workload) -> Tuner:
