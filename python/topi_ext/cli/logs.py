@@ -72,7 +72,8 @@ def label(inp: MeasureInput) -> str:
         shapes = ["x".join(map(str, spec.shape)) for spec in (*workload.inputs[:2], workload.outputs[0])]
         shown = [f"{' '.join(shapes[:-1])} > {shapes[-1]}", workload.inputs[0].dtype]
         extras = (str(inp.workload[name]) for name in ("layout", "method") if name in inp.workload)
-        return " ".join([workload.op, *shown, *extras])
+        flags = (name for name, value in inp.workload.items() if value is True)
+        return " ".join([workload.op, *shown, *extras, *flags])
     except (ValueError, TypeError, ArithmeticError, LookupError, NotImplementedError):
         fields = (json.dumps(value) for name, value in inp.workload.items() if name not in ("op", "name"))
         return " ".join([inp.workload["op"], *fields])
