@@ -2,8 +2,9 @@
 
 import numpy as np
 import tvm
-from topi_ext import autotvm
 from tvm import te
+
+from topi_ext import autotvm
 
 TRIALS = 8
 LOG = "matmul.jsonl"

@@ -1,10 +1,11 @@
 """Extracts, tunes, compiles and trains a small network in Relax. It runs on a GPU, or on the CPU."""
 
 import numpy as np
-import topi_ext.relax
 import tvm
-from topi_ext import autotvm
 from tvm import relax
+
+import topi_ext.relax
+from topi_ext import autotvm
 
 TASKS_TUNED, TRIALS = 2, 3
 LOG = "network.jsonl"

@@ -1,10 +1,11 @@
 """From placeholders to a tuned, compiled gradient of a depthwise convolution. It runs on a GPU, or on the CPU."""
 
 import numpy as np
-import topi_ext
 import tvm
-from topi_ext import autotvm
 from tvm import te
+
+import topi_ext
+from topi_ext import autotvm
 
 TRIALS = 8
 LOG = "depthwise.jsonl"

@@ -14,14 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import topi_ext.relax
 import tvm
+from tvm import relax
+
+import topi_ext.relax
 from topi_ext import autotvm
 from topi_ext.autotvm.bench import GpuSite, Site, Timing
 from topi_ext.autotvm.dispatch import DispatchContext
 from topi_ext.runtime.target import device_model, is_cuda, resolve_target
 from topi_ext.runtime.workload import relative_error
-from tvm import relax
 
 LEAST_SPEED_UP, MOST_OVERHEAD = 3.0, 1.1
 # The input's channels, then each convolution's output channels, kernel size and groups.

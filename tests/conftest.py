@@ -2,6 +2,7 @@ import collections
 import os
 
 import pytest
+
 import topi_ext  # noqa: F401
 from topi_ext.runtime.target import has_gpu
 

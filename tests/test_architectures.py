@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import tvm
+from tvm.backend.cuda import export_cuda_host
+
 from topi_ext import strategy
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import LAYOUTS
-from tvm.backend.cuda import export_cuda_host
 
 # The most that a block may use, in KiB, by compute capability.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -1,4 +1,5 @@
 import pytest
+
 from topi_ext import strategy
 from topi_ext.ops.resize import ResizeWorkload
 

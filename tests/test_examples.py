@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from topi_ext import autotvm
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+
 from topi_ext import strategy
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
 from topi_ext.runtime.target import cuda_target

@@ -3,6 +3,7 @@ import time
 from concurrent.futures import Future
 
 import pytest
+
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import MeasureInput, MeasureResult, budget, record
 from topi_ext.autotvm.budget import Schedule

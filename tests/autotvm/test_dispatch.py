@@ -1,4 +1,5 @@
 import pytest
+
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult
 from topi_ext.autotvm.dispatch import DispatchContext

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 import xgboost
+
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult, record, shipped
 from topi_ext.autotvm.cost_model import XGBoostCostModel

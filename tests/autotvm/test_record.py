@@ -5,6 +5,7 @@ import resource
 import time
 
 import pytest
+
 from topi_ext import autotvm
 from topi_ext.autotvm import ConfigEntity, MeasureErrorNo, MeasureInput, MeasureResult, record
 from topi_ext.autotvm.shipped import shipped_folder

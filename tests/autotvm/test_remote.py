@@ -12,12 +12,13 @@ import time
 
 import psutil
 import pytest
+from tvm import te, tirx
+
 from topi_ext import autotvm
 from topi_ext.autotvm import MeasureErrorNo, record
 from topi_ext.autotvm.measure import DeviceLostError
 from topi_ext.autotvm.remote import tracker_keys
 from topi_ext.cli import main
-from tvm import te, tirx
 
 HOST = "127.0.0.1"
 

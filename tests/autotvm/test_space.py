@@ -1,4 +1,5 @@
 import pytest
+
 from topi_ext.autotvm import ConfigEntity, ConfigSpace
 
 

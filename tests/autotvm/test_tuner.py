@@ -3,15 +3,16 @@ import os
 
 import numpy as np
 import pytest
-import topi_ext
 import tvm
+from tvm import te, tirx
+
+import topi_ext
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import MeasureErrorNo
 from topi_ext.autotvm.implementation import Template
 from topi_ext.autotvm.task import Task
 from topi_ext.ops.resize import ResizeWorkload
 from topi_ext.runtime.target import local_target
-from tvm import te, tirx
 
 FAULTS = {
     "compile": MeasureErrorNo.COMPILE_ERROR,

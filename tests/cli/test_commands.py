@@ -9,6 +9,8 @@ from pathlib import Path
 
 import psutil
 import pytest
+from tvm import ir, relax
+
 from topi_ext.autotvm import record
 from topi_ext.cli import main
 
@@ -132,3 +134,20 @@ def test_failures_are_one_line(args, message, capsys):
     assert main(args) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_explain_shows_the_workspace_and_its_limit(layer, capsys):
+    assert main(["explain", *layer, "--target", "sm_90", "--workspace-limit", "1"]) == 0
+    assert "0 bytes; the limit is 1\n" in capsys.readouterr().out
+
+
+def test_a_saved_relax_module_gives_its_layers_and_their_gradients(tmp_path, capsys):
+    builder = relax.BlockBuilder()
+    x, w = (relax.Var(name, relax.TensorType(shape, "float32")) for name, shape in (("x", (1, 2, 5)), ("w", (3, 2, 3))))
+    with builder.function("main", [x, w]):
+        builder.emit_func_output(builder.emit(relax.op.nn.conv1d(x, w)))
+    (path := tmp_path / "model.json").write_text(ir.save_json(builder.get()), encoding="utf-8-sig")
+    assert main(["explain", str(path)]) == 0
+    labels = [line.split()[0][2:] for line in capsys.readouterr().out.splitlines() if line[0] != " "]
+    assert sorted(labels) == ["conv1d", "conv1d_backward_data", "conv1d_backward_weight"]
+    assert main(["bench", str(path)]) == 1

@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+
 from topi_ext import strategy
 from topi_ext.autotvm import ConfigEntity, MeasureErrorNo, MeasureInput, MeasureResult, record
 from topi_ext.cli import main

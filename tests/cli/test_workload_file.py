@@ -2,6 +2,7 @@ import json
 import re
 
 import pytest
+
 from topi_ext.cli import main
 from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
 

@@ -5,12 +5,14 @@ import json
 
 import numpy as np
 import pytest
-import topi_ext
 import tvm
 import tvm_ffi
 from support import fake_cudnn
 from support.running import check, default_config, run, task_at
 from support.workloads import random_conv
+from tvm import te
+
+import topi_ext
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm.task import Task
 from topi_ext.contrib import cudnn
@@ -19,7 +21,6 @@ from topi_ext.ops.conv.cuda_by_group import ByGroup
 from topi_ext.ops.conv.cuda_cudnn import Cudnn
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.target import cuda_target, local_target
-from tvm import te
 
 NAME = "conv_cudnn.cuda"
 SITES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -3,6 +3,7 @@ import dataclasses
 import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, task_at
 from support.workloads import WIDE_GROUPS, random_conv
+
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.workload import LAYOUTS

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import tvm
+from tvm import te
+
 from topi_ext.ops.deform_conv import calls
 from topi_ext.runtime.build import cuda_source, expose_scratch
 from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import TensorSpec, relative_error
-from tvm import te
 
 
 def tensor(*shape, dtype="float32"):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.deform import NARROW_CHANNELS, WIDE_CHANNELS, layer, random_deform
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
+
 from topi_ext import strategy
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.workload import relative_error

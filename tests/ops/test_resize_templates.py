@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
 from support.workloads import random_resize
+
 from topi_ext.ops.resize import ResizeWorkload
 from topi_ext.ops.resize.workload import DIRECTIONS
 

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import tvm
+from tvm import te
+
 from topi_ext.ops.roi_align.calls import roi_align, roi_align_backward
 from topi_ext.runtime.build import cuda_source
 from topi_ext.runtime.target import cuda_target
-from tvm import te
 
 DATA, ROIS, GRAD = te.placeholder((1, 1, 4, 4)), te.placeholder((1, 5)), te.placeholder((1, 1, 2, 2))
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support.roi import awkward_inputs, check_on, random_roi_align
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
+
 from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.ops.roi_align.workload import DIRECTIONS
 from topi_ext.runtime.target import cuda_target

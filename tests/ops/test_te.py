@@ -5,19 +5,20 @@ from functools import partial
 
 import numpy as np
 import pytest
-import topi_ext
 import torch
 import torch.nn.functional as F
 import tvm
 from support.cpu_run import CpuKernel
 from support.running import run, task_at
 from support.workloads import random_conv, random_resize
+from tvm import te, topi
+
+import topi_ext
 from topi_ext import autotvm
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.resize import ResizeWorkload
 from topi_ext.runtime.build import expose_scratch
 from topi_ext.runtime.target import cuda_target, local_target
-from tvm import te, topi
 
 rng = np.random.default_rng(0)
 

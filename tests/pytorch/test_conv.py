@@ -1,10 +1,11 @@
 from functools import partial
 
 import pytest
-import topi_ext.torch as ours
 import torch
 import torch.nn.functional as F
 from support.tensors import CASES, DEVICES, assert_close, assert_matches_peer, case_tensor, output_and_gradients, random
+
+import topi_ext.torch as ours
 from topi_ext.torch import conv, launch
 
 each_device = pytest.mark.parametrize("device", DEVICES)

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import torchvision
 from support.deform_tensors import aim, both, case, deterministic, operands
 from support.tensors import DEVICES, assert_close, assert_matches_peer, output_and_gradients, random
+
 from topi_ext.torch import deform_conv
 from topi_ext.torch.deform_conv import DeformConv2d, deform_conv2d
 

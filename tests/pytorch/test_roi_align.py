@@ -10,6 +10,7 @@ import torch
 import torchvision
 from support.roi import awkward_boxes
 from support.tensors import CASES, DEVICES, assert_close, case_tensor, output_and_gradients, random
+
 from topi_ext.autotvm.task import Task
 from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.torch.roi import MultiScaleRoIAlign, RoIAlign, roi_align

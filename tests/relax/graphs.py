@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-import topi_ext.relax
 import torch
 import tvm
-from topi_ext.runtime.workload import relative_error
 from tvm import relax, te
+
+import topi_ext.relax
+from topi_ext.runtime.workload import relative_error
 
 topi_ext.relax.register()
 

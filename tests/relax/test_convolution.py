@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from topi_ext.relax import op
 from tvm import relax
+
+from topi_ext.relax import op
 
 from .graphs import SITES, assert_close, check, compiled, kernel_names, module, normal, variables, with_gradients
 

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
-from topi_ext import autotvm
 from torchvision.ops import deform_conv2d
+
+from topi_ext import autotvm
 
 from .graphs import doubles
 

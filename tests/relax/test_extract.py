@@ -1,12 +1,13 @@
 import json
 
 import pytest
-import topi_ext.relax
 import tvm
+from tvm import relax, te
+
+import topi_ext.relax
 from topi_ext.autotvm.task import extract_from_program
 from topi_ext.relax import op
 from topi_ext.relax.files import is_model_file
-from tvm import relax, te
 
 from .graphs import boxes, module, normal, variables, with_gradients
 

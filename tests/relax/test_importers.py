@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
-import topi_ext.relax
 import torch
 import torch.nn.functional as F
 import torchvision
+
+import topi_ext.relax
 
 from .graphs import assert_close, boxes, compiled, normal
 

@@ -3,8 +3,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import tvm
-from topi_ext.relax import op
 from tvm import relax, te, topi
+
+from topi_ext.relax import op
 
 from .graphs import SITES, assert_close, check, compiled, kernel_names, module, normal, variables
 

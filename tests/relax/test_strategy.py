@@ -6,20 +6,21 @@ from collections import defaultdict
 
 import numpy as np
 import pytest
-import topi_ext.relax
 import torch.nn.functional as F
 import tvm
 import tvm_ffi
 from support import fake_cudnn
+from tvm import relax, te
+from tvm.relax import training
+from tvm.target import Target
+
+import topi_ext.relax
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm.dispatch import forget_kernels
 from topi_ext.contrib import cudnn
 from topi_ext.relax import op
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.target import cuda_target
-from tvm import relax, te
-from tvm.relax import training
-from tvm.target import Target
 
 from .graphs import (
     SITES,

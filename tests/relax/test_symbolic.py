@@ -1,17 +1,18 @@
 import numpy as np
 import pytest
-import topi_ext.relax
 import torch
 import torch.nn.functional as F
 import tvm
 from support.cpu_run import CpuKernel
+from torchvision.ops import deform_conv2d, roi_align
+from tvm import relax, te
+
+import topi_ext.relax
 from topi_ext.relax import legalize, op
 from topi_ext.relax.layer import resolve
 from topi_ext.runtime.lengths import formula
 from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import TensorSpec
-from torchvision.ops import deform_conv2d, roi_align
-from tvm import relax, te
 
 from .graphs import (
     SITES,

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 import torch
+from torchvision.ops import deform_conv2d, roi_align
+from tvm import relax
+
 from topi_ext.ops.deform_conv import DeformWorkload
 from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.relax import op
-from torchvision.ops import deform_conv2d, roi_align
-from tvm import relax
 
 from .graphs import SITES, assert_close, boxes, check, compiled, normal, variables, with_gradients
 

@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+
 from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.runtime.workload import FLOAT_DTYPES, LAYOUTS
 

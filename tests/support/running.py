@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tvm
+
 from topi_ext import strategy
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.build import cuda_source

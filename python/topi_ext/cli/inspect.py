@@ -78,8 +78,12 @@ def explain(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> in
     if args.source and not is_cuda(target):
         raise ValueError("--source shows CUDA, so it needs a CUDA target: add --target sm_90, for example")
     for workload, label in distinct_workloads(rows).items():
-        task, (config, reason) = strategy.select_implementation(workload, target)
-        program, limit = task.program(config), workspace_limit()
+        old_limit = strategy.set_workspace_limit(limit := args.workspace_limit or workspace_limit())
+        try:
+            task, (config, reason) = strategy.select_implementation(workload, target)
+        finally:
+            strategy.set_workspace_limit(old_limit)
+        program = task.program(config)
         lines = {
             "workload": workload.key,
             "device": task.device,

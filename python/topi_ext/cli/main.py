@@ -14,11 +14,12 @@ from tvm.target import Target
 
 from .._version import VERSION
 from ..autotvm.dispatch import apply_history_best
+from ..relax.files import is_model_file
 from ..runtime.target import is_cuda, local_memory, require_memory, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
 from . import inspect, logs, servers, tune
 from .kinds import KINDS
-from .workload_file import BUILT_IN, Selection, distinct_workloads, read_rows
+from .workload_file import BUILT_IN, Selection, distinct_workloads, read_model, read_rows
 
 _PASSES = list(dict.fromkeys(name for kind in KINDS.values() for name in kind.passes))
 _UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -124,7 +125,7 @@ def _parser() -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=summary, description=summary)
         made.set_defaults(start=_run, run=run, tracker=None, key=None, runners=())
         made.add_argument(
-            "workloads", nargs="?", type=Path, help="a JSON list of layers (default: a few built-in ones)"
+            "workloads", nargs="?", type=Path, help="a JSON list of layers, or a model (default: built-in layers)"
         )
         made.add_argument("--target", help="cuda, llvm or an architecture such as sm_90 (default: the GPU, if any)")
         made.add_argument("--only", type=_pattern, default="", help="a regular expression on 'family name'")
@@ -157,6 +158,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = command("explain", inspect.explain, "say which kernel is chosen, and why")
     explain.add_argument("--schedule", action="store_true", help="print the scheduled function")
     explain.add_argument("--source", action="store_true", help="print the CUDA source")
+    explain.add_argument("--workspace-limit", type=_positive, metavar="BYTES", help="choose as under this limit")
     _add_logs(commands)
     _add_servers(commands)
     return parser
@@ -182,10 +184,11 @@ def _run_on(target: Target, args: argparse.Namespace) -> int:
     if args.workloads is None:
         dtypes, layouts = ["float16" if is_cuda(target) else "float32"], [CHANNELS_LAST]
     chosen = (list(dict.fromkeys(values)) for values in (args.dtypes or dtypes, args.layouts or layouts))
-    rows = read_rows(
-        args.workloads or BUILT_IN,
-        Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target)),
-    )
+    path = args.workloads or BUILT_IN
+    if is_model_file(path) and args.command == "bench":
+        raise ValueError(f"{path}: bench takes a list of layers, since a model has no PyTorch call to time beside")
+    selection = Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target))
+    rows = (read_model if is_model_file(path) else read_rows)(path, selection)
     if args.command in ("check", "bench"):
         for workload, label in distinct_workloads(rows).items():
             require_memory(label, workload.nbytes, local_memory(target))

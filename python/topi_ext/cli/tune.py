@@ -31,7 +31,7 @@ DEFAULT_TRIALS = 24
 _PLAN_SIZE = 6
 _GRACE_SECONDS = 30  # Past the deadline, for the trials in progress.
 # NumPy takes about a second at these sizes. Larger winners have passed the tuner's check against the definition.
-_REFERENCE_FLOPS, _REFERENCE_BYTES = 1e9, 48e6
+_REFERENCE_FLOPS, _REFERENCE_ELEMENTS = 1e9, 12e6
 _COLUMNS = [
     ("default us", 10),
     ("tuned us", 10),
@@ -132,7 +132,8 @@ class Session:
         if winner is None:
             raise RuntimeError(f"every trial failed; {self.log} says why")
         runner = next((runner for runner in self.runners if runner not in self._lost), None)
-        if not runner or task.workload.flops > _REFERENCE_FLOPS or task.workload.nbytes > _REFERENCE_BYTES:
+        elements = sum(spec.size for spec in (*task.workload.inputs, *task.workload.outputs))
+        if not runner or task.workload.flops > _REFERENCE_FLOPS or elements > _REFERENCE_ELEMENTS:
             return "matches the definition"
         error = runner.reference_error(task, self.builder.build(task, winner).result())
         if error > task.workload.tolerance:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..ops import arguments
+from ..relax.files import workloads_in_file
 from ..runtime.workload import Workload
 from .kinds import KINDS, Variant
 
@@ -55,6 +56,19 @@ def read_rows(path: Path, selection: Selection) -> list[Row]:
             raise ValueError(f"{path}: entry {number}{name}: {error}") from None
     if not rows:
         raise ValueError(f"{path}: no layer matches --only {selection.only.pattern!r} and has one of the passes")
+    return rows
+
+
+def read_model(path: Path, selection: Selection) -> list[Row]:
+    """The workloads of an ONNX file or a saved Relax module, gradients included, in its own dtypes and layouts."""
+    rows = []
+    counts: dict[Any, int] = workloads_in_file(path)
+    for number, (w, count) in enumerate(counts.items(), 1):
+        layer: dict[str, Any] = {"name": f"{number}-{w.op}", "family": "", "op": w.op, "count": count}
+        if selection.only.search(layer["name"]):
+            rows.append(Row(layer, Variant(w.direction, w.dtype, w.layout, selection.on_gpu), [w]))
+    if not rows:
+        raise ValueError(f"{path}: no layer matches --only {selection.only.pattern!r}")
     return rows
 
 

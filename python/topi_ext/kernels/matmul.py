@@ -5,7 +5,7 @@ They run on tensor cores, or with plain multiply-adds for float32 that may not b
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from tvm import tirx
 
@@ -21,7 +21,8 @@ Place = Callable[[Expr, Expr], tuple[Expr, Expr]]
 _BLOCK = 16  # Rows or columns in one load of fragments.
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     """An operand in shared memory: `length` rows or columns of the result, by `depth` terms of its sums."""
 
     length: int
@@ -203,7 +204,8 @@ class BlockProduct:
                 move(out, index, values, 0, width)
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True)
+class Matrix:
     """A batch of matrices in global memory. `index` takes the matrix, then (length, depth) or (row, column).
 
     An operand is zero past its `shape`. Its inner axis is a whole number of aligned 16-byte vectors.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..runtime.workload import CHANNELS_LAST, TensorSpec
@@ -10,7 +11,8 @@ from .builder import Array, Expr
 from .memory import move, vector_width
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True)
+class Chunk:
     """Some consecutive images of a batch."""
 
     first: Expr
@@ -25,7 +27,8 @@ def chunks(batch: int, size: int) -> Iterator[Chunk]:
         yield Chunk(batch // size * size, batch % size)
 
 
-class Channels(NamedTuple):
+@dataclass(frozen=True)
+class Channels:
     """`count` channels in runs, each of which is padded with zeros to `padded_run`."""
 
     count: int
@@ -50,7 +53,8 @@ class Channels(NamedTuple):
         return column % self.padded_run < self.run, column // self.padded_run * self.run + column % self.padded_run
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """The pixels of a chunk, which start at row `first` of `array`."""
 
     array: Array

@@ -35,7 +35,7 @@ def workloads_in_file(path: str | os.PathLike, backward: bool = True) -> dict[Wo
 
 def _load_json(path: Path) -> ir.IRModule:
     try:
-        text = path.read_text()
+        text = path.read_text(encoding="utf-8-sig")
         if not isinstance(graph := json.loads(text), dict) or not {"root_index", "nodes"} <= graph.keys():
             raise ValueError("it has no root_index and nodes")
         mod = ir.load_json(text)

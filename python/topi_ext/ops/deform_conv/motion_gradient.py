@@ -82,7 +82,8 @@ class MotionGradient:
                 position, scale = motion.decode(motion.origin(flat, tap), [stage[at] for stage, at in slots])
                 sample = Sample(w.size, position, k.let)
                 first = first_corner(packing, n, sample)
-                scatter = sums and self._scatter(sums, sample, first, scale, k.all_of(exists, counts(w.size, position)))
+                adds = k.all_of(exists, counts(w.size, position))
+                scatter = None if sums is None else self._scatter(sums, sample, first, scale, adds)
                 agreement = self._agreement(image, columns, pixel, tap, first, first_column, scatter)
                 each = list(enumerate(corners(w.size)))
                 found = [

@@ -25,15 +25,9 @@ def _resize(
     scale_factor: float | Sequence[float] | None = None,
 ) -> Described:
     """`data` resized to `size`. A `scale_factor` replaces the ratio of the sizes in the coordinates."""
-    shapes = _shapes("data", data, "size", size, layout)
-    filter_options: tuple[str, str, str, Any, bool] = (
-        method,
-        coordinate_transformation_mode,
-        rounding_method,
-        cubic_alpha,
-        cubic_exclude,
-    )
-    return _describe(FORWARD, data, *shapes, *filter_options, out_dtype, antialias, scale_factor)
+    layout, shape, out_size = _shapes("data", data, "size", size, layout)
+    filter_options = (method, coordinate_transformation_mode, rounding_method, cubic_alpha, cubic_exclude)
+    return _describe(FORWARD, data, layout, shape, out_size, *filter_options, out_dtype, antialias, scale_factor)
 
 
 def _resize_backward(
@@ -51,19 +45,13 @@ def _resize_backward(
     scale_factor: float | Sequence[float] | None = None,
 ) -> Described:
     """The gradient of a resize's input, whose spatial size is `input_size`."""
-    layout, shape, input_size = _shapes("grad", grad, "input_size", input_size, layout)
-    shapes = (layout, (*shape[:2], *input_size), shape[2:])
-    filter_options: tuple[str, str, str, Any, bool] = (
-        method,
-        coordinate_transformation_mode,
-        rounding_method,
-        cubic_alpha,
-        cubic_exclude,
-    )
-    return _describe(BACKWARD, grad, *shapes, *filter_options, out_dtype, antialias, scale_factor)
+    layout, shape, known_size = _shapes("grad", grad, "input_size", input_size, layout)
+    input_shape, size = (*shape[:2], *known_size), shape[2:]
+    filter_options = (method, coordinate_transformation_mode, rounding_method, cubic_alpha, cubic_exclude)
+    return _describe(BACKWARD, grad, layout, input_shape, size, *filter_options, out_dtype, antialias, scale_factor)
 
 
-def _shapes(name: str, tensor: te.Tensor, size_name: str, size: Any, layout: str | None) -> tuple[Any, Any, Any]:
+def _shapes(name: str, tensor: te.Tensor, size_name: str, size: Any, layout: str | None) -> tuple[str, Any, Any]:
     shape = arguments.float_tensor(name, tensor, (3, 4, 5)).shape
     layout = arguments.data_layout(layout, len(shape) - 2)
     shape = arguments.image_shape(name, arguments.channels_first(layout, shape))
