@@ -107,7 +107,11 @@ def local(name: str, size: int, dtype: str) -> Array:
     """An array in registers, provided that every index is a constant once loops are unrolled."""
     buffer = T.alloc_buffer((size,), dtype, scope="local", layout=None, align=16)
     IRBuilder.name(name, buffer)
-    return Array(buffer, size, dtype)
+    array = Array(buffer, size, dtype)
+    if size > 1:
+        # TVM trims an array to the elements that it sees used, and it does not see how far a vector move reaches.
+        array[0] = array[size - 1] = 0
+    return array
 
 
 def shared_bytes(*arrays: tuple[int, str]) -> int:

@@ -14,7 +14,7 @@ def held(value: Expr) -> Expr:
 
 
 def cleared(name: str, size: int, dtype: str) -> Array:
-    """A local array of zeros. Without them, TVM trims the elements that are reached only through an address."""
+    """A local array of zeros."""
     array = local(name, size, dtype)
     array.clear()
     return array
