@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ..ops.conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, ConvWorkload
-from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST
 from .launch import (
     allows_tf32,
     autocast_dtype,
@@ -16,8 +15,10 @@ from .launch import (
     empty,
     hashable,
     in_memory,
+    kernel_layout_of,
     launch,
     layout_of,
+    role_layout,
     wants_determinism,
 )
 
@@ -38,11 +39,13 @@ class _Pass(torch.autograd.Function):
         _, wants_first, wants_second = ctx.needs_input_grad
         ctx.save_for_backward(first if wants_second else None, second if wants_first else None)
         ctx.workload = workload
-        (spec,), layout = workload.outputs, _layout(workload, _WRITES[workload.direction])
+        (spec,), layout = workload.outputs, role_layout(workload, _WRITES[workload.direction])
         out = empty(spec.shape, layout, spec.dtype, first.device)
         if workload.batch == 0:
             return out.zero_()
-        inputs = [in_memory(t, _layout(workload, role)) for t, role in zip((first, second), _READS[workload.direction])]
+        inputs = [
+            in_memory(t, role_layout(workload, role)) for t, role in zip((first, second), _READS[workload.direction])
+        ]
         launch(workload, inputs, [in_memory(out, layout)])
         return out
 
@@ -57,12 +60,6 @@ class _Pass(torch.autograd.Function):
         return None, *(
             gradient(_WRITER[role]) if wanted else None for role, wanted in zip(reads, ctx.needs_input_grad[1:])
         )
-
-
-def _layout(workload: ConvWorkload, role: str) -> str:
-    if role != "kernel":
-        return workload.layout
-    return CHANNELS_FIRST if workload.kernel_layout == "OIK" else CHANNELS_LAST
 
 
 def _convolve(
@@ -86,7 +83,7 @@ def _convolve(
         *hashable(attributes),
         dtype=dtype_name(input),
         layout=layout_of(input),
-        kernel_layout="OIK" if weight.ndim < 3 or layout_of(weight) == CHANNELS_FIRST else "OKI",
+        kernel_layout=kernel_layout_of(weight),
         tf32=allows_tf32(input),
         deterministic=input.is_cuda and wants_determinism(),
     )

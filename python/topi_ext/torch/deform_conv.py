@@ -10,7 +10,6 @@ import torch
 from ..ops import arguments
 from ..ops.conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT
 from ..ops.deform_conv import DeformWorkload
-from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST
 from .launch import (
     allows_tf32,
     autocast_dtype,
@@ -19,8 +18,10 @@ from .launch import (
     empty,
     hashable,
     in_memory,
+    kernel_layout_of,
     launch,
     layout_of,
+    role_layout,
     wants_determinism,
 )
 
@@ -45,16 +46,11 @@ def _create(
 
 
 def _run(workload: DeformWorkload, *inputs: torch.Tensor) -> list[torch.Tensor]:
-    def layout(is_kernel: bool) -> str:
-        return (
-            workload.layout if not is_kernel else CHANNELS_FIRST if workload.kernel_layout == "OIK" else CHANNELS_LAST
-        )
-
-    written = layout(workload.direction == BACKWARD_WEIGHT)
+    written = role_layout(workload, "kernel" if workload.direction == BACKWARD_WEIGHT else "data")
     outs = [empty(spec.shape, written, spec.dtype, inputs[0].device) for spec in workload.outputs]
     if workload.batch == 0:
         return [out.zero_() for out in outs]
-    views = [in_memory(tensor, layout(spec.name == "kernel")) for tensor, spec in zip(inputs, workload.inputs)]
+    views = [in_memory(tensor, role_layout(workload, spec.name)) for tensor, spec in zip(inputs, workload.inputs)]
     launch(workload, views, [in_memory(out, written) for out in outs])
     return outs
 
@@ -127,7 +123,7 @@ def _deform(
         *hashable(attributes),
         dtype=dtype_name(input),
         layout=layout_of(input),
-        kernel_layout="OIK" if weight.ndim < 3 or layout_of(weight) == CHANNELS_FIRST else "OKI",
+        kernel_layout=kernel_layout_of(weight),
         tf32=allows_tf32(input),
     )
     if bias is not None and bias.shape != weight.shape[:1]:

@@ -53,6 +53,17 @@ def layout_of(image: torch.Tensor) -> str:
     return CHANNELS_FIRST if image.is_contiguous() or image.stride(1) != 1 else CHANNELS_LAST
 
 
+def kernel_layout_of(weight: torch.Tensor) -> str:
+    return "OIK" if weight.ndim < 3 or layout_of(weight) == CHANNELS_FIRST else "OKI"
+
+
+def role_layout(workload: Any, role: str) -> str:
+    """The layout of one of a convolution's tensors: "kernel", or any other, which is an image."""
+    if role != "kernel":
+        return workload.layout
+    return CHANNELS_FIRST if workload.kernel_layout == "OIK" else CHANNELS_LAST
+
+
 def in_memory(image: torch.Tensor, layout: str) -> torch.Tensor:
     """A view with the axes in the order of `layout`."""
     return image if layout == CHANNELS_FIRST else image.movedim(1, -1)
