@@ -88,6 +88,12 @@ class Site:
     def upload(self, array: np.ndarray) -> Any:
         return tvm.runtime.tensor(array, self.device)
 
+    def zeros(self, spec: TensorSpec) -> Any:
+        return self.upload(np.zeros(spec.shape, spec.dtype))
+
+    def poisoned(self, spec: TensorSpec) -> Any:
+        return self.upload(spec.poison())
+
     def time(self, module: Any, args: Sequence[Any], timing: Timing) -> Sequence[float]:
         cold = {"cache_flush_bytes": _FLUSH.nbytes} if is_cuda(self.target) else {}
         return module.time_evaluator("main", self.device, *timing, **cold)(*args).results
@@ -103,6 +109,18 @@ class GpuSite(Site):
         self._flush = functools.partial(reader.load(), *(self.empty(spec) for spec in (_FLUSH, *reader.scratch)))
         self._flush()
         self._events = [driver.cuEventCreate(0)[1] for _ in range(2)]
+
+    def _filled(self, spec: TensorSpec, byte: int) -> Any:
+        """Uploading a large scratch tensor would take longer than the rest of a trial."""
+        tensor = self.empty(spec)
+        driver.cuMemsetD8(tensor.data_ptr(), byte, spec.nbytes)
+        return tensor
+
+    def zeros(self, spec: TensorSpec) -> Any:
+        return self._filled(spec, 0)
+
+    def poisoned(self, spec: TensorSpec) -> Any:
+        return self._filled(spec, 0x7F if np.dtype(spec.dtype).kind == "i" else 0xFF)  # Huge, or NaN.
 
     def time(self, module: Any, args: Sequence[Any], timing: Timing) -> Sequence[float]:
         if timing.min_repeat_ms:
@@ -126,13 +144,13 @@ class Bench:
     def __init__(self, problem: Problem, site: Site, seed: int = 0) -> None:
         self.problem, self.site = problem, site
         self.inputs = [site.upload(array) for array in problem.sample_inputs(np.random.default_rng(seed))]
-        self.poison = [site.upload(spec.poison()) for spec in problem.outputs]
+        self.poison = [site.poisoned(spec) for spec in problem.outputs]
         self.outputs = [site.empty(spec) for spec in problem.outputs]
         self.expected = [site.empty(spec) for spec in problem.outputs]
         scratch = [site.empty(spec.sized(problem.sizes)) for spec in problem.oracle.scratch]
         site.module(problem.oracle.path)["main"](*self.inputs, *self.expected, *scratch)
         self._comparers = [(site.module(made.path)["main"], site.empty(*made.scratch)) for made in problem.comparers]
-        zeros = [site.upload(np.zeros(spec.shape, spec.dtype)) for spec in problem.outputs]
+        zeros = [site.zeros(spec) for spec in problem.outputs]
         self._scales = [largest or 1.0 for largest in self._differences(zeros)]
 
     def _differences(self, tensors: Sequence[Any]) -> list[float]:
@@ -144,7 +162,7 @@ class Bench:
 
     def trial(self, library: Library, timing: Timing) -> MeasureResult:
         module = self.site.module(library.path)
-        scratch = [self.site.upload(spec.sized(self.problem.sizes).poison()) for spec in library.scratch]
+        scratch = [self.site.poisoned(spec.sized(self.problem.sizes)) for spec in library.scratch]
         args = [*self.inputs, *self.outputs, *scratch]
         for poison, output in zip(self.poison, self.outputs):
             poison.copyto(output)
@@ -203,7 +221,7 @@ def reference_error(workload: Workload, target: str, library: Library) -> float:
     """How far a library is from the NumPy reference, on inputs that no trial has seen."""
     site, inputs = _local_site(target), workload.sample_inputs(np.random.default_rng())
     specs = [spec.sized(workload.runtime_sizes) for spec in (*workload.outputs, *library.scratch)]
-    written = [site.upload(spec.poison()) for spec in specs]
+    written = [site.poisoned(spec) for spec in specs]
     library.load()(*map(site.upload, inputs), *written)
     got = [tensor.numpy() for tensor in written[: len(workload.outputs)]]
     return relative_error(got, workload.reference(*inputs))
