@@ -81,7 +81,7 @@ def one_call(w: Any) -> tvm.IRModule:
 
 class Timer:
     def __init__(self, target: tvm.target.Target, repeat: int) -> None:
-        self.site, self.timing = (GpuSite if is_cuda(target) else Site)(target), Timing(1, repeat, 0)
+        self.site, self.timing = (GpuSite if is_cuda(target) else Site)(target, 0), Timing(1, repeat, 0)
 
     def microseconds(self, module: Any, tensors: list[Any]) -> float:
         module["main"](*tensors)

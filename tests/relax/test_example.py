@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import torch.nn.functional as F
+import tvm
 from torchvision.ops import deform_conv2d
 
 from topi_ext import autotvm
@@ -26,5 +27,7 @@ def test_the_examples_losses_follow_pytorchs(tmp_path, monkeypatch):
         losses.append(loss.item())
     np.testing.assert_allclose(example["losses"], losses, rtol=1e-4)
     assert losses[-1] < 0.9 * losses[0]
+    for_a_gpu = tvm.compile(example["mod"], tvm.target.Target({"kind": "cuda", "arch": "sm_90"})).mod.imports[0]
+    assert any("topi_ext_deformable_conv2d" in one.inspect_source("cuda") for one in for_a_gpu.imports)
     records = list(autotvm.record.load_from_file(example["LOG"]))
     assert len({inp.key for inp, result in records if not result.error_no}) == example["TASKS_TUNED"]

@@ -163,10 +163,11 @@ def test_our_cuda_kernels_and_dlights_compile_in_one_module():
 _RUNTIME_ALONE = """
 import os, sys
 sys.modules["topi_ext"], os.environ["TVM_USE_RUNTIME_LIB"] = None, "1"
+import ctypes, numpy as np, tvm, tvm.runtime.vm
 if sys.argv[1] == "cuda":
     from cuda import pathfinder
     pathfinder.load_nvidia_dynamic_lib("cudart")  # It may be pip's, which is not on the system's path.
-import numpy as np, tvm, tvm.runtime.vm
+    ctypes.CDLL(os.path.join(tvm.__path__[0], "lib", "libtvm_runtime_cuda.so"))
 assert "tvm.relax" not in sys.modules
 device = tvm.cuda() if sys.argv[1] == "cuda" else tvm.cpu()
 main = tvm.runtime.vm.VirtualMachine(tvm.runtime.load_module("step.so"), device)["main"]
