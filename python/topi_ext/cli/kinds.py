@@ -75,13 +75,13 @@ def _conv(rank: int, transposed: bool) -> Kind:
 def _deform(rank: int) -> Kind:
     def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
         plain = DeformWorkload.create(**_conv_arguments(layer, variant, rank, CONV_DEFAULTS))
-        forward = plain.deformed(layer["offset_groups"], layer["mask"])
+        forward = plain.deformed(layer["offset_groups"], layer["mask"], layer["offset_dtype"])
         deterministic = arguments.flag("deterministic", layer["deterministic"])
         backward = (forward.turned(direction, deterministic) for direction in ("backward_weight", "backward_data"))
         return [forward] if variant.pass_name == "forward" else [*backward]
 
     defaults = {**CONV_DEFAULTS, "offset_groups": 1, "mask": False, "allow_tf32": True, "deterministic": False}
-    return Kind(("input", "weight"), defaults, ("forward", "backward"), workloads)
+    return Kind(("input", "weight"), defaults | {"offset_dtype": None}, ("forward", "backward"), workloads)
 
 
 INTERPOLATE_DEFAULTS = {
@@ -106,7 +106,7 @@ def _resize(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
 
 
 ROI_OPTIONS = ("output_size", "spatial_scale", "sampling_ratio", "aligned")
-_ROI_DEFAULTS = {"spatial_scale": 1.0, "sampling_ratio": -1, "aligned": False}
+_ROI_DEFAULTS = {"spatial_scale": 1.0, "sampling_ratio": -1, "aligned": False, "boxes_dtype": None}
 _ROI_BOXES = {field: getattr(RoiAlignWorkload, field) for field in RoiAlignWorkload.RUNTIME_FIELDS}
 
 
@@ -117,7 +117,7 @@ def roi_workload(layer: Mapping[str, Any], **options: Any) -> RoiAlignWorkload:
 
 def _roi_align(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
     name, dtype, layout, _ = variant
-    return [roi_workload(layer, dtype=dtype, boxes_dtype=dtype, direction=name, layout=layout)]
+    return [roi_workload(layer, dtype=dtype, boxes_dtype=layer["boxes_dtype"] or dtype, direction=name, layout=layout)]
 
 
 KINDS = {

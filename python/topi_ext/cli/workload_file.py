@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 
 from ..ops import arguments
 from ..relax.files import workloads_in_file
-from ..runtime.workload import Workload
+from ..runtime.workload import LAYOUTS, Workload
 from .kinds import KINDS, Variant
 
 BUILT_IN = Path(__file__).with_name("layers.json")
-_LABELS = ("name", "family", "op", "passes", "count")
+_LABELS = ("name", "family", "op", "passes", "count", "dtype", "layout")
 
 
 class Selection(NamedTuple):
-    """Which rows of a file are wanted. `passes` overrides the file's own."""
+    """Which rows of a file are wanted. `passes` overrides the file's own; `dtypes` and `layouts` yield to it."""
 
     only: re.Pattern[str]
     dtypes: Sequence[str]
@@ -107,7 +107,9 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[Row]:
     passes = [name for name in kind.passes if name in (selection.passes or own)]
     fields = {field: value.strip().lower() if isinstance(value, str) else value for field, value in entry.items()}
     layer = {**kind.defaults, **fields, **labels, "op": op, "count": count}
-    for dtype, layout, pass_name in itertools.product(selection.dtypes, selection.layouts, passes):
+    dtypes = [arguments.float_dtype("dtype", layer["dtype"])] if "dtype" in layer else selection.dtypes
+    layouts = [arguments.one_of("layout", layer["layout"], LAYOUTS)] if "layout" in layer else selection.layouts
+    for dtype, layout, pass_name in itertools.product(dtypes, layouts, passes):
         variant = Variant(pass_name, dtype, layout, selection.on_gpu)
         yield Row(layer, variant, kind.workloads(layer, variant))
 

@@ -1,7 +1,11 @@
-"""Differentiable operators on PyTorch tensors, with the signatures of `torch.nn.functional` and `torchvision.ops`."""
+"""Differentiable operators on PyTorch tensors, with the signatures of `torch.nn.functional` and `torchvision.ops`.
+
+`enable` gives their kernels to models that call PyTorch's own.
+"""
 
 from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .deform_conv import DeformConv2d, deform_conv2d, deform_conv3d
+from .reroute import disable, enable, record, report, wait
 from .resize import interpolate
 from .roi import MultiScaleRoIAlign, RoIAlign, roi_align
 
@@ -17,6 +21,11 @@ __all__ = [
     "conv_transpose3d",
     "deform_conv2d",
     "deform_conv3d",
+    "disable",
+    "enable",
     "interpolate",
+    "record",
+    "report",
     "roi_align",
+    "wait",
 ]

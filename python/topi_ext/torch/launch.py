@@ -1,45 +1,71 @@
 """Runs a workload's chosen kernel on PyTorch tensors, in their memory and on the current stream."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from tvm.target import Target
 
 from .. import strategy
-from ..autotvm.dispatch import DispatchContext
+from ..autotvm.dispatch import Choice, DispatchContext
+from ..autotvm.space import ConfigEntity
+from ..autotvm.task import Task
 from ..runtime.target import local_target
 from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, Workload
 
 _ALIGNMENT = 64  # TVM's kernels assume it, unchecked.
-_DTYPE_NAMES = {getattr(torch, name): name for name in FLOAT_DTYPES}
+_DTYPES = {getattr(torch, name) for name in FLOAT_DTYPES}
 
 
-class _Kernel:
-    def __init__(self, workload: Workload, device: torch.device) -> None:
-        target = local_target("cuda", device.index) if device.type == "cuda" else local_target("llvm")
-        task, choice = strategy.select_implementation(workload, target)
-        library = task.library(choice.config)
-        self.function = library.load()
-        self.scratch = [(spec, getattr(torch, spec.dtype)) for spec in library.scratch]
+def target_of(device: torch.device) -> Target:
+    return local_target("cuda", device.index) if device.type == "cuda" else local_target("llvm")
+
+
+def select(workload: Workload, target: Target) -> tuple[Task, Choice]:
+    return strategy.select_implementation(workload, target)
+
+
+def code_of(task: Task, config: ConfigEntity) -> Hashable:
+    """Equal for choices that build the same library."""
+    return task.workload.code_key, config, task.device
+
+
+class Kernel:
+    """A library, which many shapes may share, ready to run one workload on one device."""
+
+    def __init__(self, task: Task, config: ConfigEntity, workload: Workload, device: torch.device) -> None:
+        loaded, code = DispatchContext.current.kernels, code_of(task, config)
+        if code not in loaded:
+            library = task.library(config)
+            loaded[code] = library.load(), library.scratch
+        self._function, self._specs = loaded[code]
+        self._device, self._index, self._sizes = device, device.index, workload.runtime_sizes
+        self._scratch = self._sized({})
+
+    def _sized(self, sizes: Mapping[str, int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        return [(spec.sized({**self._sizes, **sizes}).shape, getattr(torch, spec.dtype)) for spec in self._specs]
+
+    def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], **sizes: int) -> None:
+        """The tensors have the shapes of the workload's, and none is empty. Inputs are copied only if they must be.
+
+        `sizes` are the run-time sizes in which this call differs from the workload.
+        """
+        if self._index is not None and self._index != torch._C._cuda_getDevice():
+            with torch.cuda.device(self._device):
+                return self(inputs, outputs, **sizes)
+        wanted = self._sized(sizes) if sizes else self._scratch
+        scratch = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in wanted]
+        self._function(*map(_dense, inputs), *outputs, *scratch)
 
 
 def launch(workload: Workload, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], **sizes: int) -> None:
-    """The tensors have the shapes of the workload's, and none is empty. Inputs are copied only if they must be.
-
-    `sizes` are the values of the workload's run-time sizes in this call.
-    """
+    """Calls the workload's `Kernel`, which is built first if it has to be."""
     device, kernels = outputs[0].device, DispatchContext.current.kernels
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return launch(workload, inputs, outputs, **sizes)
     kernel = kernels.get((workload, device))
     if kernel is None:
-        kernel = kernels[workload, device] = _Kernel(workload, device)
-    scratch = [
-        torch.empty(spec.sized(sizes).shape if sizes else spec.shape, dtype=dtype, device=device)
-        for spec, dtype in kernel.scratch
-    ]
-    kernel.function(*map(_dense, inputs), *outputs, *scratch)
+        task, choice = select(workload, target_of(device))
+        kernel = kernels[workload, device] = Kernel(task, choice.config, workload, device)
+    kernel(inputs, outputs, **sizes)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,7 +111,7 @@ def check_tensors(**tensors: Any) -> None:
             continue
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.dtype not in _DTYPE_NAMES or tensor.layout != torch.strided:
+        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor of {', '.join(FLOAT_DTYPES)}; got {tensor.dtype}")
         if not (tensor.is_cuda or tensor.is_cpu):
             raise ValueError(f"{name} must be on a CUDA device or the CPU, got {tensor.device}")
@@ -94,7 +120,7 @@ def check_tensors(**tensors: Any) -> None:
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    return _DTYPE_NAMES[tensor.dtype]
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
@@ -105,11 +131,12 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
 
 def allows_tf32(tensor: torch.Tensor) -> bool:
     # Reading `cudnn.allow_tf32` raises once a program has used the newer setting. This one follows both.
-    return tensor.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return tensor.is_cuda and torch._C._get_fp32_precision_getter("cuda", "conv") == "tf32"
 
 
 def wants_determinism() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+    # The getters behind `torch.backends`, whose properties take several times as long.
+    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
 
 
 def hashable(value: Any) -> Any:

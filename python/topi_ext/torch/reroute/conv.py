@@ -1,0 +1,105 @@
+"""Convolution and transposed convolution, rerouted below autograd.
+
+Autocast, derivatives of any order and compiled graphs all come down to these two operators.
+"""
+
+from typing import Any
+
+import torch
+from torch import _C, Tensor
+
+from ...autotvm.dispatch import DispatchContext
+from ...ops.conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, ConvWorkload
+from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST
+from ..launch import allows_tf32, dtype_name, kernel_layout_of, wants_determinism
+from .overrides import Overrides, stock
+from .route import Route, remember
+
+_BACKWARD = "aten::convolution_backward"
+
+
+def install(overrides: Overrides) -> None:
+    overrides.kernel("aten::convolution", _forward)
+    overrides.kernel(_BACKWARD, _backward)
+
+
+def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *attributes: Any) -> Tensor:
+    settings = wants_determinism(), _C._get_cudnn_enabled(), allows_tf32(input)
+    if not _C._is_tracing():  # The tracer records the stock call below, and would miss ours.
+        route = _route(FORWARD, _key(input, weight, settings, *attributes), input, weight, attributes)
+        if route.is_ours():
+            (out,) = route.run(input, weight)
+            if bias is None:
+                return out
+            if (bias.shape, bias.dtype, bias.device) == (out.shape[1:2], out.dtype, out.device):
+                return out.add_(bias.view(-1, *[1] * (out.ndim - 2)))
+    # All that the stock kernel does, at half the cost of calling it through the dispatcher.
+    return torch._convolution(input, weight, bias, *attributes, _C._get_cudnn_benchmark(), *settings)  # type: ignore[call-overload]
+
+
+def _backward(grad: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> tuple[Tensor | None, ...]:
+    attributes, (wants_input, wants_weight, wants_bias) = rest[:-1], rest[-1]
+    settings = wants_determinism(), _C._get_cudnn_enabled(), allows_tf32(input)
+    key = _key(input, weight, settings, *attributes)
+    input_grad = weight_grad = None
+    if grad.dtype == input.dtype:
+        if wants_input and (route := _route(BACKWARD_DATA, key, input, weight, attributes)).is_ours():
+            (input_grad,), wants_input = route.run(grad, weight), False
+        if wants_weight and (route := _route(BACKWARD_WEIGHT, key, input, weight, attributes)).is_ours():
+            transposed = attributes[3]
+            (weight_grad,), wants_weight = route.run(input, grad) if transposed else route.run(grad, input), False
+    if not (wants_input or wants_weight):
+        return input_grad, weight_grad, grad.sum([0, *range(2, grad.ndim)]) if wants_bias else None
+    kernel = stock(_BACKWARD, "cuda" if grad.is_cuda or input.is_cuda or weight.is_cuda else "cpu")
+    first, second, bias_grad = kernel(
+        grad, input, weight, bias_shape, *attributes, (wants_input, wants_weight, wants_bias)
+    )
+    return first if wants_input else input_grad, second if wants_weight else weight_grad, bias_grad
+
+
+def _key(
+    input: Tensor, weight: Tensor, settings: tuple, stride: Any, padding: Any, dilation: Any, *others: Any
+) -> tuple:
+    transposed, output_padding, groups = others
+    return (
+        (input.shape, input.stride(), input.dtype, input.get_device()),
+        (weight.shape, weight.stride(), weight.dtype, weight.get_device()),
+        (*stride, None, *padding, None, *dilation, None, *output_padding, transposed, groups),
+        settings,
+    )
+
+
+def _route(gives: str, key: tuple, input: Tensor, weight: Tensor, attributes: Any) -> Route:
+    """`gives` names a pass as a plain convolution's. A transposed one has its first two the other way round."""
+    if route := DispatchContext.current.kernels.get((gives, key)):
+        return route
+    stride, padding, dilation, transposed, output_padding, groups = attributes
+    memory_format = _stock_format(input, weight, attributes)
+    channels_last = memory_format != torch.contiguous_format
+
+    def describe() -> ConvWorkload:
+        if weight.dtype != input.dtype or not input.is_floating_point():
+            raise TypeError(f"an input of {input.dtype} with a weight of {weight.dtype}")
+        if channels_last and input.ndim == 3:
+            raise ValueError("a 1-D weight that is not contiguous")
+        options: dict[str, Any] = dict(
+            dtype=dtype_name(input),
+            layout=CHANNELS_LAST if channels_last else CHANNELS_FIRST,
+            kernel_layout=kernel_layout_of(torch.empty(weight.shape, device="meta", memory_format=memory_format)),
+            tf32=allows_tf32(input),
+        )
+        shapes = tuple(input.shape), tuple(weight.shape)
+        if not transposed:
+            return ConvWorkload.create(*shapes, stride, padding, dilation, groups, direction=gives, **options)
+        workload = ConvWorkload.create_transposed(*shapes, stride, padding, output_padding, dilation, groups, **options)
+        return workload.turned({FORWARD: BACKWARD_DATA, BACKWARD_DATA: FORWARD}.get(gives, gives))
+
+    return remember((gives, key), Route("convolution", (input, weight), describe, wants_determinism(), channels_last))
+
+
+def _stock_format(input: Tensor, weight: Tensor, attributes: Any) -> torch.memory_format:
+    """That of all the stock kernel's results. For arguments that it would refuse, this raises its error."""
+    backend = _C._select_conv_backend(input, weight, None, *attributes)
+    if input.ndim == 3:  # It runs as a 2-D convolution, on a contiguous input.
+        input, weight = input.new_empty(1, 1, 1, 1), weight.unsqueeze(2)
+    return _C._conv_determine_backend_memory_format(input, weight, backend)

@@ -1,0 +1,207 @@
+"""What runs one pass of one layer at one shape: the stock kernel, a shared one of ours, or the shape's own."""
+
+import collections
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
+
+from ... import strategy
+from ...autotvm.dispatch import Choice, DispatchContext
+from ...autotvm.measure import last_line
+from ...autotvm.task import Task
+from ...ops.arguments import channels_first
+from ...ops.conv.workload import BACKWARD_WEIGHT
+from ...runtime.cache import CacheMissError, no_builds
+from ...runtime.workload import CHANNELS_LAST
+from ..launch import Kernel, role_layout, select, target_of
+from . import builds, policy
+
+SERVED_DEVICES = {"cuda"}  # Our CPU schedules are slower than PyTorch's.
+_RECURRING_CALLS = 3  # After this many calls a shape is worth a kernel of its own.
+_SHAPES_PER_LAYER = 8  # No more of a layer's shapes are looked up, or built, one by one.
+_SIZE_FIELDS = ("batch", "size", "sizes", "out_size", "steps", "rois")
+_MOST_ROUTES = 20_000
+
+_lock = threading.RLock()
+# Every route that is remembered, oldest first, with the table and the key under which it is found.
+ledger: collections.deque[tuple[dict, Hashable, "Route"]] = collections.deque()
+
+
+class _Selection(NamedTuple):
+    task: Task
+    choice: Choice
+
+
+class Route:
+    """`workload` is None where we have no operator for the call, and `reason` then says why."""
+
+    enabled: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        op: str,
+        tensors: Sequence[torch.Tensor],
+        describe: Callable[[], Any],
+        deterministic: bool,
+        channels_last: bool = False,
+    ) -> None:
+        """`describe` gives the workload, or raises to decline. `channels_last` is the memory format of the results."""
+        self.op, self.device, self.deterministic = op, tensors[0].device, deterministic
+        self.shapes, self.dtype = tuple(tuple(tensor.shape) for tensor in tensors), tensors[0].dtype
+        self.workload: Any = None
+        self.our_calls = self.stock_calls = self.cleared_calls = 0
+        self.implementation, self.reason = "stock", ""
+        self._kernel: Kernel | None = None
+        self._building: list[tuple[_Selection, Future[None]]] = []
+        self._exact: _Selection | None = None
+        self._may_specialise, self._settled, self._calls = False, True, 0
+        try:
+            if any(tensor.device != self.device for tensor in tensors):
+                raise ValueError("the tensors are on different devices")
+            self.workload = describe()
+        except (TypeError, ValueError) as error:
+            self.reason = f"not supported: {error}"
+            return
+        self.op, self._channels_last = self.workload.op, channels_last
+        if self.device.type not in SERVED_DEVICES:
+            self.reason = "PyTorch's CPU kernels are faster"
+        elif not self.workload.batch:
+            self.reason = "an empty batch"
+        else:
+            self._settled = False
+
+    def is_ours(self) -> bool:
+        """Counts a call, and says whether `run` is to make it."""
+        if Route.enabled:
+            if not self._settled:
+                self._advance()
+            if self._kernel:
+                self.our_calls += 1
+                return True
+            self.stock_calls += 1
+        return False
+
+    def run(self, *tensors: torch.Tensor, **sizes: int) -> list[torch.Tensor]:
+        """The workload's outputs for its inputs, all with their axes in PyTorch's order."""
+        outputs = [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self.device)
+            for shape, strides, dtype in self._outputs
+        ]
+        self.run_into(tensors, outputs, **sizes)
+        return outputs
+
+    def run_into(self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], **sizes: int) -> None:
+        views = [one.permute(order) if order else one for one, order in zip((*tensors, *outputs), self._orders)]
+        self._kernel(views[: len(tensors)], views[len(tensors) :], **sizes)  # type: ignore[misc]
+
+    def _lay_out(self) -> None:
+        w = self.workload
+        written = role_layout(w, "kernel" if w.direction == BACKWARD_WEIGHT else "data")
+        layouts = [*(role_layout(w, spec.name) for spec in w.inputs), *[written] * len(w.outputs)]
+        ranks = [len(spec.shape) for spec in (*w.inputs, *w.outputs)]
+        self._orders = [(0, *range(2, n), 1) if one == CHANNELS_LAST else None for one, n in zip(layouts, ranks)]
+        strides = make_channels_last_strides_for if self._channels_last else make_contiguous_strides_for
+        shapes = [channels_first(written, spec.shape) for spec in w.outputs]
+        self._outputs = [(one, strides(one), getattr(torch, spec.dtype)) for one, spec in zip(shapes, w.outputs)]
+
+    def _advance(self) -> None:
+        with _lock:
+            self._calls += 1
+            try:
+                if self._calls == 1:
+                    self._start()
+                elif self._may_specialise and self._calls >= _RECURRING_CALLS and not self._is_capturing():
+                    self._specialise()
+            except ValueError as error:  # No implementation fits, say within the workspace limit.
+                self.reason = self.reason if self._kernel else f"not supported: {error}"
+            self.collect_builds()
+
+    def _start(self) -> None:
+        target = target_of(self.device)
+        if objection := policy.objection_to_workload(self.workload, target, self.deterministic):
+            self.reason = objection
+            return
+        self._lay_out()
+        # A deterministic run must not depend on what the cache holds.
+        if not self.deterministic and self._within_budget("look-ups"):
+            self._exact = _Selection(*strategy.select_implementation(self.workload, target))
+            if self._take(self._exact):
+                return
+        shared = _Selection(*select(self.workload, target))
+        is_exact = shared.task.workload == self.workload
+        self._may_specialise = not (is_exact or self.deterministic)
+        if self._take(shared):
+            return
+        is_logged = shared.choice.reason.startswith("recorded")
+        if is_exact and not (self.deterministic or is_logged or self._within_budget("builds")):
+            self.reason = "each shape would need a build of its own, and this layer has had too many"
+        else:
+            self._build(shared)
+
+    def _specialise(self) -> None:
+        self._may_specialise = False
+        if self._within_budget("builds"):
+            exact = self._exact or _Selection(*strategy.select_implementation(self.workload, target_of(self.device)))
+            if not self._take(exact):
+                self._build(exact)
+
+    def _take(self, selection: _Selection) -> bool:
+        """Switches to a selection, or to stock if that is better. False if it has to be built first."""
+        task, (config, reason) = selection
+        template = task.templates[config.implementation]
+        if objection := policy.objection_to_template(template, self.workload, self.deterministic):
+            self._kernel, self.implementation, self.reason = None, "stock", objection
+        else:
+            try:
+                with no_builds():
+                    self._kernel = Kernel(task, config, self.workload, self.device)
+            except CacheMissError:
+                return False
+            self.implementation = config.implementation
+            self.reason = reason if task.workload == self.workload else f"sizes given at run time; {reason}"
+        self._building = []
+        return True
+
+    def _build(self, selection: _Selection) -> None:
+        self._building.append((selection, builds.submit(selection.task, selection.choice.config)))
+        if not self._kernel:
+            self.reason = "ours is being built"
+
+    def collect_builds(self) -> None:
+        """Takes up the kernels whose builds have ended. A deterministic route waits for them."""
+        with _lock:
+            while self._building and (self.deterministic or self._building[0][1].done()):
+                selection, build = self._building[0]
+                error, later = build.exception(), self._building[1:]
+                if (error or not self._take(selection)) and not self._kernel:
+                    self.reason = f"the build failed: {last_line(error) if error else 'the cache lacks its result'}"
+                self._building = later
+            if self._calls and not (self._building or self._may_specialise):
+                self._settled, self._exact = True, None
+
+    def _within_budget(self, of: str) -> bool:
+        """Takes one from what a layer may spend on single shapes, if any is left."""
+        fields = (field.name for field in dataclasses.fields(self.workload) if field.name not in _SIZE_FIELDS)
+        key, spent = (of, *(getattr(self.workload, name) for name in fields)), DispatchContext.current.kernels
+        spent[key] = spent.get(key, 0) + 1
+        return spent[key] <= _SHAPES_PER_LAYER
+
+    def _is_capturing(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def remember(key: Hashable, route: Route) -> Route:
+    """Files a route with the logs in force, where a call looks it up by its arguments."""
+    with _lock:
+        table = DispatchContext.current.kernels
+        table[key] = route
+        ledger.append((table, key, route))
+        if len(ledger) > _MOST_ROUTES:
+            old_table, old_key, _ = ledger.popleft()
+            old_table.pop(old_key, None)
+    return route

@@ -1,0 +1,89 @@
+"""What torchvision's two operators share.
+
+They are rerouted above autograd as well as below it: torchvision's autocast rule widens everything to float32, and
+its derivative refuses to run in deterministic mode.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .overrides import Overrides, is_compiling, stock, stock_kernel
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+class Differentiable:
+    """A function as the operator `topi_ext::<name>`. A call that nothing is tracing takes a much shorter way to it."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        fake: Callable[..., Any],
+        save: Callable[..., None],
+        backward: Callable[..., Any],
+    ) -> None:
+        self.function = function
+        self._op = torch.library.custom_op(f"topi_ext::{name}", function, mutates_args=())
+        self._op.register_fake(fake)
+        self._op.register_autograd(backward, setup_context=save)
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            save(ctx, arguments, None)
+            result = function(*arguments)
+            return tuple(result) if isinstance(result, list) else result  # Autograd looks into tuples only.
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        self._node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+
+    def __call__(self, first: Tensor, *others: Any) -> Any:
+        if type(first) not in _PLAIN or torch._C._len_torch_dispatch_stack():
+            return self._op(first, *others)
+        return (self._node.apply if torch.is_grad_enabled() else self.function)(first, *others)
+
+
+def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> None:
+    """`ours` has the arguments of torchvision's operator, and `autocast` casts them to dtypes that it takes."""
+    key = overrides.device.upper()
+
+    def under_autocast(keys: Any, *arguments: Any) -> Tensor:
+        if _must_be_stock(arguments):
+            return stock_kernel(name, f"Autocast{key}")(keys, *arguments)
+        return ours(*autocast(*arguments))
+
+    def under_autograd(keys: Any, *arguments: Any) -> Tensor:
+        if _must_be_stock(arguments):
+            return stock_kernel(name, f"Autograd{key}")(keys, *arguments)
+        return ours(*arguments)
+
+    overrides.kernel(name, ours.function)
+    overrides.kernel(name, under_autograd, "Autograd")
+    if torch._C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{key}"):
+        overrides.kernel(name, under_autocast, "Autocast")
+
+
+def _must_be_stock(arguments: tuple) -> bool:
+    """Exporters, function transforms and subclasses with their own kernels know only torchvision's operator."""
+    if torch.compiler.is_exporting() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+        return True
+    first, second = arguments[:2]
+    return (_dispatches_itself(first) or _dispatches_itself(second)) and not is_compiling()
+
+
+def _dispatches_itself(tensor: Tensor) -> bool:
+    return type(tensor) not in _PLAIN and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def run_stock(name: str, *arguments: Any) -> Any:
+    """Torchvision's kernel, on tensors widened to float32 as its autocast rule has them."""
+    device = "cuda" if any(isinstance(one, Tensor) and one.is_cuda for one in arguments) else "cpu"
+    if device == "cuda" and name.endswith("_backward"):
+        torch._prims_common.alert_not_deterministic(name)
+    return stock(name, device)(*(widened(one) if isinstance(one, Tensor) else one for one in arguments))
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
