@@ -15,7 +15,7 @@ from .autotvm.task import Task
 from .runtime.target import resolve_target
 from .runtime.workload import Workload
 
-__all__ = ["OpStrategy", "create_task", "register", "select_implementation", "set_workspace_limit"]
+__all__ = ["OpStrategy", "create_task", "register", "select_implementation", "select_kernel", "set_workspace_limit"]
 
 
 class Implementation(NamedTuple):
@@ -72,13 +72,28 @@ def get_strategy(workload: Workload, target: Target) -> OpStrategy:
 def create_task(workload: Workload, target: Target | str | dict | None = None) -> Task:
     """The tuning task over every implementation that applies."""
     target = resolve_target(target)
-    return Task(workload, target, [one.template for one in get_strategy(workload, target).implementations])
+    implementations = get_strategy(workload.typical, target).implementations
+    return Task(workload, target, [one.template for one in implementations])
 
 
 def select_implementation(workload: Workload, target: Target | str | dict | None = None) -> tuple[Task, Choice]:
     """The task, and the config that the logs in force choose for it, with the reason."""
     task = create_task(workload, target)
     return task, DispatchContext.current.choose(task)
+
+
+def select_kernel(workload: Workload, target: Target | str | dict | None = None) -> tuple[Task, Choice]:
+    """As `select_implementation`, but a shape that no log has gets the task of its bucket's stand-in, if it can.
+
+    Kernels are shared by `task.workload.code_key` and config. `workload.runtime_sizes` sizes their scratch.
+    """
+    target, context, stand_in = resolve_target(target), DispatchContext.current, workload.stand_in()
+    if stand_in is not workload and not context.is_logged(target, workload):
+        key = (stand_in, str(target))
+        task = context.buckets.get(key) or context.buckets.setdefault(key, create_task(stand_in, target))
+        if choice := context.choose_resizable(task, workload):
+            return task, choice
+    return select_implementation(workload, target)
 
 
 def compute_selected(task: Task, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:

@@ -1,5 +1,6 @@
 """Runs one config of one workload on the CPU, the emulated GPU or the real one, and holds it to the reference."""
 
+import contextlib
 import random
 import tempfile
 from pathlib import Path
@@ -40,9 +41,12 @@ def random_config(task, implementation, seed):
     return next(filter(task.is_legal, (space.get(rng.randrange(len(space))) for _ in range(300))), default)
 
 
-def run(site, task, config, inputs, repeatable=True):
-    """The outputs, poisoned beforehand. A second run must give the same bits."""
-    outputs = task.workload.outputs
+@contextlib.contextmanager
+def built(site, task, config):
+    """Yields run(workload, inputs, repeatable), for the task's workload or any that it serves.
+
+    That gives the outputs, poisoned beforehand. A second run must give the same bits.
+    """
     with tempfile.TemporaryDirectory() as folder:
         if site == "emulated":
             program = task.program(config)
@@ -55,14 +59,23 @@ def run(site, task, config, inputs, repeatable=True):
         else:
             library = task.library(config)
             scratch, kernel = library.scratch, _on_device(library.load(), local_device(task.target))
-        runs = []
-        for backwards in (False, True):
-            written = [spec.sized(task.workload.runtime_sizes).poison() for spec in (*outputs, *scratch)]
-            kernel(*(array.copy() for array in inputs), *written, backwards=backwards)
-            runs.append(written[: len(outputs)])
-    if repeatable:
-        assert [array.tobytes() for array in runs[0]] == [array.tobytes() for array in runs[1]], config
-    return runs[0]
+
+        def run_twice(workload, inputs, repeatable):
+            runs = []
+            for backwards in (False, True):
+                written = [spec.sized(workload.runtime_sizes).poison() for spec in (*workload.outputs, *scratch)]
+                kernel(*(array.copy() for array in inputs), *written, backwards=backwards)
+                runs.append(written[: len(workload.outputs)])
+            if repeatable:
+                assert [array.tobytes() for array in runs[0]] == [array.tobytes() for array in runs[1]], config
+            return runs[0]
+
+        yield run_twice
+
+
+def run(site, task, config, inputs, repeatable=True):
+    with built(site, task, config) as kernel:
+        return kernel(task.workload, inputs, repeatable)
 
 
 def _on_device(function, device):
@@ -75,8 +88,11 @@ def _on_device(function, device):
     return kernel
 
 
-def check(site, task, config, repeatable=True):
-    workload = task.workload
-    inputs = workload.sample_inputs(np.random.default_rng(0))
-    error = relative_error(run(site, task, config, inputs, repeatable), workload.reference(*inputs))
-    assert error <= workload.tolerance, f"{workload.key} {config}"
+def check(site, task, config, repeatable=True, workloads=None):
+    """Builds once. A stand-in's task takes the exact `workloads` to run."""
+    with built(site, task, config) as kernel:
+        for workload in workloads or [task.workload]:
+            assert task.workload.serves(workload), workload.key
+            inputs = workload.sample_inputs(np.random.default_rng(0))
+            error = relative_error(kernel(workload, inputs, repeatable), workload.reference(*inputs))
+            assert error <= workload.tolerance, f"{workload.key} {config}"

@@ -70,6 +70,8 @@ class DispatchContext:
         self._history = history
         self._outer: list[DispatchContext] = []
         self.kernels: dict[Any, Any] = {}  # Front ends keep what they loaded here: other logs mean other choices.
+        self.buckets: dict[tuple[Workload, str], Task] = {}  # By stand-in and target.
+        self._first_choices: weakref.WeakKeyDictionary[Task, Choice] = weakref.WeakKeyDictionary()
         _contexts.add(self)
 
     def __enter__(self) -> Self:
@@ -94,15 +96,37 @@ class DispatchContext:
         trials = self._own().exact(device_model(resolve_target(target)), workload)
         return trials[0].input.config if trials else ConfigEntity()
 
+    def is_logged(self, target: Target, workload: Workload) -> bool:
+        device = device_model(target)
+        return any(history.exact(device, workload) for history in self._histories(device))
+
     def choose(self, task: Task) -> Choice:
         limit = workspace_limit()
-        for config, reason in self._choices(task):
-            if fitting := task.within(config, limit):
-                return Choice(fitting, reason + "; made leaner for the workspace limit" * (fitting != config))
+        for choice in self._choices(task):
+            if fitting := _within(task, choice, limit):
+                return fitting
         least = min(map(task.workspace, task.defaults()))
         raise ValueError(
             f"the workspace limit of {limit:,} bytes is too low for {task.workload.key}; {least:,} would be enough"
         )
+
+    def choose_resizable(self, task: Task, exact: Workload) -> Choice | None:
+        """The choice for a stand-in's task, if the best that keeps `exact` within the limit is resizable."""
+        for config, reason in self._bucket_choices(task):
+            if not task.templates[config.implementation].resizable:
+                break
+            choice = Choice(config, f"with run-time sizes; for the bucket's typical shape, {reason}")
+            if fitting := _within(task, choice, workspace_limit(), exact):
+                return fitting
+        return None
+
+    def _bucket_choices(self, task: Task) -> Iterator[Choice]:
+        """Ranking takes long, so the first is kept for the bucket's other shapes."""
+        if task in self._first_choices:
+            yield self._first_choices[task]
+        for choice in self._choices(Task(task.workload.typical, task.target, list(task.templates.values()))):
+            self._first_choices.setdefault(task, choice)
+            yield choice
 
     def _choices(self, task: Task) -> Iterator[Choice]:
         histories = self._histories(task.device)
@@ -113,6 +137,12 @@ class DispatchContext:
         yield from _guesses(task, histories)
         for config in task.defaults():
             yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
+
+
+def _within(task: Task, choice: Choice, limit: int | None, exact: Workload | None = None) -> Choice | None:
+    fitting = task.within(choice.config, limit, exact)
+    note = "; made leaner for the workspace limit" * (fitting != choice.config)
+    return Choice(fitting, choice.reason + note) if fitting else None
 
 
 def _guesses(task: Task, histories: list[History]) -> Iterator[Choice]:
@@ -176,6 +206,7 @@ def forget_kernels() -> None:
     """Makes the front ends choose again, after a change to what may be chosen."""
     for context in _contexts:
         context.kernels.clear()
+        context.buckets.clear()
 
 
 def user_log() -> Path:

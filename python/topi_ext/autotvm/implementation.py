@@ -22,6 +22,7 @@ class Template:
     version = 1  # Raise it when logged configs stop meaning what they did.
     cacheable = True  # The build cache sees changes to this package's source only.
     is_extern = False  # It calls another library, which may be missing elsewhere.
+    resizable = False  # `compute` and `schedule` take a stand-in. The other methods only ever see exact sizes.
 
     def define_knobs(self, cfg: ConfigEntity, workload: Any, target: Target) -> None:
         """Declares the knobs, or raises `InstantiationError` saying why the template does not apply."""

@@ -9,7 +9,7 @@ from tvm.target import Target
 from ..runtime.build import Program
 from ..runtime.cache import Library, cached_library
 from ..runtime.target import device_model, resolve_target
-from ..runtime.workload import Workload
+from ..runtime.workload import TensorSpec, Workload
 from .implementation import Template
 from .space import ConfigEntity, ConfigSpace, InstantiationError, UnionSpace, require
 
@@ -20,7 +20,10 @@ FACTORIES: dict[str, Callable[[Sequence[Any], dict[str, Any], Target], "Task"]] 
 
 
 class Task:
-    """`templates` come in order of priority. Those that do not apply end up in `declined`, with the reason."""
+    """`templates` come in order of priority. Those that do not apply end up in `declined`, with the reason.
+
+    The configs of a stand-in are those of its typical workload.
+    """
 
     count = 1  # The calls that it stands for, in the program that it was extracted from.
 
@@ -29,19 +32,20 @@ class Task:
         self.name = workload.op
         self.templates: dict[str, Template] = {}
         self.declined: dict[str, str] = {}
+        self._scratch: dict[ConfigEntity, tuple[TensorSpec, ...]] = {}
         spaces = {}
         added_flop = 0
         for template in templates:
             declared = ConfigEntity(None, template.name, template.version)
             try:
-                template.define_knobs(declared, workload, target)
+                template.define_knobs(declared, workload.typical, target)
             except InstantiationError as reason:
                 self.declined[template.name] = str(reason)
             else:
                 self.templates[template.name], spaces[template.name] = template, ConfigSpace(declared)
                 added_flop = max(added_flop, declared.flop)
         self.config_space = UnionSpace(spaces)
-        self.flop = added_flop or workload.flops
+        self.flop = added_flop or workload.typical.flops
 
     def features(self, config: ConfigEntity) -> dict[str, float]:
         """Raises `InstantiationError` unless `config` is legal here."""
@@ -51,7 +55,7 @@ class Task:
         template = self.templates[config.implementation]
         require(config.version == template.version, f"the config is for version {config.version}")
         require(config in space, "the config is outside the template's space")
-        return template.features(config, self.workload, self.target)
+        return template.features(config, self.workload.typical, self.target)
 
     def is_legal(self, config: ConfigEntity) -> bool:
         try:
@@ -89,17 +93,21 @@ class Task:
     def program(self, config: ConfigEntity) -> Program:
         return self.templates[config.implementation].program(config, self.workload, self.target)
 
-    def workspace(self, config: ConfigEntity) -> int:
-        """The bytes of scratch memory that a run takes."""
-        return sum(spec.sized(self.workload.runtime_sizes).nbytes for spec in self.program(config).scratch)
+    def workspace(self, config: ConfigEntity, exact: Workload | None = None) -> int:
+        """The bytes of scratch memory that a run takes: of `exact`, if the task is a stand-in's."""
+        if config not in self._scratch:
+            self._scratch[config] = self.program(config).scratch
+        sizes = (exact or self.workload.typical).runtime_sizes
+        return sum(spec.sized(sizes).nbytes for spec in self._scratch[config])
 
-    def within(self, config: ConfigEntity, limit: int | None) -> ConfigEntity | None:
+    def within(self, config: ConfigEntity, limit: int | None, exact: Workload | None = None) -> ConfigEntity | None:
         """`config`, or the nearest leaner one, whose workspace is at most `limit`."""
         if limit is None:
             return config
-        changes = self.templates[config.implementation].leaner(config, self.workload, self.target)
+        changes = self.templates[config.implementation].leaner(config, exact or self.workload, self.target)
         leaner = (ConfigEntity(config.values | change, config.implementation, config.version) for change in changes)
-        return next((one for one in (config, *filter(self.is_legal, leaner)) if self.workspace(one) <= limit), None)
+        candidates = (config, *filter(self.is_legal, leaner))
+        return next((one for one in candidates if self.workspace(one, exact) <= limit), None)
 
     def library(self, config: ConfigEntity) -> Library:
         """The built config, from the build cache."""

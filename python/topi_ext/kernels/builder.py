@@ -13,18 +13,24 @@ from tvm import te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from ..runtime.lengths import Length, combine, expression, naming
 from ..runtime.schedule import stage
-from ..runtime.workload import INT32_LIMIT, TensorSpec, itemsize
+from ..runtime.workload import INT32_ELEMENTS, INT32_LIMIT, TensorSpec, itemsize
 
-Expr: TypeAlias = Any  # A TVM expression, or a Python number or bool.
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+Expr: TypeAlias = Any  # A TVM expression, a `Length`, or a Python number or bool.
 
 
-def round_up(a: int, multiple: int) -> int:
+def ceil_div(a: Expr, b: Expr) -> Expr:
+    return (a + (b - 1)) // b if isinstance(a, Length) or isinstance(b, Length) else -(-a // b)
+
+
+def round_up(a: Expr, multiple: int) -> Expr:
     return ceil_div(a, multiple) * multiple
+
+
+def steps(stop: Expr, step: int) -> range:
+    """The multiples of `step` that may lie below `stop`."""
+    return range(0, stop if isinstance(stop, int) else INT32_LIMIT, step)
 
 
 class Array:
@@ -63,29 +69,45 @@ def extern(
 ) -> list[te.Tensor]:
     """A stage that runs `body(*inputs, *outputs)` over flat arrays. The body opens one or more `launch`es.
 
-    Shapes may hold the inputs' run-time lengths.
+    Shapes may hold the inputs' run-time lengths. The host works out each `Length`, and kernels get it as an argument.
     """
 
     def emit(in_buffers: list[Any], out_buffers: list[Any]) -> tirx.Stmt:
         with IRBuilder() as builder, T.prim_func(s_tir=True):
-            body(*(_flatten(buffer) for buffer in (*in_buffers, *out_buffers)))
-        return builder.get().body
+            arrays = [_flatten(buffer) for buffer in (*in_buffers, *out_buffers)]
+            with naming() as named:
+                body(*arrays)
+        return tirx.SeqStmt([_bind_on_host(named), builder.get().body]) if named else builder.get().body
 
     return stage(name, inputs, outputs, emit)
+
+
+def _bind_on_host(named: dict[Any, tirx.Var]) -> tirx.Stmt:
+    """Through memory, since TVM would move a plain binding's arithmetic into the kernel."""
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        stack = T.Bind(tirx.tvm_stack_alloca("shape", len(named)))
+        values = Array(T.decl_buffer((len(named),), "int64", data=stack, layout=None), len(named), "int64")
+        for position, (formula, variable) in enumerate(named.items()):
+            values[position] = expression(formula, "int64")
+            T.Bind(cast(values[position], "int32"), var=variable)
+    return builder.get().body
 
 
 def _flatten(buffer: Any) -> Array:
     dtype = str(buffer.dtype)
     if all(isinstance(length, tirx.IntImm) for length in buffer.shape):
         size = math.prod(map(int, buffer.shape))
+    elif all(str(length.ty.dtype) == "int32" for length in buffer.shape):
+        size = math.prod(buffer.shape)
     else:
         size = math.prod(length.astype("int64") for length in buffer.shape)
     return Array(T.decl_buffer((cast(size, _index_dtype(size)),), dtype, data=buffer.data, layout=None), size, dtype)
 
 
 def _index_dtype(size: Expr) -> str:
-    # Halo coordinates lie outside the array, so their indices need headroom.
-    return "int32" if isinstance(size, int) and size <= INT32_LIMIT // 2 else "int64"
+    if isinstance(size, int):
+        return "int32" if size <= INT32_ELEMENTS else "int64"
+    return str(size.ty.dtype)
 
 
 @contextlib.contextmanager
@@ -154,7 +176,7 @@ def serial(count: Expr) -> Iterator[Expr]:
             yield index
 
 
-def shared_out(count: int, thread: Expr, threads: int, unroll: bool = False) -> Iterator[Expr]:
+def shared_out(count: Expr, thread: Expr, threads: int, unroll: bool = False) -> Iterator[Expr]:
     """Deals `count` items to a block's threads in turn."""
     for turn in (unrolled if unroll else serial)(ceil_div(count, threads)):
         item = let(turn * threads + thread)
@@ -190,7 +212,7 @@ def equal(a: Expr, b: Expr) -> Expr:
     return a == b if isinstance(a, int) and isinstance(b, int) else tirx.EQ(cast(a, "int32"), cast(b, "int32"))
 
 
-def within(index: Expr, length: int) -> Expr:
+def within(index: Expr, length: Expr) -> Expr:
     """0 <= index < length."""
     return all_of(index >= 0, index < length)
 
@@ -202,20 +224,33 @@ def select(condition: Expr, if_true: Expr, if_false: Expr) -> Expr:
 
 
 def minimum(a: Expr, b: Expr) -> Expr:
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
+    return combine("Min", a, b)
 
 
 def maximum(a: Expr, b: Expr) -> Expr:
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.max(a, b)
+    return combine("Max", a, b)
 
 
 def let(value: Expr) -> Expr:
     """Evaluates `value` once, here."""
-    return value if isinstance(value, int | float) else T.Bind(value)
+    return value if isinstance(value, int | float | Length) else T.Bind(value)
 
 
-def unravel(index: Expr, lengths: Sequence[int]) -> list[Expr]:
+def held(value: Expr) -> Expr:
+    """A `let` that TVM cannot see through. It substitutes pure values, and nested ones then grow exponentially."""
+    if isinstance(value, int | float | Length):
+        return value
+    dtype = str(value.ty.dtype)
+    cell = local("held", 1, "int32" if dtype == "bool" else dtype)
+    cell[0] = value
+    return cast(let(cell[0]), dtype)
+
+
+def unravel(index: Expr, lengths: Sequence[Expr]) -> list[Expr]:
     """The row-major coordinates of a non-negative index. The first is not wrapped."""
+    if any(isinstance(length, Length) for length in lengths[1:]):
+        rest, last = divide(index, lengths[-1])
+        return [*unravel(rest, lengths[:-1]), last]
     coordinates: list[Expr] = []
     for position, length in enumerate(lengths):
         if length == 1 and position:
@@ -226,17 +261,30 @@ def unravel(index: Expr, lengths: Sequence[int]) -> list[Expr]:
     return coordinates
 
 
+def divide(index: Expr, length: Expr) -> list[Expr]:
+    """The quotient and remainder of a non-negative index. A `Length` divides by two multiplications."""
+    if not isinstance(length, Length):
+        return unravel(index, [1, length])
+    # 2^62 / length, rounded up, is exact for every 31-bit index. Twice that makes two 32-bit arguments.
+    reciprocal = ceil_div(1 << 62, length)
+    high, low = (cast(cast(half, "uint32"), "uint64") for half in (reciprocal // 2**31, reciprocal % 2**31 * 2))
+    index = held(index)
+    twice = cast(cast(index, "uint32") << 1, "uint64")
+    quotient = held(cast(twice * high + (twice * low >> 32) >> 32, "int32"))
+    return [quotient, held(index - quotient * length)]
+
+
 def _truncated(operation: Callable[[Expr, Expr], Expr], value: Expr, by: int) -> Expr:
     """Divides as unsigned, which needs no sign fix-up and which TVM's simplifier leaves alone."""
     return cast(operation(cast(value, "uint32"), tirx.const(by, "uint32")), "int32")
 
 
-def row_major(lengths: Sequence[int]) -> list[int]:
+def row_major(lengths: Sequence[Expr]) -> list[Expr]:
     """The strides of a dense array."""
     return [math.prod(lengths[position + 1 :]) for position in range(len(lengths))]
 
 
-def dot(coordinates: Sequence[Expr], strides: Sequence[int]) -> Expr:
+def dot(coordinates: Sequence[Expr], strides: Sequence[Expr]) -> Expr:
     return sum(at * step for at, step in zip(coordinates, strides, strict=True))
 
 

@@ -1,20 +1,21 @@
 """Images in either layout, and rows of their pixels in registers."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from ..runtime.workload import CHANNELS_LAST
-from .builder import Array, Expr, all_of, any_of, let, local, unrolled, when
+from ..runtime.lengths import Length, known_factor
+from ..runtime.workload import CHANNELS_LAST, INT32_LIMIT
+from .builder import Array, Expr, all_of, any_of, held, let, local, select, unrolled, when
 from .memory import move, vector_width
 
 
 class Image(NamedTuple):
     """A batch of images with three spatial axes. Missing ones lead, with length 1."""
 
-    batch: int
+    batch: Expr
     channels: int
-    size: tuple[int, ...]
+    size: tuple[Expr, ...]
     layout: str
     dtype: str
 
@@ -23,7 +24,7 @@ class Image(NamedTuple):
         return self.layout == CHANNELS_LAST and self.channels > 1
 
     @property
-    def strides(self) -> list[int]:
+    def strides(self) -> list[Expr]:
         """Of the image, the channel, depth, height and width."""
         _, height, width = self.size
         volume = math.prod(self.size)
@@ -31,7 +32,7 @@ class Image(NamedTuple):
         return [self.channels * volume, channel, height * width * pixel, width * pixel, pixel]
 
 
-def three_axes(values: Sequence[int], missing: int = 1) -> tuple[int, ...]:
+def three_axes(values: Sequence[Expr], missing: int = 1) -> tuple[Expr, ...]:
     return (*[missing] * (3 - len(values)), *values)
 
 
@@ -62,31 +63,41 @@ class Row:
             return (column - self._low) * self.channels + channel
         return channel * self._span + column - self._low
 
-    def _inside(self, origin: Expr, column: int) -> Expr:
-        """Checks only the sides that some origin can cross."""
-        length = self.image.size[-1]
-        return all_of(
-            any_of(column >= 0, origin + column >= 0),
-            any_of(self.origins[-1] + column < length, origin + column < length),
+    def _place(self, array: Array, corner: Sequence[Expr], valid: Expr) -> tuple[Expr, Callable[[int], Expr]]:
+        """The corner's index, and a test of whether a column is inside."""
+        start, origin, length = array.offset(corner, self.image.strides), corner[-1], self.image.size[-1]
+
+        def after_start(column: int) -> Expr:
+            return any_of(column >= 0, origin + column >= 0)
+
+        if isinstance(length, Length):
+            # One comparison with a constant for each column, or for each run of them that is in or out together.
+            room, run = (
+                held(select(valid, length - origin, -INT32_LIMIT)),
+                math.gcd(self.origins.step, known_factor(length)),
+            )
+            return held(start), lambda column: all_of(after_start(column), room > column // run * run)
+        start, valid, last = let(start), let(valid), self.origins[-1]
+        return start, lambda column: all_of(
+            valid, all_of(after_start(column), any_of(last + column < length, origin + column < length))
         )
 
     def load(self, wide: Array, at: Expr, array: Array, corner: Sequence[Expr], valid: Expr) -> None:
         """Reads the row from `corner` (image, channel, depth, height, origin) into wide[at:], with zeros outside."""
         raw, strides = local("raw", self.size, array.dtype), self.image.strides
-        start, valid = let(array.offset(corner, strides)), let(valid)
+        start, inside = self._place(array, corner, valid)
         for column, channel, count in self.accesses:
-            inside = all_of(valid, self._inside(corner[-1], column))
             index = start + (channel * strides[1] + column * strides[-1])
-            move(raw, self.index(column, channel), array, index, count, inside)
+            move(raw, self.index(column, channel), array, index, count, inside(column))
         for i in unrolled(self.size):
             wide[at + i] = raw[i]
 
     def store(self, array: Array, corner: Sequence[Expr], raw: Array, channels_left: Expr | None = None) -> None:
         """Writes the part of `raw` that lies inside the image, and among the first `channels_left` channels."""
         strides = self.image.strides
-        start = let(array.offset(corner, strides))
+        start, inside = self._place(array, corner, True)
         for column, channel, count in self.accesses:
-            with when(all_of(self._inside(corner[-1], column), channels_left is None or channel < channels_left)):
+            with when(all_of(inside(column), channels_left is None or channel < channels_left)):
                 index = start + (channel * strides[1] + column * strides[-1])
                 move(array, index, raw, self.index(column, channel), count)
 

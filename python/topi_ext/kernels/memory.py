@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from ..runtime.lengths import known_factor
 from ..runtime.workload import itemsize
 from .builder import Array, Expr, barrier, cast, helper, ptx, select, serial, when
 
@@ -13,9 +14,9 @@ VECTOR_BYTES = 16
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
-def vector_width(dtype: str, *multiples: int) -> int:
+def vector_width(dtype: str, *multiples: Expr) -> int:
     """The most elements in one access whose index is a sum of multiples of `multiples`."""
-    return math.gcd(VECTOR_BYTES // itemsize(dtype), *multiples)
+    return math.gcd(VECTOR_BYTES // itemsize(dtype), *map(known_factor, multiples))
 
 
 def move(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr = True) -> None:

@@ -1,7 +1,9 @@
 """Sums over a whole grid in a fixed order, so that every run gives the same bits."""
 
+import math
 from collections.abc import Callable
 
+from ..runtime.lengths import typical
 from ..runtime.workload import TensorSpec
 from .builder import (
     Array,
@@ -13,6 +15,8 @@ from .builder import (
     launch,
     let,
     local,
+    maximum,
+    minimum,
     select,
     serial,
     shared,
@@ -24,10 +28,15 @@ from .builder import (
 _LOADS_IN_FLIGHT = 8
 
 
-def sum_parts(partial: Array, parts: int, out: Array, place: Callable[[Expr], tuple[Expr, Expr]]) -> None:
-    """A kernel that sums partial[p, j] over p. `place(j)` says whether the sum is wanted, and where in `out`."""
-    length = partial.size // parts
-    teams = min(32, ceil_div(parts, _LOADS_IN_FLIGHT))
+def sum_parts(
+    partial: Array, parts: Expr, out: Array, place: Callable[[Expr], tuple[Expr, Expr]], length: Expr = None
+) -> None:
+    """A kernel that sums partial[p, j] over p. `place(j)` says whether the sum is wanted, and where in `out`.
+
+    Give the `length` of a part if `parts` is a run-time value.
+    """
+    length = partial.size // parts if length is None else length
+    teams = min(32, ceil_div(typical(parts), _LOADS_IN_FLIGHT))
     lanes = 8 if teams > 8 else 32 if teams > 1 else 128
     with launch(ceil_div(length, lanes), teams * lanes) as (block, thread):
         (sums,) = shared((teams * lanes, partial.dtype))
@@ -63,16 +72,16 @@ class GridSum:
         self._pieces = max(1, min(8, replicas // self._per_round))
         self._pitch = lanes * replicas | 1  # Odd, against bank conflicts.
         self.staging = (self._per_round * self._pitch if replicas > 1 else 1, dtype)
-        self.splits = 1
+        self.splits: Expr = 1
 
     @property
     def partial(self) -> TensorSpec:
         return TensorSpec("partial", (self.splits * self._pieces, self.tiles, self.values, self.lanes), self.dtype)
 
-    def split(self, rounds: int, blocks: int, scratch_bytes: int) -> int:
+    def split(self, rounds: Expr, blocks: int, scratch_bytes: Expr) -> Expr:
         """Shares `rounds` of work among up to `blocks` blocks and that much scratch. Returns the rounds of each."""
         affordable = scratch_bytes * self.splits // self.partial.nbytes
-        turns = ceil_div(rounds, max(1, min(blocks // self.tiles, affordable)))
+        turns = ceil_div(rounds, maximum(1, minimum(blocks // self.tiles, affordable)))
         self.splits = ceil_div(rounds, turns)
         return turns
 
@@ -113,4 +122,4 @@ class GridSum:
     def finish(self, partial: Array, out: Array, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]) -> None:
         """The second kernel. `place(tile, value, lane)` says whether a sum is wanted, and where in `out`."""
         parts, *lengths = self.partial.shape
-        sum_parts(partial, parts, out, lambda column: place(*unravel(column, lengths)))
+        sum_parts(partial, parts, out, lambda column: place(*unravel(column, lengths)), math.prod(lengths))

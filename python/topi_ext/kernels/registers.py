@@ -1,16 +1,8 @@
 """Keeps TVM from rewriting values and arrays that belong in registers."""
 
-from .builder import Array, Expr, cast, let, local
+from .builder import Array, held, local
 
-
-def held(value: Expr) -> Expr:
-    """A `let` that TVM cannot see through. It substitutes pure values, and nested ones then grow exponentially."""
-    if isinstance(value, int | float):
-        return value
-    dtype = str(value.ty.dtype)
-    cell = local("held", 1, "int32" if dtype == "bool" else dtype)
-    cell[0] = value
-    return cast(let(cell[0]), dtype)
+__all__ = ["cleared", "held"]
 
 
 def cleared(name: str, size: int, dtype: str) -> Array:

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -11,11 +11,13 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from tvm import te, tirx
 
-from .lengths import evaluate
+from .lengths import Length, evaluate, with_lengths
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
 CHANNELS_FIRST, CHANNELS_LAST = LAYOUTS = ("channels_first", "channels_last")
 INT32_LIMIT = 2**31 - 1
+# The most elements that 32-bit indices serve. Halo coordinates lie outside an array, so their indices need headroom.
+INT32_ELEMENTS = INT32_LIMIT // 2
 
 _TOLERANCES = {"float64": 1e-9, "float32": 2e-4, "float16": 4e-3, "bfloat16": 2e-2}
 TF32_TOLERANCE = 2e-3
@@ -33,7 +35,7 @@ def accumulator(dtype: str) -> str:
 
 
 class TensorSpec(NamedTuple):
-    """A dense row-major tensor, as it lies in memory. Only scratch has lengths that are formulas, until `sized`."""
+    """A dense row-major tensor, as it lies in memory. Run-time lengths stay formulas or `Length`s until `sized`."""
 
     name: str
     shape: tuple[Any, ...]
@@ -112,8 +114,44 @@ class Workload:
 
     @property
     def runtime_sizes(self) -> dict[str, int]:
-        """The values that `inputs` and `outputs` give to those variables."""
+        """The values that `inputs` and `outputs` give to those variables, and to the sizes in `bucketed`."""
         return {}
+
+    def bucketed(self) -> Self:
+        """This workload with a `Length` for each size that may change between calls."""
+        return self
+
+    def stand_in(self) -> Self:
+        """What all workloads of this one's bucket share, or itself if it is empty or too large for 32-bit indices."""
+        fits = all(0 < spec.size <= INT32_ELEMENTS for spec in (*self.inputs, *self.outputs))
+        return self.bucketed() if fits else self
+
+    def serves(self, workload: Self) -> bool:
+        """Whether a kernel built for this one, a stand-in or not, is right for an exact workload of any bucket."""
+        if not self._lengths:
+            return self.code_key == workload.code_key
+        sizes = workload.runtime_sizes
+        return (
+            self.op == workload.op
+            and workload.stand_in() is not workload
+            and all(evaluate(length, sizes) % length.modulus == length.remainder for length in self._lengths)
+            and self._with_lengths(lambda length: evaluate(length, sizes)).code_key == workload.code_key
+        )
+
+    @cached_property
+    def typical(self) -> Self:
+        """The exact workload for which a stand-in's config is chosen."""
+        return self._with_lengths(lambda length: length.typical) if self._lengths else self
+
+    @property
+    def _lengths(self) -> list[Length]:
+        return [leaf for leaf in leaves(tuple(self._values().values())) if isinstance(leaf, Length)]
+
+    def _values(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _with_lengths(self, change: Callable[[Length], int]) -> Self:
+        return type(self)(**{name: with_lengths(value, change) for name, value in self._values().items()})
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
         """The operator as tensor expressions."""
@@ -182,7 +220,7 @@ class Workload:
 
 
 def workload_key(described: Mapping[str, Any]) -> str:
-    return json.dumps(described, sort_keys=True)
+    return json.dumps(described, sort_keys=True, default=Length.__str__)
 
 
 def freeze(value: Any) -> Any:

@@ -24,6 +24,7 @@ from .workload import ConvWorkload
 
 class Direct(Template):
     name = "conv_direct.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)

@@ -14,6 +14,7 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.reduce import GridSum
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
+from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
 from .geometry import Gather, Sweep, gather_of
 from .register_tile import RegisterTile, preferred_tile
@@ -22,6 +23,7 @@ from .workload import ConvWorkload
 
 class DirectWeight(Template):
     name = "conv_direct_weight.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)
@@ -85,7 +87,7 @@ class _Kernel(RegisterTile):
         tap_groups = [k.ceil_div(axis.taps, held) for axis, held in zip(gather.axes[:2], self.held)]
         self.owners = [k.ceil_div(self.vectors, self.lanes), gather.source_width, *tap_groups]
         self.items = [gather.result.batch, *self.counts]
-        require(math.prod(self.items) < 1 << 30, "has too many tiles")
+        require(typical(math.prod(self.items)) < 1 << 30, "has too many tiles")
         values = math.prod(self.held) * self.vector
         self.total = GridSum(math.prod(self.owners), replicas, self.lanes, values, self.wide)
         self.shared = k.shared_bytes(self.total.staging)

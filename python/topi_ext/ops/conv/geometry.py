@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...autotvm.space import require
-from ...kernels.builder import Expr, all_of, ceil_div, equal, row_major, serial, unrolled, when, within
+from ...kernels.builder import Expr, all_of, ceil_div, equal, row_major, serial, steps, unrolled, when, within
 from ...kernels.images import Image, three_axes
 from . import compute
 from .workload import BACKWARD_DATA, ConvWorkload
@@ -18,8 +18,8 @@ class Axis(NamedTuple):
     A tile of results is a multiple of `phases` long, so that all tiles read alike.
     """
 
-    length: int
-    source_length: int
+    length: Expr
+    source_length: Expr
     taps: int
     spread: int
     gap: int
@@ -42,11 +42,11 @@ class Axis(NamedTuple):
         """From one tile's origin to the next."""
         return tile * self.spread // self.phases
 
-    def tiles(self, tile: int) -> int:
+    def tiles(self, tile: int) -> Expr:
         return ceil_div(self.length, tile)
 
     def origins(self, tile: int) -> range:
-        return range(0, self.tiles(tile) * self.step(tile), self.step(tile))
+        return steps(self.tiles(tile) * self.step(tile), self.step(tile))
 
     def tile_choices(self, *wanted: int) -> list[int]:
         """The wanted lengths that suit this axis, and the least one."""
@@ -116,13 +116,13 @@ class Gather:
 
     def __init__(self, w: ConvWorkload) -> None:
         require(w.dtype != "int8", "has no int8 form")
-        require(w.batch > 0, "takes no empty batch")
+        require(w.batch != 0, "takes no empty batch")
         require(max(w.kernel) <= 128 and max(w.stride) <= 16, "takes up to 128 taps an axis, and strides up to 16")
         require(
             w.groups * w.out_channels * w.in_channels * math.prod(w.kernel) < 1 << 28,
             "takes under 2^28 weights",
         )
-        require(max(*w.size, *w.out_size, *w.dilation) < 1 << 28, "takes axes under 2^28 pixels")
+        require(max(*w.typical.size, *w.typical.out_size, *w.dilation) < 1 << 28, "takes axes under 2^28 pixels")
         self.workload, self.groups, self.dtype = w, w.groups, w.dtype
         self.source_width, self.result_width = compute.widths(w)
         sizes = zip(three_axes(w.size), three_axes(w.out_size), three_axes(w.kernel))

@@ -27,7 +27,7 @@ class RegisterTile:
         image = gather.result
         if gather.workload.direction != BACKWARD_WEIGHT:
             image = image._replace(dtype=gather.workload.outputs[0].dtype)
-        self.result_row = Row(image, range(width), range(0, across.length, width), self.vector, self.vector)
+        self.result_row = Row(image, range(width), k.steps(across.length, width), self.vector, self.vector)
         require(self.source_row.size <= 512, "has too long a row")
 
     @staticmethod

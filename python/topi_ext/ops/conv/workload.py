@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from tvm import te
 
-from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, Workload
+from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, Length, typical_in
+from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, Workload, itemsize
 from .. import arguments
 from ..arguments import Item
 from . import compute, reference
@@ -16,6 +17,7 @@ from . import compute, reference
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = DIRECTIONS = ("forward", "backward_data", "backward_weight")
 # The order in memory of a kernel's output channels, input channels and taps.
 KERNEL_LAYOUTS = ("OIK", "OKI", "KIO")
+_SIDES = ("depth", "height", "width")
 Padding = tuple[tuple[int, int], ...]
 
 
@@ -171,6 +173,24 @@ class ConvWorkload(Workload):
         axes = zip(self.size, self.kernel, self.stride, self.padding, self.dilation)
         return tuple((n + sum(pair) - (taps - 1) * gap - 1) // step + 1 for n, taps, step, pair, gap in axes)
 
+    @property
+    def runtime_sizes(self) -> dict[str, int]:
+        return {"batch": self.batch, **dict(zip(_SIDES[-len(self.size) :], self.size))}
+
+    def bucketed(self) -> Self:
+        """Sides go by the bucket of the output's. Where rows are contiguous, their alignment counts too."""
+        if max(*self.size, *self.out_size) >= 1 << 28:
+            return self
+        by_rows = self.layout == CHANNELS_FIRST or self.groups * min(self.in_channels, self.out_channels) == 1
+        size: list[Any] = []
+        for axis, name in enumerate(_SIDES[-len(self.size) :]):
+            step, lost = self.stride[axis], (self.kernel[axis] - 1) * self.dilation[axis] - sum(self.padding[axis])
+            near = typical_in(SIDE_BUCKETS, self.out_size[axis]) * step + lost
+            alignment = 16 // itemsize(self.dtype) * math.gcd(step, 4) if by_rows and name == "width" else 1
+            size.append(Length.aligned(name, self.size[axis], near, alignment, least=max(1, lost + 1)))
+        batch: Any = Length.bucketed("batch", self.batch, BATCH_BUCKETS)
+        return dataclasses.replace(self, batch=batch, size=tuple(size))
+
     def kernel_order(self, out_channel: Item, in_channel: Item, taps: Sequence[Item]) -> tuple[Item, ...]:
         """A kernel's lengths or indices in the order of memory."""
         parts = {"O": [out_channel], "I": [in_channel], "K": taps}
@@ -216,7 +236,7 @@ class ConvWorkload(Workload):
         return max(super().tolerance, TF32_TOLERANCE * self.tf32)
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
-        return [getattr(compute, self.direction)(self, *inputs) if self.batch else self.outputs[0].zeros()]
+        return [getattr(compute, self.direction)(self, *inputs) if self.batch != 0 else self.outputs[0].zeros()]
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return [getattr(reference, self.direction)(self, *inputs)]

@@ -1,0 +1,127 @@
+"""Kernels with run-time sizes: which shapes share one, and that one build is right for all that it serves."""
+
+import dataclasses
+import itertools
+
+import pytest
+from support.running import check, default_config, task_at
+
+from topi_ext import autotvm, strategy
+from topi_ext.kernels.builder import ceil_div, minimum
+from topi_ext.ops.conv import ConvWorkload
+from topi_ext.ops.conv.cuda_direct import Direct
+from topi_ext.runtime.lengths import Length, evaluate, known_factor
+from topi_ext.runtime.target import cuda_target
+
+FIRST, LAST = "channels_first", "channels_last"
+TARGET = cuda_target(90, "NVIDIA H100 80GB HBM3")
+
+
+def conv(shape, weight, stride=1, padding=1, **options):
+    return ConvWorkload.create(
+        shape, weight, stride, padding, 1, shape[1] // weight[1], **{"dtype": "float16", **options}
+    )
+
+
+def depthwise(batch, height, width, **options):
+    return conv([batch, 48, height, width], [48, 1, 3, 3], **options)
+
+
+def resized(workload, batch, *size):
+    return dataclasses.replace(workload, batch=batch, size=size)
+
+
+# An implementation, the workload whose stand-in is built, and other batches and sizes to run.
+CASES = [
+    ("conv_direct", conv([2, 3, 13, 12], [3, 1, 3, 3]), [(1, 1, 4), (9, 3, 8), (1, 50, 52)]),
+    (
+        "conv_direct",
+        conv([2, 4, 5, 6, 7], [4, 1, 3, 3, 3], 2, layout=LAST, direction="backward_data"),
+        [(1, 1, 1, 1), (3, 2, 13, 26)],
+    ),
+    (
+        "conv_direct_weight",
+        conv([2, 6, 13, 14], [6, 1, 3, 3], layout=LAST, direction="backward_weight"),
+        [(1, 1, 1), (9, 3, 5), (2, 50, 53)],
+    ),
+]
+
+
+def case_parameters():
+    first_of = {name: workload for name, workload, _ in reversed(CASES)}
+    for (name, workload, others), site in itertools.product(CASES, ["emulated", "gpu"]):
+        marks = [pytest.mark.gpu, *[pytest.mark.sanitize] * (first_of[name] is workload)] if site == "gpu" else []
+        label = f"{name}-{workload.direction}-{workload.layout}-{site}"
+        yield pytest.param(site, f"{name}.cuda", workload, others, marks=marks, id=label)
+
+
+@pytest.mark.parametrize(("site", "name", "workload", "others"), list(case_parameters()))
+def test_one_build_runs_every_size_of_its_alignment(site, name, workload, others):
+    task = task_at(site, workload.stand_in())
+    config = default_config(task, name)
+    assert task.templates[name].resizable
+    check(site, task, config, workloads=[workload, *(resized(workload, *sizes) for sizes in others)])
+
+
+def test_a_length_knows_only_what_holds_for_all_of_its_values():
+    width = Length("width", 48, 16)
+    out = (width + 2 - 3) // 2 + 1
+    assert (out.typical, known_factor(out), out % 8) == (24, 8, 0)
+    assert width % 3 != 0 and known_factor(minimum(width, 24)) == 1
+    for length in (out, ceil_div(width, 7), width * out - 5, (width - 1) % 32):
+        assert {evaluate(length, {"width": 16 * n}) % length.modulus for n in range(1, 40)} == {length.remainder}
+
+
+@pytest.mark.parametrize("use", [int, bool, range, lambda length: min(length, 3), lambda length: length / 2])
+def test_python_cannot_take_a_length_for_a_number(use):
+    with pytest.raises((TypeError, ValueError)):
+        use(Length("width", 48))
+
+
+def kernel_of(workload):
+    task, choice = strategy.select_kernel(workload, TARGET)
+    assert task.workload.serves(workload)
+    return task.workload.code_key, choice.config
+
+
+def test_the_shapes_of_a_bucket_share_a_kernel_whichever_comes_first():
+    shapes = [(8, 50, 61), (64, 190, 48), (11, 77, 100)]
+    found = {kernel_of(depthwise(*shape, layout=LAST)) for shape in shapes}
+    with autotvm.apply_history_best([]):
+        found |= {kernel_of(depthwise(*shape, layout=LAST)) for shape in reversed(shapes)}
+    assert len(found) == 1
+    assert kernel_of(depthwise(8, 7, 7, layout=LAST)) not in found
+
+
+def test_a_stand_in_serves_other_buckets_but_not_other_alignments_or_layers():
+    stand_in = depthwise(2, 20, 20).stand_in()
+    assert all(stand_in.serves(depthwise(*shape)) for shape in [(1, 1, 4), (64, 300, 8)])
+    others = [depthwise(2, 20, 22), depthwise(2, 20, 20, stride=2), depthwise(0, 20, 20), depthwise(99, 512, 512)]
+    assert not any(map(stand_in.serves, [*others, conv([2, 48, 20], [48, 1, 3])]))
+
+
+def test_a_logged_empty_or_huge_shape_gets_its_own_kernel():
+    logged = conv([64, 144, 56, 56], [144, 1, 3, 3])
+    for workload in (logged, depthwise(0, 20, 20), depthwise(99, 512, 512)):
+        task, choice = strategy.select_kernel(workload, TARGET)
+        assert (task.workload, choice) == (workload, strategy.select_implementation(workload, TARGET)[1])
+    assert kernel_of(resized(logged, 63, 56, 56)) == kernel_of(resized(logged, 32, 64, 64))
+
+
+def test_a_template_that_is_not_resizable_gets_exact_shapes(monkeypatch):
+    monkeypatch.setattr(Direct, "resizable", False)
+    assert strategy.select_kernel(depthwise(2, 20, 20), TARGET)[0].workload == depthwise(2, 20, 20)
+
+
+def test_the_workspace_limit_holds_for_the_real_sizes():
+    small, large = (depthwise(batch, 48, 48, layout=LAST, direction="backward_weight") for batch in (1, 7))
+    task, choice = strategy.select_kernel(small, TARGET)
+    limit = task.workspace(choice.config, small)
+    assert task.workspace(choice.config, large) > limit
+    old = strategy.set_workspace_limit(limit)
+    try:
+        assert kernel_of(small) == (task.workload.code_key, choice.config)
+        task, choice = strategy.select_kernel(large, TARGET)
+        assert task.workspace(choice.config, large) <= limit
+    finally:
+        strategy.set_workspace_limit(old)
