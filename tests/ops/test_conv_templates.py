@@ -10,6 +10,15 @@ from topi_ext.runtime.workload import LAYOUTS
 
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
+# dtype, input, weight, stride, padding and dilation. The layouts take turns.
+WGMMA_WEIGHT_LAYERS = [
+    ("float16", [3, 20, 4, 18], [24, 20, 3, 3], 1, 1, 1),
+    ("bfloat16", [2, 18, 5, 9], [72, 18, 3, 2], (2, 1), (1, 2), (1, 3)),
+    ("float32", [1, 17, 3, 7, 5], [19, 17, 2, 3, 1], 1, (1, 3, 0), (1, 2, 1)),
+    ("float32", [3, 9, 4, 11], [33, 9, 2, 3], (1, 2), ((0, 2), (1, 0)), 1),
+    ("float16", [2, 5, 3, 24], [17, 5, 1, 4], (2, 3), (0, 1), 1),
+    ("float16", [2, 40, 3, 2, 3], [24, 40, 3, 1, 1], 1, (1, 0, 0), 1),
+]
 
 
 def name(family, direction):
@@ -95,3 +104,14 @@ def test_wgmma(site, direction, seed):
     if task.declined.get("conv_wgmma.cuda") == "needs sm_90a":
         pytest.skip("needs Hopper")
     check(site, task, random_config(task, "conv_wgmma.cuda", seed))
+
+
+@each_site
+@pytest.mark.parametrize("seed", range(len(WGMMA_WEIGHT_LAYERS)))
+def test_wgmma_weight(site, seed):
+    dtype, *layer = WGMMA_WEIGHT_LAYERS[seed]
+    options = dict(direction="backward_weight", layout=LAYOUTS[seed % 2], tf32=True, flip=seed % 3 == 0)
+    task = task_at(site, ConvWorkload.create(*layer, dtype=dtype, **options))
+    if task.declined.get("conv_wgmma_weight.cuda") == "needs sm_90a":
+        pytest.skip("needs Hopper")
+    check(site, task, random_config(task, "conv_wgmma_weight.cuda", seed))

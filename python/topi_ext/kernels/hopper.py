@@ -11,6 +11,7 @@ from ..runtime.workload import itemsize
 from .builder import Array, Expr, cast, helper, ptx, unrolled
 
 WARPGROUP = 128
+SWIZZLE_BYTES = 128
 _OPERANDS = {"float16": "k16.f32.f16.f16", "bfloat16": "k16.f32.bf16.bf16", "float32": "k8.f32.tf32.tf32"}
 # Unswizzled operands are [8 rows, 16 bytes] matrices: the next in depth is 128 bytes on, and the next 8 rows 256.
 _PLAIN = (128 >> 4) << 16 | (256 >> 4) << 32
@@ -29,7 +30,7 @@ class Barriers(NamedTuple):
         """One thread does this, before a barrier of the whole block."""
         for index, count in enumerate(arrivals):
             ptx("mbarrier.init.shared.b64", self.words.at(index), cast(count, "uint32"))
-        ptx("fence.proxy.async.shared::cta")
+        fence_shared_memory()
 
     def arrive(self, index: Expr) -> None:
         ptx("mbarrier.arrive.shared.b64", self.words.at(index))
@@ -50,9 +51,22 @@ class Barriers(NamedTuple):
         T.evaluate(T.cuda.mbarrier_wait(self.words.at(index), cast(phase, "int32") & 1))
 
 
+def fence_shared_memory() -> None:
+    """Comes between ordinary writes and the products or bulk copies that depend on them."""
+    ptx("fence.proxy.async.shared::cta")
+
+
 def set_registers(count: int, more: bool) -> None:
     """Gives up or claims registers for a warpgroup."""
     ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32", count)
+
+
+def swizzled(block_bytes: int = 16) -> int:
+    """The layout with 128-byte lines, whose 16-byte chunks are permuted in each eight lines.
+
+    In a transposed operand, lines follow in depth, and `block_bytes` lead to the next 128 bytes of columns.
+    """
+    return 1 << 62 | (8 * SWIZZLE_BYTES >> 4) << 32 | (block_bytes >> 4) << 16
 
 
 def describe(tile: Array, index: Expr, layout: int = _PLAIN) -> Expr:
@@ -65,11 +79,13 @@ def begin_products() -> None:
     ptx("wgmma.fence.sync.aligned")
 
 
-def multiply_add_async(dtype: str, columns: int, sums: Array, at: Expr, a: Sequence[Expr], b: Expr) -> None:
+def multiply_add_async(
+    dtype: str, columns: int, sums: Array, at: Expr, a: Sequence[Expr], b: Expr, transposed_b: bool = False
+) -> None:
     """64 rows by `columns` sums += A x B. Each warp has 16 rows. `a` is a descriptor, or four registers."""
-    untransposed = [] if dtype == "float32" else [0] * (2 if len(a) == 1 else 1)
+    transposed = [] if dtype == "float32" else [0] * (len(a) == 1) + [int(transposed_b)]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{columns}{_OPERANDS[dtype]}"
-    ptx(instruction, *(sums[at + i] for i in range(columns // 2)), *a, b, True, 1, 1, *untransposed)
+    ptx(instruction, *(sums[at + i] for i in range(columns // 2)), *a, b, True, 1, 1, *transposed)
 
 
 def commit_products() -> None:
@@ -80,9 +96,11 @@ def wait_for_products(pending_groups: int = 0) -> None:
     ptx("wgmma.wait_group.sync.aligned", pending_groups)
 
 
-def pin(sums: Array) -> None:
-    """Keeps the compiler from moving a use of `sums` across the wait for them."""
-    for i in unrolled(sums.size):
-        helper(
-            "pin", '__forceinline__ __device__ void pin(float& x) { asm volatile("" : "+f"(x) :: "memory"); }', sums[i]
-        )
+def pin(registers: Array) -> None:
+    """Keeps the compiler from moving their reads or writes across `begin_products` or the wait."""
+    kind, letter = ("float", "f") if registers.dtype == "float32" else ("unsigned", "r")
+    code = (
+        f'__forceinline__ __device__ void pin_{letter}({kind}& x) {{ asm volatile("" : "+{letter}"(x) :: "memory"); }}'
+    )
+    for i in unrolled(registers.size):
+        helper(f"pin_{letter}", code, registers[i])

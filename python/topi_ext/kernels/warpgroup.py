@@ -11,9 +11,7 @@ from .matmul import BlockProduct, Tile
 from .registers import held
 from .tensor_core import TILE_ROWS, WARP
 
-_ROWS, _ROW_BYTES = 64, 128
-# The 128-byte swizzle, with 1024 bytes from each eight rows to the next.
-_DESCRIPTOR = 1 << 62 | 64 << 32 | 1 << 16
+_ROWS, _ROW_BYTES = 64, hopper.SWIZZLE_BYTES
 
 
 def why_not_warpgroups(dtype: str, tensor_cores: bool, depth: int, target: Target) -> str | None:
@@ -45,7 +43,8 @@ class WarpgroupProduct(BlockProduct):
 
     def multiply(self, a: Array, a_at: Expr, b: Array, b_at: Expr, steps: range | None = None) -> None:
         """Only starts the product. `barrier` waits for it."""
-        starts = [k.let(hopper.describe(*tile, _DESCRIPTOR)) for tile in ((a, a_at + self._own_rows), (b, b_at))]
+        tiles = (a, a_at + self._own_rows), (b, b_at)
+        starts = [k.let(hopper.describe(*tile, hopper.swizzled())) for tile in tiles]
         hopper.begin_products()
         for step in range(self.steps) if steps is None else steps:
             *a_start, b_start = (start + tirx.const(2 * step, "uint64") for start in starts)
@@ -55,5 +54,5 @@ class WarpgroupProduct(BlockProduct):
     def barrier(self) -> None:
         hopper.wait_for_products()
         hopper.pin(self._sums)
-        k.ptx("fence.proxy.async.shared::cta")
+        hopper.fence_shared_memory()
         k.barrier()

@@ -13,6 +13,7 @@ from .cuda_general import General
 from .cuda_mma import Mma
 from .cuda_mma_weight import MmaWeight
 from .cuda_wgmma import Wgmma
+from .cuda_wgmma_weight import WgmmaWeight
 from .workload import BACKWARD_WEIGHT, ConvWorkload
 
 _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backward_data", "_backward_weight")]
@@ -20,14 +21,15 @@ _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backwa
 
 @register(_OPS, "cuda")
 def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> None:
-    mma, direct = (MmaWeight(), DirectWeight()) if workload.direction == BACKWARD_WEIGHT else (Mma(), Direct())
+    own = (WgmmaWeight, MmaWeight, DirectWeight) if workload.direction == BACKWARD_WEIGHT else (Wgmma, Mma, Direct)
+    wgmma, mma, direct = (template() for template in own)
     narrow_groups = workload.groups > 1 and workload.in_channels < 32
     asked_for = "cudnn" in target.attrs.get("libs", ())
     strategy.add_template(Cudnn(), plevel=25 if asked_for else 4 if narrow_groups else 9)
     strategy.add_template(ByPhase(mma), plevel=8)
     strategy.add_template(mma, plevel=7)
-    if workload.direction != BACKWARD_WEIGHT:
-        strategy.add_template(Wgmma(), plevel=6)
+    strategy.add_template(wgmma, plevel=6)
+    strategy.add_template(ByPhase(wgmma), plevel=6)
     strategy.add_template(direct, plevel=5)
     if workload.groups > 1:
         strategy.add_template(ByGroup(Cudnn()), plevel=3)
