@@ -7,7 +7,7 @@ import torch
 from tvm.target import Target
 
 from .. import strategy
-from ..autotvm.dispatch import Choice, DispatchContext
+from ..autotvm.dispatch import DispatchContext
 from ..autotvm.space import ConfigEntity
 from ..autotvm.task import Task
 from ..runtime.target import local_target
@@ -19,10 +19,6 @@ _DTYPES = {getattr(torch, name) for name in FLOAT_DTYPES}
 
 def target_of(device: torch.device) -> Target:
     return local_target("cuda", device.index) if device.type == "cuda" else local_target("llvm")
-
-
-def select(workload: Workload, target: Target) -> tuple[Task, Choice]:
-    return strategy.select_implementation(workload, target)
 
 
 def code_of(task: Task, config: ConfigEntity) -> Hashable:
@@ -63,7 +59,7 @@ def launch(workload: Workload, inputs: Sequence[torch.Tensor], outputs: Sequence
     device, kernels = outputs[0].device, DispatchContext.current.kernels
     kernel = kernels.get((workload, device))
     if kernel is None:
-        task, choice = select(workload, target_of(device))
+        task, choice = strategy.select_kernel(workload, target_of(device))
         kernel = kernels[workload, device] = Kernel(task, choice.config, workload, device)
     kernel(inputs, outputs, **sizes)
 

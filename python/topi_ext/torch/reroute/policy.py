@@ -21,13 +21,17 @@ _DENSE_CHANNELS = 32  # From this many channels a group, cuDNN fills the tensor 
 _CATCH_ALLS = (cuda_general.General, deform.General, resize.Separable, roi.General)
 
 
+def is_dense(workload: Workload) -> bool:
+    return type(workload) is ConvWorkload and (workload.groups == 1 or workload.in_channels >= _DENSE_CHANNELS)
+
+
 def objection_to_workload(workload: Workload, target: Target, deterministic: bool) -> str | None:
     """Why not even to choose a config, which takes far longer than this check."""
     if type(workload) is ConvWorkload:
         winner = _close_winner(workload, target, "in_channels", "out_channels")
         if winner and _is_extern(winner, workload, target):
             return "cuDNN won in the logs"
-        if not winner and (workload.groups == 1 or workload.in_channels >= _DENSE_CHANNELS):
+        if not winner and is_dense(workload):
             return "dense convolution, with no record of ours winning"
     is_area = isinstance(workload, ResizeWorkload) and workload.method == "area"
     if is_area and not deterministic and not _close_winner(workload, target, "method"):

@@ -18,7 +18,7 @@ from ...ops.arguments import channels_first
 from ...ops.conv.workload import BACKWARD_WEIGHT
 from ...runtime.cache import CacheMissError, no_builds
 from ...runtime.workload import CHANNELS_LAST
-from ..launch import Kernel, role_layout, select, target_of
+from ..launch import Kernel, role_layout, target_of
 from . import builds, policy
 
 SERVED_DEVICES = {"cuda"}  # Our CPU schedules are slower than PyTorch's.
@@ -127,18 +127,23 @@ class Route:
             self.reason = objection
             return
         self._lay_out()
+        is_logged, is_dense = DispatchContext.current.is_logged(target, self.workload), policy.is_dense(self.workload)
         # A deterministic run must not depend on what the cache holds.
-        if not self.deterministic and self._within_budget("look-ups"):
+        if is_logged or (not self.deterministic and self._within_budget("look-ups")):
             self._exact = _Selection(*strategy.select_implementation(self.workload, target))
             if self._take(self._exact):
                 return
-        shared = _Selection(*select(self.workload, target))
+            if is_logged or is_dense:
+                return self._build(self._exact)
+        if is_dense:
+            self.reason = "dense convolution, where a kernel for any size may lose"
+            return
+        shared = _Selection(*strategy.select_kernel(self.workload, target))
         is_exact = shared.task.workload == self.workload
         self._may_specialise = not (is_exact or self.deterministic)
         if self._take(shared):
             return
-        is_logged = shared.choice.reason.startswith("recorded")
-        if is_exact and not (self.deterministic or is_logged or self._within_budget("builds")):
+        if is_exact and not (self.deterministic or self._within_budget("builds")):
             self.reason = "each shape would need a build of its own, and this layer has had too many"
         else:
             self._build(shared)
@@ -162,8 +167,7 @@ class Route:
                     self._kernel = Kernel(task, config, self.workload, self.device)
             except CacheMissError:
                 return False
-            self.implementation = config.implementation
-            self.reason = reason if task.workload == self.workload else f"sizes given at run time; {reason}"
+            self.implementation, self.reason = config.implementation, reason
         self._building = []
         return True
 
