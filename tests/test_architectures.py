@@ -10,6 +10,7 @@ from tvm.backend.cuda import export_cuda_host
 from topi_ext import strategy
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
 from topi_ext.runtime import nvrtc
+from topi_ext.runtime.build import lowering_of
 from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import LAYOUTS
 
@@ -36,7 +37,8 @@ def test_every_default_compiles_within_the_shared_memory(capability):
     target = cuda_target(capability)
     for task, config in hungriest_defaults(target):
         module = tvm.IRModule({"main": task.program(config).func.with_attr("global_symbol", "main")})
-        with target.with_host("cuda_host") as both:  # The launcher is C++ then, and shows what it asks for.
+        # The launcher is C++ then, and shows what it asks for.
+        with target.with_host("cuda_host") as both, lowering_of(module["main"]):
             built = tvm.compile(module, both).mod
         # NVRTC itself refuses too much static shared memory.
         assert nvrtc.compile_cubin(built.imports[0].inspect_source("cuda"), str(target.attrs["arch"])), config

@@ -55,10 +55,17 @@ def _our_cuda_compiler(target: Target) -> Iterator[None]:
         tvm_ffi.register_global_func(_CUDA_COMPILER, stock, override=True)
 
 
+def lowering_of(func: tirx.PrimFunc) -> contextlib.AbstractContextManager[object]:
+    """Skips the pass that trims a schedule's stages, if there are none. It can take most of a build's time."""
+    if isinstance(func.body, s_tir.SBlockRealize) and func.body.block.alloc_buffers:
+        return contextlib.nullcontext()
+    return tvm.transform.PassContext(disabled_pass=["s_tir.CompactBufferAllocation"])
+
+
 def compile_function(func: tirx.PrimFunc, target: Target) -> tvm.runtime.Executable:
     """Compiles `func` as "main". With no GPU driver, TVM keeps CUDA source and compiles it when it loads."""
     module = tvm.IRModule({"main": func.with_attr("global_symbol", "main")})
-    with _compiling, _our_cuda_compiler(target) if is_cuda(target) else contextlib.nullcontext():
+    with _compiling, lowering_of(func), _our_cuda_compiler(target) if is_cuda(target) else contextlib.nullcontext():
         return tvm.compile(module, target)
 
 
