@@ -49,7 +49,7 @@ class Kernel:
         if self._index is not None and self._index != torch._C._cuda_getDevice():
             with torch.cuda.device(self._device):
                 return self(inputs, outputs, **sizes)
-        wanted = self._sized(sizes) if sizes else self._scratch
+        wanted = self._sized(sizes) if sizes and self._specs else self._scratch
         scratch = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in wanted]
         self._function(*map(_dense, inputs), *outputs, *scratch)
 

@@ -3,6 +3,7 @@
 Autocast, derivatives of any order and compiled graphs all come down to these two operators.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -25,59 +26,52 @@ def install(overrides: Overrides) -> None:
 
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *attributes: Any) -> Tensor:
     settings = wants_determinism(), _C._get_cudnn_enabled(), allows_tf32(input)
-    if not _C._is_tracing():  # The tracer records the stock call below, and would miss ours.
-        route = _route(FORWARD, _key(input, weight, settings, *attributes), input, weight, attributes)
-        if route.is_ours():
-            (out,) = route.run(input, weight)
-            if bias is None:
-                return out
-            if (bias.shape, bias.dtype, bias.device) == (out.shape[1:2], out.dtype, out.device):
-                return out.add_(bias.view(-1, *[1] * (out.ndim - 2)))
+    # TorchScript's tracer records the stock call below, and would miss ours.
+    if not _C._is_tracing() and (route := _routes(input, weight, attributes, settings)[0]).is_ours():
+        (out,) = route.run(input, weight)
+        if bias is None:
+            return out
+        if (bias.shape, bias.dtype, bias.device) == (out.shape[1:2], out.dtype, out.device):
+            return out.add_(bias.view(-1, *[1] * (out.ndim - 2)))
     # All that the stock kernel does, at half the cost of calling it through the dispatcher.
-    return torch._convolution(input, weight, bias, *attributes, _C._get_cudnn_benchmark(), *settings)  # type: ignore[call-overload]
+    arguments = input, weight, bias, *attributes, _C._get_cudnn_benchmark(), *settings
+    return torch._convolution(*arguments)
 
 
 def _backward(grad: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> tuple[Tensor | None, ...]:
     attributes, (wants_input, wants_weight, wants_bias) = rest[:-1], rest[-1]
     settings = wants_determinism(), _C._get_cudnn_enabled(), allows_tf32(input)
-    key = _key(input, weight, settings, *attributes)
+    _, to_input, to_weight = _routes(input, weight, attributes, settings)
     input_grad = weight_grad = None
-    if grad.dtype == input.dtype:
-        if wants_input and (route := _route(BACKWARD_DATA, key, input, weight, attributes)).is_ours():
-            (input_grad,), wants_input = route.run(grad, weight), False
-        if wants_weight and (route := _route(BACKWARD_WEIGHT, key, input, weight, attributes)).is_ours():
-            transposed = attributes[3]
-            (weight_grad,), wants_weight = route.run(input, grad) if transposed else route.run(grad, input), False
+    if wants_input and to_input.is_ours():
+        (input_grad,), wants_input = to_input.run(grad, weight), False
+    if wants_weight and to_weight.is_ours():
+        transposed = attributes[3]
+        (weight_grad,), wants_weight = to_weight.run(*((input, grad) if transposed else (grad, input))), False
     if not (wants_input or wants_weight):
         return input_grad, weight_grad, grad.sum([0, *range(2, grad.ndim)]) if wants_bias else None
-    kernel = stock(_BACKWARD, "cuda" if grad.is_cuda or input.is_cuda or weight.is_cuda else "cpu")
-    first, second, bias_grad = kernel(
-        grad, input, weight, bias_shape, *attributes, (wants_input, wants_weight, wants_bias)
-    )
+    kernel, wanted = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu"), (wants_input, wants_weight, wants_bias)
+    first, second, bias_grad = kernel(grad, input, weight, bias_shape, *attributes, wanted)
     return first if wants_input else input_grad, second if wants_weight else weight_grad, bias_grad
 
 
-def _key(
-    input: Tensor, weight: Tensor, settings: tuple, stride: Any, padding: Any, dilation: Any, *others: Any
-) -> tuple:
-    transposed, output_padding, groups = others
-    return (
+def _routes(input: Tensor, weight: Tensor, attributes: Any, settings: tuple[bool, bool, bool]) -> tuple[Route, ...]:
+    """Those of the result, the input's gradient and the weight's."""
+    stride, padding, dilation, transposed, output_padding, groups = attributes
+    key = (
         (input.shape, input.stride(), input.dtype, input.get_device()),
         (weight.shape, weight.stride(), weight.dtype, weight.get_device()),
-        (*stride, None, *padding, None, *dilation, None, *output_padding, transposed, groups),
-        settings,
+        (*stride, None, *padding, None, *dilation, None, *output_padding, transposed, groups, *settings),
     )
+    return DispatchContext.current.kernels.get(key) or remember(key, _plan(input, weight, attributes))
 
 
-def _route(gives: str, key: tuple, input: Tensor, weight: Tensor, attributes: Any) -> Route:
-    """`gives` names a pass as a plain convolution's. A transposed one has its first two the other way round."""
-    if route := DispatchContext.current.kernels.get((gives, key)):
-        return route
+def _plan(input: Tensor, weight: Tensor, attributes: Any) -> tuple[Route, ...]:
     stride, padding, dilation, transposed, output_padding, groups = attributes
     memory_format = _stock_format(input, weight, attributes)
     channels_last = memory_format != torch.contiguous_format
 
-    def describe() -> ConvWorkload:
+    def describe(direction: str) -> ConvWorkload:
         if weight.dtype != input.dtype or not input.is_floating_point():
             raise TypeError(f"an input of {input.dtype} with a weight of {weight.dtype}")
         if channels_last and input.ndim == 3:
@@ -88,13 +82,18 @@ def _route(gives: str, key: tuple, input: Tensor, weight: Tensor, attributes: An
             kernel_layout=kernel_layout_of(torch.empty(weight.shape, device="meta", memory_format=memory_format)),
             tf32=allows_tf32(input),
         )
-        shapes = tuple(input.shape), tuple(weight.shape)
-        if not transposed:
-            return ConvWorkload.create(*shapes, stride, padding, dilation, groups, direction=gives, **options)
-        workload = ConvWorkload.create_transposed(*shapes, stride, padding, output_padding, dilation, groups, **options)
-        return workload.turned({FORWARD: BACKWARD_DATA, BACKWARD_DATA: FORWARD}.get(gives, gives))
+        common = tuple(input.shape), tuple(weight.shape), stride, padding
+        if transposed:
+            return ConvWorkload.create_transposed(*common, output_padding, dilation, groups, **options).turned(
+                direction
+            )
+        return ConvWorkload.create(*common, dilation, groups, direction=direction, **options)
 
-    return remember((gives, key), Route("convolution", (input, weight), describe, wants_determinism(), channels_last))
+    directions = (BACKWARD_DATA, FORWARD) if transposed else (FORWARD, BACKWARD_DATA)
+    return tuple(
+        Route("convolution", (input, weight), functools.partial(describe, direction), channels_last)
+        for direction in (*directions, BACKWARD_WEIGHT)
+    )
 
 
 def _stock_format(input: Tensor, weight: Tensor, attributes: Any) -> torch.memory_format:

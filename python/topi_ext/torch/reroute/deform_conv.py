@@ -48,7 +48,7 @@ def _route(direction: str, tensors: tuple[Tensor, ...], attributes: tuple) -> Ro
             raise ValueError("offset groups or a bias that do not fit the other tensors")
         return workload.turned(direction, deterministic)
 
-    return remember(key, Route("deform_conv2d", tensors, describe, deterministic))
+    return remember(key, Route("deform_conv2d", tensors, describe))
 
 
 def _convolved(

@@ -84,9 +84,8 @@ def _result_format(name: str, backward: bool, image: Tensor) -> torch.memory_for
 
 def _route(name: str, backward: bool, image: Tensor, shape: Any, out_size: Any, options: tuple) -> Route:
     """`shape` and `out_size` are the forward pass's. `options` are align_corners, if it applies, and any factors."""
-    deterministic = wants_determinism()
-    key = name, backward, image.shape, image.stride(), image.dtype, image.get_device(), deterministic
-    key += (*shape, *out_size, None, *options)  # type: ignore[assignment]
+    tensor = image.shape, image.stride(), image.dtype, image.get_device()
+    key = name, backward, tensor, wants_determinism(), *shape, *out_size, None, *options
     if route := DispatchContext.current.kernels.get(key):
         return route
     operator = _OPERATORS[name]
@@ -109,7 +108,7 @@ def _route(name: str, backward: bool, image: Tensor, shape: Any, out_size: Any, 
             raise ValueError("sizes that do not follow from one another")
         return workload.transposed() if backward else workload
 
-    return remember(key, Route(name, [image], describe, deterministic, channels_last))
+    return remember(key, Route(name, [image], describe, channels_last))
 
 
 def _linear_or(decomposition: Callable[..., Tensor]) -> Callable[..., Tensor]:

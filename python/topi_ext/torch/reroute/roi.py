@@ -31,9 +31,8 @@ def install(overrides: Overrides) -> None:
 
 def _route(direction: str, image: Tensor, shape: tuple[int, ...], rois: Tensor, *attributes: Any) -> Route:
     layout = layout_of(image) if direction == FORWARD and image.ndim == 4 else CHANNELS_FIRST
-    deterministic = wants_determinism()
-    key = direction, shape, layout, image.dtype, image.get_device(), rois.shape[1:], rois.dtype, rois.get_device()
-    key += (deterministic, *attributes)  # type: ignore[assignment]
+    boxes = rois.shape[1:], rois.dtype, rois.get_device()
+    key = direction, shape, layout, image.dtype, image.get_device(), boxes, attributes, wants_determinism()
     if route := DispatchContext.current.kernels.get(key):
         return route
     scale, height, width, sampling_ratio, aligned = attributes
@@ -50,7 +49,7 @@ def _route(direction: str, image: Tensor, shape: tuple[int, ...], rois: Tensor, 
         )
         return workload.timed_on(len(rois), workload.box_pixels)
 
-    return remember(key, Route("roi_align", (image, rois), describe, deterministic))
+    return remember(key, Route("roi_align", (image, rois), describe))
 
 
 def _pooled(input: Tensor, rois: Tensor, scale: float, height: int, width: int, samples: int, aligned: bool) -> Tensor:

@@ -5,7 +5,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch._prims_common import make_channels_last_strides_for, make_contiguous_strides_for
@@ -18,7 +18,7 @@ from ...ops.arguments import channels_first
 from ...ops.conv.workload import BACKWARD_WEIGHT
 from ...runtime.cache import CacheMissError, no_builds
 from ...runtime.workload import CHANNELS_LAST
-from ..launch import Kernel, role_layout, target_of
+from ..launch import Kernel, role_layout, target_of, wants_determinism
 from . import builds, policy
 
 SERVED_DEVICES = {"cuda"}  # Our CPU schedules are slower than PyTorch's.
@@ -26,6 +26,8 @@ _RECURRING_CALLS = 3  # After this many calls a shape is worth a kernel of its o
 _SHAPES_PER_LAYER = 8  # No more of a layer's shapes are looked up, or built, one by one.
 _SIZE_FIELDS = ("batch", "size", "sizes", "out_size", "steps", "rois")
 _MOST_ROUTES = 20_000
+
+Routes = TypeVar("Routes", "Route", tuple["Route", ...])
 
 _lock = threading.RLock()
 # Every route that is remembered, oldest first, with the table and the key under which it is found.
@@ -47,11 +49,10 @@ class Route:
         op: str,
         tensors: Sequence[torch.Tensor],
         describe: Callable[[], Any],
-        deterministic: bool,
         channels_last: bool = False,
     ) -> None:
         """`describe` gives the workload, or raises to decline. `channels_last` is the memory format of the results."""
-        self.op, self.device, self.deterministic = op, tensors[0].device, deterministic
+        self.op, self.device, self.deterministic = op, tensors[0].device, wants_determinism()
         self.shapes, self.dtype = tuple(tuple(tensor.shape) for tensor in tensors), tensors[0].dtype
         self.workload: Any = None
         self.our_calls = self.stock_calls = self.cleared_calls = 0
@@ -199,13 +200,13 @@ class Route:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def remember(key: Hashable, route: Route) -> Route:
-    """Files a route with the logs in force, where a call looks it up by its arguments."""
+def remember(key: Hashable, found: Routes) -> Routes:
+    """Files a call's routes with the logs in force, where the next call looks them up by its arguments."""
     with _lock:
         table = DispatchContext.current.kernels
-        table[key] = route
-        ledger.append((table, key, route))
-        if len(ledger) > _MOST_ROUTES:
+        table[key] = found
+        ledger.extend((table, key, route) for route in (found if isinstance(found, tuple) else [found]))
+        while len(ledger) > _MOST_ROUTES:
             old_table, old_key, _ = ledger.popleft()
             old_table.pop(old_key, None)
-    return route
+    return found
