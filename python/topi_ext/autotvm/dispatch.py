@@ -113,7 +113,7 @@ class DispatchContext:
     def choose_resizable(self, task: Task, exact: Workload) -> Choice | None:
         """The choice for a stand-in's task, if the best that keeps `exact` within the limit is resizable."""
         for config, reason in self._bucket_choices(task):
-            if not task.templates[config.implementation].resizable:
+            if not task.templates[config.implementation].resizes(config, task.workload, exact):
                 break
             choice = Choice(config, f"with run-time sizes; for the bucket's typical shape, {reason}")
             if fitting := _within(task, choice, workspace_limit(), exact):

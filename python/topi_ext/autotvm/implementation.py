@@ -35,6 +35,10 @@ class Template:
         """Changes to `cfg` that take less and less workspace, for when it is over the user's limit."""
         return iter(())
 
+    def resizes(self, cfg: ConfigEntity, stand_in: Any, exact: Any) -> bool:
+        """Whether the stand-in's kernel can take these sizes."""
+        return self.resizable
+
     def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         return workload.define(*inputs)
 
