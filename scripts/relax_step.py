@@ -2,7 +2,8 @@
 
 Then it times each of the blocks' kernels inside a Relax module and alone. Both sides compile the same NCHW graph,
 since TVM's own gradient takes no other layout. Batch normalisation is frozen: a scale and a shift for each channel.
-A step gives the block's output and the gradients of its input and kernels. The exit status is 1 if a goal is missed.
+A step gives the block's output and the gradients of its input and kernels. An error is that of the worst of these,
+in the 2-norm, against stock Relax in float32. The exit status is 1 if a goal is missed.
 """
 
 import argparse
@@ -22,7 +23,6 @@ from topi_ext import autotvm
 from topi_ext.autotvm.bench import GpuSite, Site, Timing
 from topi_ext.autotvm.dispatch import DispatchContext
 from topi_ext.runtime.target import device_model, is_cuda, resolve_target
-from topi_ext.runtime.workload import relative_error
 
 LEAST_SPEED_UP, MOST_OVERHEAD = 3.0, 1.1
 # The input's channels, then each convolution's output channels, kernel size and groups.
@@ -90,9 +90,14 @@ class Timer:
     def load(self, mod: tvm.IRModule) -> Any:
         return relax.VirtualMachine(tvm.compile(mod, self.site.target), self.site.device).module
 
-    def step(self, mod: tvm.IRModule, arrays: list[np.ndarray]) -> tuple[float, list[np.ndarray]]:
-        module, tensors = self.load(mod), list(map(self.site.upload, arrays))
-        return self.microseconds(module, tensors), [tensor.numpy() for tensor in module["main"](*tensors)]
+    def results(self, module: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        return [tensor.numpy().astype("float64") for tensor in module["main"](*map(self.site.upload, arrays))]
+
+    def step(self, mod: tvm.IRModule, arrays: list[np.ndarray], exact: list[np.ndarray]) -> tuple[float, float]:
+        """Its time and its error."""
+        module = self.load(mod)
+        errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(self.results(module, arrays), exact)]
+        return self.microseconds(module, list(map(self.site.upload, arrays))), np.max(errors)
 
     def kernel(self, task: autotvm.task.Task) -> tuple[float, float, str]:
         """Its time inside a module and alone, and its implementation."""
@@ -107,14 +112,18 @@ def compare(args: argparse.Namespace) -> bool:
     target = resolve_target(args.target)
     timer, layer, met = Timer(target, args.repeat), (args.batch, args.size, args.dtype), True
     print(f"{device_model(target)}, {args.dtype}, batch {args.batch}, {args.size} x {args.size}; median microseconds")
-    stock = {name: timer.step(*training_step(name, *layer)) for name in BLOCKS}
+    stock, exact = {}, {}
+    for name in BLOCKS:
+        (mod, arrays), (wide, _) = training_step(name, *layer), training_step(name, *layer[:2], "float32")
+        exact[name] = timer.results(timer.load(wide), [array.astype("float32") for array in arrays])
+        stock[name] = timer.step(mod, arrays, exact[name])
     topi_ext.relax.register()
-    for name, (stock_us, want) in stock.items():
+    for name, (stock_us, stock_error) in stock.items():
         mod, arrays = training_step(name, *layer)
-        ours_us, got = timer.step(mod, arrays)
+        ours_us, error = timer.step(mod, arrays, exact[name])
         met &= stock_us / ours_us >= LEAST_SPEED_UP
         print(f"{name}: stock {stock_us:.0f}, topi_ext {ours_us:.0f}, speed-up {stock_us / ours_us:.2f}x", end="; ")
-        print(f"results differ by {relative_error(got, [array.astype('float64') for array in want]):.1e}")
+        print(f"error: stock {stock_error:.1e}, topi_ext {error:.1e}")
         for task in autotvm.task.extract_from_program(mod, target=target):
             (inside, alone, implementation), w = timer.kernel(task), task.workload
             met &= inside / alone <= MOST_OVERHEAD
