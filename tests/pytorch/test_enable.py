@@ -6,30 +6,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support.rerouting import PASSES, assert_same, at_once, net_and_input, ran_ours, step
+from support.rerouting import PASSES, REROUTING, assert_same, at_once, net_and_input, ran_ours, step
 from support.tensors import DEVICES
 from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
-from topi_ext import autotvm
 from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
 from topi_ext.torch.reroute import route
 
 each_device = pytest.mark.parametrize("device", DEVICES)
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
-)
-
-
-@pytest.fixture(autouse=True)
-def serving_the_cpu():
-    """The CPU's kernels stand in for the GPU's. Every test starts with no route, and float32 means float32."""
-    route.SERVED_DEVICES.add("cpu")
-    route.ledger.clear()
-    with autotvm.apply_history_best([]), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-    ours.disable()
-    route.SERVED_DEVICES.remove("cpu")
+pytestmark = REROUTING
 
 
 @each_device
@@ -230,7 +216,7 @@ def test_record_writes_the_workloads_that_ran(tmp_path):
     finally:
         route.SERVED_DEVICES.add("cpu")
     rows = read_rows(tmp_path / "step.json", Selection(re.compile(""), ["float16"], ["channels_first"], None, False))
-    assert workload_counts(rows) == {one.workload: one.stock_calls for _, _, one in route.ledger}
+    assert workload_counts(rows) == {one.workload: one.stock_calls for _, _, one in route.ledger if one.stock_calls}
     assert sorted(workload_counts(rows).values()) == [1] * 3 + [2] * 13
     assert not route.Route.enabled
     with pytest.raises(ValueError, match="folder that exists"), ours.record(tmp_path / "missing" / "step.json"):

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
@@ -9,6 +10,13 @@ from torch import nn
 from torchvision.ops import roi_align
 
 import topi_ext.torch as ours
+
+REROUTING = [
+    pytest.mark.usefixtures("serving_the_cpu"),
+    pytest.mark.filterwarnings(
+        "ignore::DeprecationWarning", "ignore::FutureWarning", "ignore::torch.jit.TracerWarning"
+    ),
+]
 
 
 class Net(nn.Module):

@@ -3,6 +3,7 @@
 `enable` gives their kernels to models that call PyTorch's own.
 """
 
+from . import compat
 from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .deform_conv import DeformConv2d, deform_conv2d, deform_conv3d
 from .reroute import disable, enable, record, report, wait
@@ -13,6 +14,7 @@ __all__ = [
     "DeformConv2d",
     "MultiScaleRoIAlign",
     "RoIAlign",
+    "compat",
     "conv1d",
     "conv2d",
     "conv3d",

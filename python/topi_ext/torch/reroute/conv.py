@@ -34,7 +34,7 @@ def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *attributes: An
         if (bias.shape, bias.dtype, bias.device) == (out.shape[1:2], out.dtype, out.device):
             return out.add_(bias.view(-1, *[1] * (out.ndim - 2)))
     # All that the stock kernel does, at half the cost of calling it through the dispatcher.
-    arguments = input, weight, bias, *attributes, _C._get_cudnn_benchmark(), *settings
+    arguments: Any = input, weight, bias, *attributes, _C._get_cudnn_benchmark(), *settings
     return torch._convolution(*arguments)
 
 

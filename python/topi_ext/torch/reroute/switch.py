@@ -20,10 +20,11 @@ def override(device: str) -> contextlib.ExitStack:
         conv.install(overrides)
         resize.install(overrides)
         if importlib.util.find_spec("torchvision"):
-            from . import deform_conv, roi
+            from . import deform_conv, libraries, roi
 
             deform_conv.install(overrides)
             roi.install(overrides)
+            libraries.install(overrides)
         return undo.pop_all()
 
 
