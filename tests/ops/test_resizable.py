@@ -44,12 +44,26 @@ CASES = [
         conv([2, 6, 13, 14], [6, 1, 3, 3], layout=LAST, direction="backward_weight"),
         [(1, 1, 1), (9, 3, 5), (2, 50, 53)],
     ),
+    ("conv_mma", conv([2, 16, 5, 6], [16, 8, 3, 3], direction="backward_data"), [(1, 1, 2), (3, 14, 20)]),
+    ("conv_mma_weight", conv([2, 16, 5, 8], [16, 8, 3, 3], direction="backward_weight"), [(1, 1, 8), (3, 9, 24)]),
+    ("conv_wgmma", conv([2, 24, 5, 6], [40, 24, 3, 3], layout=LAST), [(1, 1, 1), (3, 9, 19)]),
+    (
+        "conv_wgmma_weight",
+        conv([2, 24, 4, 6], [24, 24, 3, 3], layout=LAST, direction="backward_weight"),
+        [(1, 1, 1), (3, 5, 19)],
+    ),
+    ("by_phase.conv_mma", conv([2, 3, 13, 17], [16, 3, 4, 4], 2, layout=LAST), [(1, 2, 2), (3, 6, 35)]),
+    ("conv_general", conv([2, 4, 5, 7], [6, 2, 3, 3], 2, dtype="float64"), [(1, 1, 1), (3, 8, 13)]),
 ]
+# The emulator takes seconds over each build.
+ONLY_ON_GPU = {"by_phase.conv_mma", "conv_general"}
 
 
 def case_parameters():
     first_of = {name: workload for name, workload, _ in reversed(CASES)}
     for (name, workload, others), site in itertools.product(CASES, ["emulated", "gpu"]):
+        if site == "emulated" and name in ONLY_ON_GPU:
+            continue
         marks = [pytest.mark.gpu, *[pytest.mark.sanitize] * (first_of[name] is workload)] if site == "gpu" else []
         label = f"{name}-{workload.direction}-{workload.layout}-{site}"
         yield pytest.param(site, f"{name}.cuda", workload, others, marks=marks, id=label)
@@ -58,9 +72,11 @@ def case_parameters():
 @pytest.mark.parametrize(("site", "name", "workload", "others"), list(case_parameters()))
 def test_one_build_runs_every_size_of_its_alignment(site, name, workload, others):
     task = task_at(site, workload.stand_in())
-    config = default_config(task, name)
-    assert task.templates[name].resizable
-    check(site, task, config, workloads=[workload, *(resized(workload, *sizes) for sizes in others)])
+    if task.declined.get(name) == "needs sm_90a":
+        pytest.skip("needs Hopper")
+    config, workloads = default_config(task, name), [workload, *(resized(workload, *sizes) for sizes in others)]
+    assert all(task.templates[name].resizes(config, task.workload, one) for one in workloads)
+    check(site, task, config, workloads=workloads)
 
 
 def test_a_length_knows_only_what_holds_for_all_of_its_values():

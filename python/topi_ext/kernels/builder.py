@@ -83,13 +83,21 @@ def extern(
 
 
 def _bind_on_host(named: dict[Any, tirx.Var]) -> tirx.Stmt:
-    """Through memory, since TVM would move a plain binding's arithmetic into the kernel."""
+    """Each step goes through memory, or TVM would expand the formulas and move them into the kernel."""
     with IRBuilder() as builder, T.prim_func(s_tir=True):
-        stack = T.Bind(tirx.tvm_stack_alloca("shape", len(named)))
-        values = Array(T.decl_buffer((len(named),), "int64", data=stack, layout=None), len(named), "int64")
-        for position, (formula, variable) in enumerate(named.items()):
-            values[position] = expression(formula, "int64")
-            T.Bind(cast(values[position], "int32"), var=variable)
+        stack = T.Bind(tirx.tvm_stack_alloca("shape", 1))
+        cell = Array(T.decl_buffer((1,), "int64", data=stack, layout=None), 1, "int64")
+
+        @functools.cache
+        def value(formula: Any) -> Expr:
+            if not isinstance(formula, tuple):
+                return expression(formula, "int64")
+            cell[0] = expression(formula, "int64", value)
+            return let(cell[0])
+
+        for formula, variable in named.items():
+            cell[0] = value(formula)
+            T.Bind(cast(cell[0], "int32"), var=variable)
     return builder.get().body
 
 
@@ -184,6 +192,12 @@ def shared_out(count: Expr, thread: Expr, threads: int, unroll: bool = False) ->
             yield item
 
 
+def share_of(count: Expr, taker: Expr, takers: Expr) -> Expr:
+    """How many of `count` items go to `taker`, when they are dealt in turn."""
+    rounded_up = count + takers - 1 - taker
+    return divide(rounded_up, takers)[0] if isinstance(takers, Length) else rounded_up // takers
+
+
 @contextlib.contextmanager
 def when(condition: Expr) -> Iterator[None]:
     if condition is True:
@@ -214,6 +228,8 @@ def equal(a: Expr, b: Expr) -> Expr:
 
 def within(index: Expr, length: Expr) -> Expr:
     """0 <= index < length."""
+    if isinstance(length, Length):
+        return cast(index, "uint32") < cast(length, "uint32")
     return all_of(index >= 0, index < length)
 
 
@@ -266,11 +282,13 @@ def divide(index: Expr, length: Expr) -> list[Expr]:
     if not isinstance(length, Length):
         return unravel(index, [1, length])
     # 2^62 / length, rounded up, is exact for every 31-bit index. Twice that makes two 32-bit arguments.
-    reciprocal = ceil_div(1 << 62, length)
-    high, low = (cast(cast(half, "uint32"), "uint64") for half in (reciprocal // 2**31, reciprocal % 2**31 * 2))
-    index = held(index)
-    twice = cast(cast(index, "uint32") << 1, "uint64")
-    quotient = held(cast(twice * high + (twice * low >> 32) >> 32, "int32"))
+    index, reciprocal = held(index), ceil_div(1 << 62, length)
+    code = (
+        "__forceinline__ __device__ int divide(unsigned index, unsigned high, unsigned low) {\n"
+        "  return ((unsigned long long)(2 * index) * high + __umulhi(2 * index, low)) >> 32;\n}"
+    )
+    halves = (cast(half, "int32") for half in (reciprocal // 2**31, reciprocal % 2**31 * 2))
+    quotient = held(helper("divide", code, index, *halves, returns="int32"))
     return [quotient, held(index - quotient * length)]
 
 

@@ -31,6 +31,10 @@ class Image(NamedTuple):
         channel, pixel = (1, self.channels) if self.channels_last else (volume, 1)
         return [self.channels * volume, channel, height * width * pixel, width * pixel, pixel]
 
+    def let(self, value: Expr) -> Expr:
+        """For an index or a condition. With run-time sizes, TVM's rewriting of those only adds instructions."""
+        return held(value) if isinstance(self.size[-1], Length) else let(value)
+
 
 def three_axes(values: Sequence[Expr], missing: int = 1) -> tuple[Expr, ...]:
     return (*[missing] * (3 - len(values)), *values)

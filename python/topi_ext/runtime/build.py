@@ -11,7 +11,7 @@ from tvm import s_tir, tirx
 from tvm.target import Target
 
 from . import nvrtc
-from .lengths import formula
+from .lengths import formula, is_own_axis
 from .target import is_cuda
 from .workload import TensorSpec
 
@@ -34,7 +34,8 @@ def expose_scratch(func: tirx.PrimFunc) -> Program:
     scratch = [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]
     kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
     block = s_tir.SBlock([], [], [], root.name_hint, root.body, None, kept, root.match_buffers, root.annotations)
-    exposed = tirx.PrimFunc([*func.params, *scratch], s_tir.SBlockRealize([], True, block), attrs=func.attrs)
+    tensors = [parameter for parameter in func.params if not is_own_axis(parameter)]
+    exposed = tirx.PrimFunc([*tensors, *scratch], s_tir.SBlockRealize([], True, block), attrs=func.attrs)
     specs = (TensorSpec(buffer.name, tuple(map(formula, buffer.shape)), str(buffer.dtype)) for buffer in scratch)
     return Program(exposed, tuple(specs))
 

@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import hashlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -27,6 +28,7 @@ _OPERATIONS: dict[str, tuple[Callable[[int, int], int], Callable[[Any, Any], Any
 # Each bucket's least value, and its typical one. Typical sides have an odd factor, so that large tiles do not fit.
 BATCH_BUCKETS = ((1, 2), (8, 32))
 SIDE_BUCKETS = ((1, 1), (2, 8), (12, 24), (48, 80), (192, 320))
+_stood_for: dict[str, Any] = {}  # The formula behind each variable that `axis` made.
 _named: contextvars.ContextVar[dict[Any, tirx.Var] | None] = contextvars.ContextVar("named", default=None)
 
 
@@ -40,7 +42,7 @@ def formula(length: Any) -> Any:
     if isinstance(length, tirx.Cast):
         return formula(length.value)
     if isinstance(length, tirx.Var):
-        return str(length.name)
+        return _stood_for.get(str(length.name), str(length.name))
     if type(length).__name__ not in _OPERATIONS:
         raise ValueError(f"a run-time length may use only +, -, *, //, min and max, got {length}")
     return (type(length).__name__, formula(length.a), formula(length.b))
@@ -63,18 +65,46 @@ def _variable(name: str) -> tirx.Var:
     return tirx.Var(name, "int32")
 
 
-def expression(length: Any, dtype: str) -> Any:
-    """A formula as a TVM expression that computes in `dtype`."""
+def expression(length: Any, dtype: str, operand: Callable[[Any], Any] | None = None) -> Any:
+    """A formula as a TVM expression that computes in `dtype`. `operand` gives the expressions of its parts."""
     if isinstance(length, int):
         return tirx.const(length, dtype)
     if isinstance(length, str):
         return _variable(length).astype(dtype)
     name, left, right = length
-    return _OPERATIONS[name][1](expression(left, dtype), expression(right, dtype))
+    return _OPERATIONS[name][1](*(operand(part) if operand else expression(part, dtype) for part in (left, right)))
 
 
-def _multiplies(length: Any) -> bool:
-    return isinstance(length, tuple) and (length[0] == "Mul" or any(map(_multiplies, length[1:])))
+def _steps(length: Any) -> Iterator[tuple[Any, ...]]:
+    if isinstance(length, tuple):
+        yield length
+        for part in length[1:]:
+            yield from _steps(part)
+
+
+def _in_32_bits(length: Any) -> Any:
+    # A product may pass 2^31 on the way to a result that does not.
+    return expression(length, "int64" if any(step[0] == "Mul" for step in _steps(length)) else "int32").astype("int32")
+
+
+def axis(length: Any) -> Any:
+    """A `Length` or a formula, for the shape of a tensor that the caller allocates.
+
+    TVM takes many seconds over a division by a variable, so such an axis is a variable that the tensor itself binds.
+    """
+    if not isinstance(length, Length | str | tuple):
+        return length
+    plain = formula(length) if isinstance(length, Length) else length
+    if all(name != "FloorDiv" or isinstance(right, int) for name, _, right in _steps(plain)):
+        return _in_32_bits(plain)
+    name = f"axis_{hashlib.sha256(repr(plain).encode()).hexdigest()[:12]}"
+    _stood_for[name] = plain
+    return _variable(name)
+
+
+def is_own_axis(length: Any) -> bool:
+    """Whether it is a variable that `axis` made."""
+    return isinstance(length, tirx.Var) and str(length.name) in _stood_for
 
 
 @contextlib.contextmanager
@@ -126,8 +156,7 @@ class Length(tvm_ffi.ObjectConvertible):
         named = _named.get()
         if named is not None and not isinstance(self.formula, str):
             return named.setdefault(self.formula, tirx.Var(f"length{len(named)}", "int32"))
-        # A product may pass 2^31 on the way to a result that does not.
-        return expression(self.formula, "int64" if _multiplies(self.formula) else "int32").astype("int32")
+        return _in_32_bits(self.formula)
 
     __add__, __radd__ = _arithmetic("Add")
     __sub__, __rsub__ = _arithmetic("Sub")
@@ -178,14 +207,21 @@ def combine(name: str, a: Any, b: Any) -> Any:
     on_numbers, on_expressions = _OPERATIONS[name]
     if not (isinstance(a, int | Length) and isinstance(b, int | Length)):
         return on_expressions(*(value.asobject() if isinstance(value, Length) else value for value in (a, b)))
-    if (name, b) in (("Add", 0), ("Sub", 0), ("Mul", 1), ("FloorDiv", 1)):
-        return a
-    if (name, a) in (("Add", 0), ("Mul", 1)):
-        return b
     value, (modulus, remainder) = on_numbers(typical(a), typical(b)), _combined_congruence(name, a, b)
     if modulus == 0 or (isinstance(a, int) and isinstance(b, int)):
         return value
-    return Length((name, formula(a), formula(b)), value, modulus, remainder % modulus)
+    return Length(_folded(name, formula(a), formula(b)), value, modulus, remainder % modulus)
+
+
+def _folded(name: str, a: Any, b: Any) -> Any:
+    """Gathers constants, so that equal lengths mostly have one formula, and a kernel one argument for them."""
+    if name == "Sub" and isinstance(b, int):
+        return _folded("Add", a, -b)
+    if name in ("Add", "Mul") and isinstance(a, int):
+        return _folded(name, b, a)
+    if name in ("Add", "Mul") and isinstance(a, tuple) and a[0] == name and all(isinstance(c, int) for c in (a[2], b)):
+        return _folded(name, a[1], _OPERATIONS[name][0](a[2], b))
+    return a if (name, b) in (("Add", 0), ("Mul", 1), ("FloorDiv", 1)) else (name, a, b)
 
 
 def _congruence(value: Any) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from tvm import s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
+from .lengths import axis, is_own_axis
 from .target import is_cuda
 from .workload import INT32_LIMIT, TensorSpec
 
@@ -23,6 +24,7 @@ def stage(
     def declare(tensor: Any) -> Any:
         return tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.name, layout=None)
 
+    outputs = [spec._replace(shape=tuple(map(axis, spec.shape))) for spec in outputs]
     buffers = {"in_buffers": list(map(declare, inputs)), "out_buffers": list(map(declare, outputs))}
     made = te.extern([spec.shape for spec in outputs], list(inputs), emit, name=name, **buffers)
     return made if isinstance(made, list) else [made]
@@ -43,24 +45,31 @@ def stages(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
     return list(seen)
 
 
+def _known_product(lengths: Sequence[Any]) -> int:
+    """Run-time lengths count as 1."""
+    return math.prod(int(length) for length in lengths if isinstance(length, tirx.IntImm))
+
+
 def to_schedule(args: Sequence[te.Tensor]) -> s_tir.Schedule:
     """A schedule of the function over `args`, with 64-bit indices if a tensor needs them."""
     computed = [tensor for tensor in stages(args) if isinstance(tensor.op, te.ComputeOp)]
     touched = [tensor for made in computed for tensor in (made, *made.op.input_tensors)]
-    sizes = [math.prod(getattr(length, "value", 1) for length in tensor.shape) for tensor in touched]
+    sizes = [_known_product(tensor.shape) for tensor in touched]
     huge = max(sizes, default=0) > _INT32_ELEMENTS
-    return s_tir.Schedule(te.create_prim_func(list(args), "int64" if huge else None))
+    # These are parameters until `expose_scratch` puts the tensors that bind them in their place.
+    axes = {str(length.name): length for tensor in stages(args) for length in tensor.shape if is_own_axis(length)}
+    return s_tir.Schedule(te.create_prim_func([*args, *axes.values()], "int64" if huge else None))
 
 
 def split_loops(s: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV], list[LoopRV]]:
     """The spatial and the reduction loops of a block that no primitive has touched."""
     loops = s.get_loops(block)
-    count = sum(axis.iter_type == tirx.IterVar.DataPar for axis in s.get(block).iter_vars)
+    count = sum(variable.iter_type == tirx.IterVar.DataPar for variable in s.get(block).iter_vars)
     return list(loops[:count]), list(loops[count:])
 
 
 def extent(s: s_tir.Schedule, loops: Sequence[LoopRV]) -> int:
-    return math.prod(getattr(s.get(loop).extent, "value", 1) for loop in loops)
+    return _known_product([s.get(loop).extent for loop in loops])
 
 
 def divisors_among(length: int, *choices: int) -> list[int]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvm import te, tirx
 
-from ...runtime.workload import TensorSpec, accumulator
+from ...runtime.workload import accumulator
 from ..arguments import lay_out, take_apart
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ def _where(reads: Sequence[_Read], term: Any) -> Any:
 
 
 def _channels_last(w: "ConvWorkload", image: te.Tensor, role: str) -> te.Tensor:
-    batch, channels, size = take_apart(w.layout, TensorSpec.of(image).shape)
+    batch, channels, size = take_apart(w.layout, tuple(image.shape))
     return te.compute(
         (batch, *size, channels),
         lambda *i: image(*lay_out(w.layout, i[0], i[-1], i[1:-1])).astype(accumulator(w.dtype)),

@@ -10,10 +10,12 @@ from typing import Any
 from tvm import s_tir, te, tirx
 from tvm.target import Target
 
+from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity, require
 from ...kernels.builder import ceil_div, round_up, row_major
 from ...kernels.tensor_core import TILE_COLUMNS
 from ...runtime.schedule import bind_elements
+from ...runtime.workload import INT32_ELEMENTS
 from ..arguments import lay_out, take_apart
 from .reduced import Reduced
 from .workload import BACKWARD_DATA, FORWARD, ConvWorkload
@@ -21,6 +23,14 @@ from .workload import BACKWARD_DATA, FORWARD, ConvWorkload
 
 class ByPhase(Reduced):
     prefix = "by_phase"
+
+    def __init__(self, inner: Template) -> None:
+        super().__init__(inner)
+        self.resizable = inner.resizable
+
+    def resizes(self, cfg: ConfigEntity, stand_in: ConvWorkload, exact: ConvWorkload) -> bool:
+        fits = all(spec.size <= INT32_ELEMENTS for spec in self.reduce(exact).inputs)
+        return fits and self.inner.resizes(cfg, self.reduce(stand_in), exact)
 
     def reduce(self, w: ConvWorkload) -> ConvWorkload:
         require(w.direction != BACKWARD_DATA, "has no backward-data form")

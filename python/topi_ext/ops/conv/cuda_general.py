@@ -12,6 +12,7 @@ from .workload import BACKWARD_WEIGHT, ConvWorkload
 
 class General(Template):
     name = "conv_general.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         cfg.define_knob("threads", [256, 128, 64])

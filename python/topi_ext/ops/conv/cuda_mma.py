@@ -25,6 +25,7 @@ from .workload import ConvWorkload
 
 class Mma(Template):
     name = "conv_mma.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)

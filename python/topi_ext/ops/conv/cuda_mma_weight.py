@@ -22,6 +22,7 @@ from .workload import ConvWorkload
 
 class MmaWeight(Template):
     name = "conv_mma_weight.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)
@@ -133,7 +134,7 @@ class _Kernel:
             ]
             sums = k.local("sums", self.total.values, "float32")
             sums.clear()
-            turns = k.let((self.items + self.total.splits - 1 - split) // self.total.splits)
+            turns = k.let(k.share_of(self.items, split, self.total.splits))
             for _, slot in pipelined(turns, self.slots, fill):
                 for jh in k.serial(self.tile[1]):
                     self._multiply(sums, readers, slot, jh, kd, tap_group * self.held[0])

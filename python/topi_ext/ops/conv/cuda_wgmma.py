@@ -34,6 +34,7 @@ _RUN = 8  # Neighbouring channels that a lane holds of each 32.
 
 class Wgmma(Template):
     name = "conv_wgmma.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         require(hopper.is_hopper(target), "needs sm_90a")
@@ -100,7 +101,7 @@ class _Kernel:
             (2 * self.slots, "uint64"),
         ]
         self.owners, self.items = k.ceil_div(gather.result_width, self.columns), math.prod(self.cells.blocks)
-        self.splits = max(1, min(self.items, MULTIPROCESSORS // self.owners))
+        self.splits = k.minimum(self.items, max(1, MULTIPROCESSORS // self.owners))
 
     def matrices(self, kernel: te.Tensor) -> te.Tensor:
         """The weights as they lie in shared memory, with columns in the order that gives a lane its runs."""
@@ -152,7 +153,7 @@ class _Kernel:
                     )
 
     def _tiles(self, split: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
-        for turn in k.serial((self.items + self.splits - 1 - split) // self.splits):
+        for turn in k.serial(k.share_of(self.items, split, self.splits)):
             yield turn, k.unravel(turn * self.splits + split, self.cells.blocks)
 
     def _slabs(self, turn: Expr) -> Iterator[tuple[Expr, Expr, Expr]]:

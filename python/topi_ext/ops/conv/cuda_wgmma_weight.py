@@ -14,7 +14,7 @@ from tvm import te
 from tvm.target import Target
 
 from ...autotvm.implementation import Template
-from ...autotvm.space import ConfigEntity, require
+from ...autotvm.space import ConfigEntity, InstantiationError, require
 from ...kernels import builder as k
 from ...kernels import hopper
 from ...kernels.builder import Array, Expr
@@ -25,11 +25,12 @@ from ...kernels.registers import held
 from ...kernels.resources import MULTIPROCESSORS, REGISTER_FILE, launch_features, set_default
 from ...kernels.tensor_core import TILE_ROWS, WARP
 from ...kernels.warp import shuffle
+from ...runtime.lengths import evaluate
 from ...runtime.schedule import divisors_among
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import itemsize
 from .geometry import Gather, gather_of
-from .row_walk import GradientRows, InputRows, Walk
+from .row_walk import MOST_STEPS, GradientRows, InputRows, Walk
 from .staging import Bundles, up_to
 from .workload import ConvWorkload
 
@@ -41,6 +42,7 @@ _MOST_COPIES = 96  # A thread's in one step, which are unrolled.
 
 class WgmmaWeight(Template):
     name = "conv_wgmma_weight.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         require(hopper.is_hopper(target), "needs sm_90a")
@@ -89,8 +91,6 @@ class WgmmaWeight(Template):
         kernel = _Kernel(workload, cfg)
         total, shared = kernel.total, k.shared_bytes(*kernel.shared)
         rings = (kernel.gradient, kernel.input)
-        copies = sum(ring.size / ring.run for ring in rings) / WARPGROUP
-        require(copies <= _MOST_COPIES, "needs too many copies in a step")
         require(kernel.resident * (shared + 1024) <= shared_memory_limit(target) + 1024, "needs too much shared memory")
         products = total.values * total.lanes * kernel.walk.images * kernel.walk.width
         blocks = total.splits * total.tiles
@@ -103,6 +103,13 @@ class WgmmaWeight(Template):
             "turns": kernel.turns,
             "scratch_share": total.partial.nbytes / workload.nbytes,
         }
+
+    def resizes(self, cfg: ConfigEntity, stand_in: ConvWorkload, exact: ConvWorkload) -> bool:
+        """Flattened rows may be less aligned than the typical shape's, for which the config is legal."""
+        try:
+            return evaluate(_Kernel(stand_in, cfg).walk.steps, exact.runtime_sizes) < MOST_STEPS
+        except InstantiationError:
+            return False
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(workload, cfg)
@@ -132,6 +139,8 @@ class _Kernel:
         self.walk = walk = Walk(gather, cfg["images"].val, cfg["spans"].val)
         self.gradient = GradientRows(gather.result, walk, self.columns)
         self.input = InputRows(gather, walk, self.tiles[1] * TILE_ROWS, self.tiles[0])
+        copies = sum(ring.size / ring.run for ring in (self.gradient, self.input)) / WARPGROUP
+        require(copies <= _MOST_COPIES, "needs too many copies in a step")
         self.gradient_slots = self.slots + walk.lag
         self.shared = [
             (self.gradient_slots * self.gradient.size, gather.dtype),

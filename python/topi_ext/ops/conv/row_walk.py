@@ -16,9 +16,11 @@ from ...kernels.hopper import SWIZZLE_BYTES, WARPGROUP
 from ...kernels.images import Image
 from ...kernels.memory import VECTOR_BYTES, copy_async, move, vector_width
 from ...kernels.tensor_core import load_matrices
+from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
 from .geometry import Gather
 
+MOST_STEPS = 1 << 30
 _DEPTH_BYTES = 32  # Of one `wgmma`.
 
 
@@ -47,14 +49,13 @@ class Walk:
         self.lag, pace = reaches[-1][0], self._skip * height.spread
         rows = k.ceil_div(height.length, self._skip)
         self._idle = max(0, k.ceil_div(-height.shift - self._skip + 1 - self.phases[-1], pace))
-        with_input = min(rows + self.lag, (height.source_length - 1 - height.shift) // pace + 1)
+        with_input = k.minimum(rows + self.lag, (height.source_length - 1 - height.shift) // pace + 1)
         # Rows of zeros keep a strip's gradient from meeting the next one's input.
-        length = max(with_input, rows + self.lag - self._idle, 1)
+        length = k.maximum(k.maximum(with_input, rows + self.lag - self._idle), 1)
         self._lengths = [k.ceil_div(gather.result.batch, images), depth.length, across.tiles(self.width)]
         self._lengths += [self._skip, length]
         self.steps = math.prod(self._lengths)
-        require(self.steps < 1 << 30, "takes under 2^30 rows")
-        self.use = gather.result.batch * math.prod(gather.result.size) / (self.steps * images * self.width)
+        require(typical(self.steps) < MOST_STEPS, "takes under 2^30 rows")
 
     def place(self, step: Expr) -> Place:
         """Step number `steps` lies past the batch's end, so it stages zeros."""

@@ -17,6 +17,7 @@ from ...kernels.builder import Array, Expr
 from ...kernels.images import Image, Row
 from ...kernels.memory import VECTOR_BYTES, copy_async, move, vector_width
 from ...kernels.tensor_core import TILE_ROWS, why_not_tensor_cores
+from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
 from .geometry import Axis, Gather
 
@@ -80,10 +81,10 @@ class Cells:
     def __init__(self, gather: Gather, tile: Sequence[int], count: int) -> None:
         self._result, batch = gather.result, gather.result.batch
         self.axes, self.tile = (Axis(batch, batch, 1, 1, 1, 0, 1), *gather.axes), (1, *tile)
-        self.counts = _arrange(self.axes, self.tile, count, gather.source.channels_last)
+        self.counts = _arrange(typical(self.axes), self.tile, count, gather.source.channels_last)
         self.blocks = [k.ceil_div(axis.tiles(n), cells) for axis, n, cells in zip(self.axes, self.tile, self.counts)]
         covered = math.prod(self.blocks) * count * math.prod(tile)
-        self.use = batch * math.prod(gather.result.size) / covered
+        self.use = typical(batch * math.prod(gather.result.size)) / typical(covered)
 
     def source_reach(self) -> list[Reach]:
         return _reach(self.axes, self.tile, self.counts)
@@ -94,9 +95,9 @@ class Cells:
     def store(self, result: Array, place: Sequence[Expr], cell: Expr, run: Run, value: Callable[..., Expr]) -> None:
         """Writes `value(pixel, channel in the run)` for what exists of one cell of the block at `place`."""
         image, (_, depth, height, width) = self._result._replace(dtype=result.dtype), self.tile
-        row = Row(image, range(width), range(0, self.blocks[3] * self.counts[3] * width, width), run.length, run.step)
+        row = Row(image, range(width), k.steps(self.blocks[3] * self.counts[3] * width, width), run.length, run.step)
         axes = zip(place, self.counts, k.unravel(cell, self.counts), self.tile)
-        n, d, h, origin = (k.let((block * count + at) * tile) for block, count, at, tile in axes)
+        n, d, h, origin = (image.let((block * count + at) * tile) for block, count, at, tile in axes)
         for jd in k.unrolled(depth):
             for jh in k.unrolled(height):
                 with k.when(k.all_of(n < image.batch, d + jd < image.size[0], h + jh < image.size[1])):
@@ -208,7 +209,7 @@ class Stage:
         team: tuple[Expr, int],
     ) -> None:
         """Stages the block at `place`, from `first` (bundle, channel in it). `team` is (thread, threads)."""
-        corner = [k.let(at * axis.cells * axis.step + axis.low) for at, axis in zip(place, self.reach)]
+        corner = [self.image.let(at * axis.cells * axis.step + axis.low) for at, axis in zip(place, self.reach)]
         (self._copy if self.is_async else self._transpose)(tile, start, array, corner, first, *team)
 
     def _locate(
@@ -240,7 +241,7 @@ class Stage:
             *rows, phase, cell, plane = k.unravel(item, lengths)
             column = cell * across.step + phase
             index, (image, depth, _, width), left = self._locate(array, corner, first, plane, [*rows, 0, column])
-            index, valid = k.let(index), k.let(k.all_of(image, depth, width, left > 0, column < across.length))
+            index, valid = map(self.image.let, (index, k.all_of(image, depth, width, left > 0, column < across.length)))
             chunk = k.let(plane * self.plane_pitch + self._row_start([*rows, 0]) + phase * self._columns + cell)
             for line in (k.unrolled if lines <= 20 else k.serial)(lines):
                 to = start + (chunk + self._row_start([0, 0, line])) * self.chunk
@@ -269,7 +270,7 @@ class Stage:
                 plane, *rows, cell, run = k.unravel((turn * batch + i) * threads + thread, lengths)
                 column = cell * across.step + run * self.run
                 index, inside, left = self._locate(array, corner, first, plane, [*rows, column])
-                wanted = k.let(k.all_of(plane < self.planes, *inside, left > 0, column < across.length))
+                wanted = self.image.let(k.all_of(plane < self.planes, *inside, left > 0, column < across.length))
                 targets[i] = plane * self.plane_pitch + self._row_start(rows) + run * self.run * self._columns + cell
                 for c in k.unrolled(self.chunk):
                     valid = k.all_of(wanted, k.any_of(self._whole_chunks, c < left))
