@@ -38,8 +38,9 @@ class Kernel:
         self._device, self._index, self._sizes = device, device.index, workload.runtime_sizes
         self._scratch = self._sized({})
 
-    def _sized(self, sizes: Mapping[str, int]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-        return [(spec.sized({**self._sizes, **sizes}).shape, getattr(torch, spec.dtype)) for spec in self._specs]
+    def _sized(self, sizes: Mapping[str, int]) -> tuple[Mapping[str, int], list[tuple[tuple[int, ...], torch.dtype]]]:
+        known = {**self._sizes, **sizes}
+        return sizes, [(spec.sized(known).shape, getattr(torch, spec.dtype)) for spec in self._specs]
 
     def __call__(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], **sizes: int) -> None:
         """The tensors have the shapes of the workload's, and none is empty. Inputs are copied only if they must be.
@@ -49,8 +50,13 @@ class Kernel:
         if self._index is not None and self._index != torch._C._cuda_getDevice():
             with torch.cuda.device(self._device):
                 return self(inputs, outputs, **sizes)
-        wanted = self._sized(sizes) if sizes and self._specs else self._scratch
-        scratch = [torch.empty(shape, dtype=dtype, device=self._device) for shape, dtype in wanted]
+        if not self._specs:
+            return self._function(*map(_dense, inputs), *outputs)
+        last_sizes, wanted = self._scratch
+        if sizes != last_sizes:
+            _, wanted = self._scratch = self._sized(sizes)
+        # By keyword, a shape is parsed in half the time.
+        scratch = [torch.empty(size=shape, dtype=dtype, device=self._device) for shape, dtype in wanted]
         self._function(*map(_dense, inputs), *outputs, *scratch)
 
 
@@ -94,7 +100,7 @@ def in_memory(image: torch.Tensor, layout: str) -> torch.Tensor:
 def empty(shape: Sequence[int], layout: str, dtype: str, device: torch.device) -> torch.Tensor:
     """A tensor whose `in_memory` view has this shape."""
     if layout == CHANNELS_FIRST:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        return torch.empty(size=shape, dtype=getattr(torch, dtype), device=device)
     order = (0, *range(2, len(shape)), 1)
     return torch.empty_permuted((shape[0], shape[-1], *shape[1:-1]), order, dtype=getattr(torch, dtype), device=device)
 

@@ -49,7 +49,7 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *res
         transposed = attributes[3]
         (weight_grad,), wants_weight = to_weight.run(*((input, grad) if transposed else (grad, input))), False
     if not (wants_input or wants_weight):
-        return input_grad, weight_grad, grad.sum([0, *range(2, grad.ndim)]) if wants_bias else None
+        return input_grad, weight_grad, grad.sum([0, *range(2, grad.ndim)], dtype=grad.dtype) if wants_bias else None
     kernel, wanted = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu"), (wants_input, wants_weight, wants_bias)
     first, second, bias_grad = kernel(grad, input, weight, bias_shape, *attributes, wanted)
     return first if wants_input else input_grad, second if wants_weight else weight_grad, bias_grad

@@ -32,7 +32,7 @@ def _autocast(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias:
 def _route(direction: str, tensors: tuple[Tensor, ...], attributes: tuple) -> Route:
     input, weight, offset, mask, bias = tensors
     deterministic, tf32 = wants_determinism(), allows_tf32(input)
-    key = direction, attributes, deterministic, tf32, *((one.shape, one.dtype, one.get_device()) for one in tensors)
+    key = direction, attributes, deterministic, tf32, *[(one.shape, one.dtype, one.get_device()) for one in tensors]
     if route := DispatchContext.current.kernels.get(key):
         return route
     stride, padding, dilation = attributes[:2], attributes[2:4], attributes[4:6]

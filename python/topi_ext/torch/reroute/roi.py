@@ -10,7 +10,7 @@ from ...autotvm.dispatch import DispatchContext
 from ...ops.roi_align import RoiAlignWorkload
 from ...ops.roi_align.workload import BACKWARD, FORWARD
 from ...runtime.workload import CHANNELS_FIRST
-from ..launch import dtype_name, empty, layout_of, wants_determinism
+from ..launch import dtype_name, layout_of, wants_determinism
 from .overrides import Overrides
 from .route import Route, remember
 from .vision import Differentiable, override, run_stock, widened
@@ -56,9 +56,10 @@ def _pooled(input: Tensor, rois: Tensor, scale: float, height: int, width: int, 
     attributes = scale, height, width, samples, aligned
     if not rois.numel() or not (route := _route(FORWARD, input, input.shape, rois, *attributes)).is_ours():
         return run_stock(_FORWARD, input, rois, *attributes).to(input.dtype)
-    boxes, workload = rois.shape[0], route.workload
-    (spec,) = workload.pooled(workload.op, boxes)
-    out = empty(spec.shape, workload.layout, spec.dtype, route.device)
+    boxes = rois.shape[0]
+    memory_format = torch.contiguous_format if route.workload.layout == CHANNELS_FIRST else torch.channels_last
+    shape = boxes, input.shape[1], height, width
+    out = torch.empty(size=shape, dtype=route.dtype, device=route.device, memory_format=memory_format)
     route.run_into((input, rois), (out,), boxes=boxes)
     return out.contiguous()
 

@@ -97,15 +97,19 @@ class Route:
         return outputs
 
     def run_into(self, tensors: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], **sizes: int) -> None:
-        views = [one.permute(order) if order else one for one, order in zip((*tensors, *outputs), self._orders)]
-        self._kernel(views[: len(tensors)], views[len(tensors) :], **sizes)  # type: ignore[misc]
+        if self._orders:
+            views = [*tensors, *outputs]
+            for place, order in self._orders:
+                views[place] = torch.permute(views[place], order)
+            tensors, outputs = views[: len(tensors)], views[len(tensors) :]
+        self._kernel(tensors, outputs, **sizes)  # type: ignore[misc]
 
     def _lay_out(self) -> None:
         w = self.workload
         written = role_layout(w, "kernel" if w.direction == BACKWARD_WEIGHT else "data")
         layouts = [*(role_layout(w, spec.name) for spec in w.inputs), *[written] * len(w.outputs)]
         ranks = [len(spec.shape) for spec in (*w.inputs, *w.outputs)]
-        self._orders = [(0, *range(2, n), 1) if one == CHANNELS_LAST else None for one, n in zip(layouts, ranks)]
+        self._orders = [(at, (0, *range(2, n), 1)) for at, n in enumerate(ranks) if layouts[at] == CHANNELS_LAST]
         strides = make_channels_last_strides_for if self._channels_last else make_contiguous_strides_for
         shapes = [channels_first(written, spec.shape) for spec in w.outputs]
         self._outputs = [(one, strides(one), getattr(torch, spec.dtype)) for one, spec in zip(shapes, w.outputs)]

@@ -37,12 +37,14 @@ class Differentiable:
             return tuple(result) if isinstance(result, list) else result  # Autograd looks into tuples only.
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        self._node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        node: Any = type(name.title().replace("_", ""), (torch.autograd.Function,), methods)
+        # The `apply` that this passes over only serves function transforms, and is slow.
+        self._apply = super(torch.autograd.Function, node).apply  # type: ignore[misc]
 
     def __call__(self, first: Tensor, *others: Any) -> Any:
         if type(first) not in _PLAIN or torch._C._len_torch_dispatch_stack():
             return self._op(first, *others)
-        return (self._node.apply if torch.is_grad_enabled() else self.function)(first, *others)
+        return (self._apply if torch.is_grad_enabled() else self.function)(first, *others)
 
 
 def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> None:
