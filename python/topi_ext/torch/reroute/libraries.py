@@ -5,11 +5,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .. import compat
-from .overrides import Overrides
+from .overrides import Overrides, is_exporting
 from .route import Route
 
 # The module that defines each function of that name. Detectron2's ROIAlign is torchvision's.
@@ -39,8 +38,7 @@ def install(overrides: Overrides) -> None:
 def _either(ours: Callable[..., Tensor], theirs: Callable[..., Tensor], device: str) -> Callable[..., Tensor]:
     def swapped(input: Tensor, *others: Any) -> Tensor:
         # A module that is imported later keeps this function after `disable()`.
-        is_ours = Route.enabled and input.device.type == device
-        is_exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
-        return (ours if is_ours and not is_exporting else theirs)(input, *others)
+        is_ours = Route.enabled and input.device.type == device and not is_exporting()
+        return (ours if is_ours else theirs)(input, *others)
 
     return swapped

@@ -25,9 +25,18 @@ def stock(name: str, device: str) -> Callable[..., Any]:
     return functools.partial(stock_kernel(name, device.upper()), keys)
 
 
+def is_exporting() -> bool:
+    """Whether a graph is being recorded that must run without us."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+
+
 def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing. An exported graph, unlike its graphs, must do without us."""
-    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+    """Whether `torch.compile` is tracing. AOTInductor shares its machinery, but writes a package to ship."""
+    if torch._guards.CompileContext.try_get() is None or is_exporting():
+        return False
+    from torch._inductor.virtualized import V
+
+    return V.aot_compilation is not True
 
 
 class Overrides(contextlib.ExitStack):
@@ -37,7 +46,7 @@ class Overrides(contextlib.ExitStack):
         self._libraries: dict[str, torch.library.Library] = {}
 
     def kernel(self, name: str, function: Callable[..., Any], layer: str = "") -> None:
-        """Overrides the device's kernel, or else that of the `layer` "Autograd" or "Autocast", which gets the keys."""
+        """Overrides the device's kernel, or that of the `layer` "Autocast" or "Autograd". The last gets the keys."""
         key, (namespace, op) = layer + self.device.upper(), name.split("::")
         stock_kernel(name, key)
         if namespace not in self._libraries:
@@ -46,7 +55,7 @@ class Overrides(contextlib.ExitStack):
         eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._libraries[namespace].impl(op, function, key, with_keyset=bool(layer), allow_override=True)
+            self._libraries[namespace].impl(op, function, key, with_keyset=layer == "Autograd", allow_override=True)
         self._forget_dispatch(getattr(getattr(torch.ops, namespace), op).default)
 
     def decomposition(self, op: Any, key: Any, function: Callable[..., Any]) -> None:

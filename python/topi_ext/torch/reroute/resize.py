@@ -12,8 +12,8 @@ from torch._prims_common import suggest_memory_format
 from ...autotvm.dispatch import DispatchContext
 from ...ops.resize import ResizeWorkload
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST
-from ..launch import dtype_name, wants_determinism
-from .overrides import Overrides, is_compiling, stock
+from ..launch import autocast_dtype, dtype_name, wants_determinism
+from .overrides import Overrides, is_compiling, is_exporting, stock
 from .route import Route, remember
 
 
@@ -115,10 +115,10 @@ def _linear_or(decomposition: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """In deterministic mode `interpolate` calls a slow decomposition, since the stock gradient adds atomically."""
 
     def upsample(input: Tensor, *arguments: Any) -> Tensor:
-        if not (input.is_cuda and input.is_floating_point()):
+        if not (input.is_cuda and input.is_floating_point()) or is_exporting():
             return decomposition(input, *arguments)
         op = torch.ops.aten.upsample_bilinear2d if input.ndim == 4 else torch.ops.aten.upsample_trilinear3d
-        with torch.autocast("cuda", enabled=False):  # The decomposition keeps the dtype.
+        with torch._C._DisableAutocast():  # The decomposition keeps the dtype.
             return op.vec(input, *arguments)
 
     return upsample
@@ -129,6 +129,8 @@ def _keep_whole(name: str, device: str, decomposition: Any, input: Tensor, size:
     *corners, factors = options
     if not (is_compiling() and input.device.type == device and input.is_floating_point()):
         return decomposition(input, size, *options)
+    if _OPERATORS[name].antialias and input.is_cuda and autocast_dtype(input):
+        input = input.float()  # Of the decompositions, only these pass through autocast.
     out_size = decompositions.upsample_compute_output_size(input.shape, size, factors)
     return _opaque(input, name, False, list(input.shape), out_size, any(corners), [*map(float, factors or ())])
 

@@ -21,12 +21,9 @@ _module: Any = importlib.import_module("torchvision.ops.roi_align")  # The funct
 
 def install(overrides: Overrides) -> None:
     override(overrides, _FORWARD, _pool, lambda input, rois, *others: (input, widened(rois), *others))
-    decomposition = _module._roi_align
-
-    def in_deterministic_mode(input: Tensor, *others: Any) -> Tensor:
-        return (torch.ops.torchvision.roi_align if input.is_cuda else decomposition)(input, *others)
-
-    overrides.attribute(_module, "_roi_align", in_deterministic_mode)
+    # In deterministic mode torchvision leaves its operator for a slow decomposition, wherever this says it can.
+    can_decompose, served = _module.is_compile_supported, overrides.device
+    overrides.attribute(_module, "is_compile_supported", lambda device: device != served and can_decompose(device))
 
 
 def _route(direction: str, image: Tensor, shape: tuple[int, ...], rois: Tensor, *attributes: Any) -> Route:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .overrides import Overrides, is_compiling, stock, stock_kernel
+from .overrides import Overrides, is_compiling, is_exporting, stock, stock_kernel
+from .route import Route
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -50,11 +51,15 @@ class Differentiable:
 def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> None:
     """`ours` has the arguments of torchvision's operator, and `autocast` casts them to dtypes that it takes."""
     key = overrides.device.upper()
+    op = getattr(torch.ops.torchvision, name.partition("::")[2]).default
 
-    def under_autocast(keys: Any, *arguments: Any) -> Tensor:
-        if _must_be_stock(arguments):
-            return stock_kernel(name, f"Autocast{key}")(keys, *arguments)
-        return ours(*autocast(*arguments))
+    def under_autocast(*arguments: Any) -> Tensor:
+        if Route.enabled and not _must_be_stock(arguments):
+            return ours(*autocast(*arguments))
+        # Torchvision's rule. For traced tensors PyTorch runs the latest Python kernel that a key ever had, so calling
+        # torchvision's would lead back here, as it does after `disable()`.
+        with torch._C._DisableAutocast():
+            return op(*_all_widened(arguments)).to(arguments[0].dtype)
 
     def under_autograd(keys: Any, *arguments: Any) -> Tensor:
         if _must_be_stock(arguments):
@@ -69,7 +74,7 @@ def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Ca
 
 def _must_be_stock(arguments: tuple) -> bool:
     """Exporters, function transforms and subclasses with their own kernels know only torchvision's operator."""
-    if torch.compiler.is_exporting() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+    if is_exporting() or torch._C._are_functorch_transforms_active():
         return True
     first, second = arguments[:2]
     return (_dispatches_itself(first) or _dispatches_itself(second)) and not is_compiling()
@@ -84,7 +89,11 @@ def run_stock(name: str, *arguments: Any) -> Any:
     device = "cuda" if any(isinstance(one, Tensor) and one.is_cuda for one in arguments) else "cpu"
     if device == "cuda" and name.endswith("_backward"):
         torch._prims_common.alert_not_deterministic(name)
-    return stock(name, device)(*(widened(one) if isinstance(one, Tensor) else one for one in arguments))
+    return stock(name, device)(*_all_widened(arguments))
+
+
+def _all_widened(arguments: tuple) -> list[Any]:
+    return [widened(one) if isinstance(one, Tensor) else one for one in arguments]
 
 
 def widened(tensor: Tensor) -> Tensor:
