@@ -3,13 +3,17 @@
 import dataclasses
 import itertools
 
+import numpy as np
 import pytest
 from support.running import check, default_config, task_at
+from support.workloads import random_resize
 
 from topi_ext import autotvm, strategy
 from topi_ext.kernels.builder import ceil_div, minimum
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.cuda_direct import Direct
+from topi_ext.ops.resize import ResizeWorkload
+from topi_ext.ops.resize.filters import filters
 from topi_ext.runtime.lengths import Length, evaluate, known_factor
 from topi_ext.runtime.target import cuda_target
 
@@ -27,11 +31,16 @@ def depthwise(batch, height, width, **options):
     return conv([batch, 48, height, width], [48, 1, 3, 3], **options)
 
 
+def resize(shape, size=None, factor=None, mode="bilinear", **options):
+    return ResizeWorkload.from_interpolate(shape, size, factor, mode, **{"dtype": "float16", **options})
+
+
 def resized(workload, batch, *size):
     return dataclasses.replace(workload, batch=batch, size=size)
 
 
-# An implementation, the workload whose stand-in is built, and other batches and sizes to run.
+RESIZES = [(1, (1, 1), (7, 9)), (3, (20, 37), (33, 70)), (1, (9, 9), (4, 1))]
+# An implementation, the workload whose stand-in is built, and others to run: workloads, or a batch and a size.
 CASES = [
     ("conv_direct", conv([2, 3, 13, 12], [3, 1, 3, 3]), [(1, 1, 4), (9, 3, 8), (1, 50, 52)]),
     (
@@ -54,6 +63,16 @@ CASES = [
     ),
     ("by_phase.conv_mma", conv([2, 3, 13, 17], [16, 3, 4, 4], 2, layout=LAST), [(1, 2, 2), (3, 6, 35)]),
     ("conv_general", conv([2, 4, 5, 7], [6, 2, 3, 3], 2, dtype="float64"), [(1, 1, 1), (3, 8, 13)]),
+    (
+        "resize_fused",
+        resize([2, 3, 9, 11], factor=1.7),
+        [resize([1, 3, 1, 2], factor=1.7), resize([3, 3, 30, 41], factor=(0.45, 2.3))],
+    ),
+    (
+        "resize_fused",
+        resize([2, 8, 5, 6], (11, 12), layout=LAST, direction="backward"),
+        [resize([n, 8, *size], out, layout=LAST, direction="backward") for n, size, out in RESIZES],
+    ),
 ]
 # The emulator takes seconds over each build.
 ONLY_ON_GPU = {"by_phase.conv_mma", "conv_general"}
@@ -74,7 +93,8 @@ def test_one_build_runs_every_size_of_its_alignment(site, name, workload, others
     task = task_at(site, workload.stand_in())
     if task.declined.get(name) == "needs sm_90a":
         pytest.skip("needs Hopper")
-    config, workloads = default_config(task, name), [workload, *(resized(workload, *sizes) for sizes in others)]
+    config = default_config(task, name)
+    workloads = [workload, *(resized(workload, *one) if isinstance(one, tuple) else one for one in others)]
     assert all(task.templates[name].resizes(config, task.workload, one) for one in workloads)
     check(site, task, config, workloads=workloads)
 
@@ -94,6 +114,18 @@ def test_python_cannot_take_a_length_for_a_number(use):
         use(Length("width", 48))
 
 
+def test_a_resize_has_room_for_every_window():
+    for seed, tile in itertools.product(range(100), (1, 4, 19)):
+        workload = random_resize(seed, "forward", ["float32"])
+        for exact, shared in zip(filters(workload), filters(workload.stand_in())):
+            pixels, outs, sources = exact.on_host()[0], np.arange(exact.m), np.arange(exact.n)
+            low, high = pixels.min(1), pixels.max(1)
+            read = high[np.minimum(outs + tile, exact.m) - 1] + 1 - low
+            readers = np.searchsorted(low, sources + tile) - np.searchsorted(high, sources)
+            for transposed, needed in enumerate((read, readers)):
+                assert needed.max() <= evaluate(shared.most_sources(tile, transposed), workload.runtime_sizes)
+
+
 def kernel_of(workload):
     task, choice = strategy.select_kernel(workload, TARGET)
     assert task.workload.serves(workload)
@@ -107,6 +139,12 @@ def test_the_shapes_of_a_bucket_share_a_kernel_whichever_comes_first():
         found |= {kernel_of(depthwise(*shape, layout=LAST)) for shape in reversed(shapes)}
     assert len(found) == 1
     assert kernel_of(depthwise(8, 7, 7, layout=LAST)) not in found
+
+
+def test_a_resize_shares_a_kernel_among_sizes_and_factors_of_one_octave():
+    found = {kernel_of(resize([8, 16, n, n + 9], factor=f, layout=LAST)) for n, f in [(51, 1.7), (99, 2.3), (60, 1.51)]}
+    assert len(found) == 1
+    assert kernel_of(resize([8, 16, 151, 160], factor=0.7, layout=LAST)) not in found
 
 
 def test_a_stand_in_serves_other_buckets_but_not_other_alignments_or_layers():

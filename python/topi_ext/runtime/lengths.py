@@ -28,6 +28,7 @@ _OPERATIONS: dict[str, tuple[Callable[[int, int], int], Callable[[Any, Any], Any
 # Each bucket's least value, and its typical one. Typical sides have an odd factor, so that large tiles do not fit.
 BATCH_BUCKETS = ((1, 2), (8, 32))
 SIDE_BUCKETS = ((1, 1), (2, 8), (12, 24), (48, 80), (192, 320))
+SIDES = ("depth", "height", "width")
 _stood_for: dict[str, Any] = {}  # The formula behind each variable that `axis` made.
 _named: contextvars.ContextVar[dict[Any, tirx.Var] | None] = contextvars.ContextVar("named", default=None)
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from tvm import te
 
-from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, Length, typical_in
+from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
 from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, Workload, itemsize
 from .. import arguments
 from ..arguments import Item
@@ -17,7 +17,6 @@ from . import compute, reference
 FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = DIRECTIONS = ("forward", "backward_data", "backward_weight")
 # The order in memory of a kernel's output channels, input channels and taps.
 KERNEL_LAYOUTS = ("OIK", "OKI", "KIO")
-_SIDES = ("depth", "height", "width")
 Padding = tuple[tuple[int, int], ...]
 
 
@@ -175,7 +174,7 @@ class ConvWorkload(Workload):
 
     @property
     def runtime_sizes(self) -> dict[str, int]:
-        return {"batch": self.batch, **dict(zip(_SIDES[-len(self.size) :], self.size))}
+        return {"batch": self.batch, **dict(zip(SIDES[-len(self.size) :], self.size))}
 
     def bucketed(self) -> Self:
         """Sides go by the bucket of the output's. Where rows are contiguous, their alignment counts too."""
@@ -183,7 +182,7 @@ class ConvWorkload(Workload):
             return self
         by_rows = self.layout == CHANNELS_FIRST or self.groups * min(self.in_channels, self.out_channels) == 1
         size: list[Any] = []
-        for axis, name in enumerate(_SIDES[-len(self.size) :]):
+        for axis, name in enumerate(SIDES[-len(self.size) :]):
             step, lost = self.stride[axis], (self.kernel[axis] - 1) * self.dilation[axis] - sum(self.padding[axis])
             near = typical_in(SIDE_BUCKETS, self.out_size[axis]) * step + lost
             alignment = 16 // itemsize(self.dtype) * math.gcd(step, 4) if by_rows and name == "width" else 1

@@ -1,11 +1,15 @@
-"""One axis of a resize as a banded matrix, cut into dense windows for the fused kernel's tables."""
+"""Each axis of a resize as a banded matrix, cut into dense windows that are compiled into the fused kernel."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ...autotvm.space import require
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...kernels.memory import ConstantTable
 from .filters import Filter
 
 MOST_ENTRIES = 1 << 17  # Tables are compiled into the kernel, and long ones slow its build.
@@ -59,3 +63,61 @@ def column_tiles(found: Filter, transposed: bool, tile: int, align: int) -> tupl
     owners = np.tile(np.arange(len(each.first)) // tile, 2)
     ends = np.concatenate([each.first, each.first + each.span - 1])
     return spans(owners, ends, int(owners.max()) + 1, found.m if transposed else found.n, align)
+
+
+class CompiledBands:
+    """The windows of a tile's planes and rows, and of single columns. `axes` are depth, height and width.
+
+    Rows are read in chunks of `in_flight`, and a column's weights `per_read` at a time.
+    """
+
+    def __init__(self, axes: Sequence[Filter | None], transposed: bool, tile: Sequence[int], most_rows: int) -> None:
+        self._across, self._transposed, self._tile = axes[2], transposed, tile
+        self._windows = [windows(found, transposed, n) for found, n in zip(axes, (*tile[:2], 1))]
+        self.spans = [one.span for one in self._windows]
+        self.chunks = k.ceil_div(self.spans[1], most_rows)
+        self.in_flight = k.ceil_div(self.spans[1], self.chunks)
+        self.per_read = min(4, 1 << (self.spans[2] - 1).bit_length())
+
+    def run(self, align: int) -> int:
+        """The source pixels that hold the windows of a tile's columns."""
+        return column_tiles(self._across, self._transposed, self._tile[2], align)[1]
+
+    def locate(self, place: Sequence[Expr], align: int) -> tuple[list[Expr], list[Expr]]:
+        """A tile's first source pixel, and how many planes and rows it reads."""
+        starts = column_tiles(self._across, self._transposed, self._tile[2], align)[0]
+        firsts = [one.first for one in self._windows[:2]] + [starts]
+        return [_look_up(first, at) for first, at in zip(firsts, place)], self.spans[:2]
+
+    def column_window(self, column: Expr) -> tuple[Expr, Expr]:
+        return _look_up(self._windows[2].first, column), self.spans[2]
+
+    def plane_weights(self, tile: Expr, plane: Expr) -> Array:
+        return _read(self._windows[0].weights, tile * self.spans[0] + plane, self._tile[0])
+
+    def row_weights(self, tile: Expr, chunk: Expr, row: Expr) -> Array:
+        padded = np.pad(self._windows[1].weights, ((0, 0), (0, -self.spans[1] % self.in_flight), (0, 0)))
+        return _read(padded, (tile * self.chunks + chunk) * self.in_flight + row, self._tile[1])
+
+    def column_weights(self, column: Expr, read: Expr) -> Array:
+        padded = np.pad(self._windows[2].weights[:, :, 0], ((0, 0), (0, -self.spans[2] % self.per_read)))
+        table = padded.reshape(len(padded), -1, self.per_read).swapaxes(0, 1)
+        return _read(table, read * len(padded) + column, self.per_read)
+
+
+def _read(table: np.ndarray, entry: Expr, count: int) -> Array:
+    """An entry of `count` values."""
+    values = k.local("entry", count, str(table.dtype))
+    ConstantTable(table).read(values, 0, entry * count, count)
+    return values
+
+
+def _look_up(table: np.ndarray, entry: Expr) -> Expr:
+    """An integer, with no load where the table is a straight line between its clamped ends."""
+    low, high = int(table[0]), int(table[-1])
+    middle = len(table) // 2
+    step = int(table[middle] - table[middle - 1])
+    origin = int(table[middle]) - middle * step
+    if np.array_equal(table, np.clip(origin + step * np.arange(len(table)), low, high)):
+        return k.let(k.minimum(k.maximum(entry * step + origin, low), high))
+    return k.let(_read(table, entry, 1)[0])

@@ -1,13 +1,13 @@
-"""Either direction as one gather with no scratch and no atomics.
+"""Either direction as one gather with no atomics. Only run-time sizes take scratch, for their tables.
 
 Tensors are seen as [plane, D, H, W, C]; with channels first, each channel is a plane and C is 1. A block sums over
 depth and height into registers, parks those rows in shared memory, and then sums over width.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 
-import numpy as np
 from tvm import te
 from tvm.target import Target
 
@@ -16,29 +16,34 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.images import three_axes
-from ...kernels.memory import VECTOR_BYTES, ConstantTable, move
+from ...kernels.memory import VECTOR_BYTES, move
 from ...kernels.resources import launch_features, set_default
-from ...runtime.workload import CHANNELS_FIRST, itemsize
-from .bands import column_tiles, windows
+from ...runtime.build import Program, expose_scratch
+from ...runtime.lengths import Length, evaluate, expression, known_factor, typical
+from ...runtime.workload import CHANNELS_FIRST, TensorSpec, itemsize
+from .bands import CompiledBands, windows
 from .filters import filters
+from .scratch_bands import ScratchBands
 from .workload import BACKWARD, ResizeWorkload
+
+# Limits for run-time sizes. TVM asks for more shared memory only at a first launch, and gives no launch bound.
+_PLAIN_SHARED_BYTES, _UNBOUNDED_THREADS = 48 << 10, 256
 
 
 class _Shape:
     def __init__(self, w: ResizeWorkload) -> None:
-        require(w.batch > 0, "takes no empty batch")
+        require(w.batch != 0, "takes no empty batch")
         require(w.dtype != "float64", "has float32 tables")
         self.transposed = w.direction == BACKWARD
         self.planes, self.channels = (w.batch * w.channels, 1) if w.layout == CHANNELS_FIRST else (w.batch, w.channels)
-        require(self.planes < 1 << 30, "has too many planes")
+        require(typical(self.planes) < 1 << 30, "has too many planes")
         self.source, self.result = (three_axes(size) for size in (w.size, w.out_size)[:: -1 if self.transposed else 1])
-        *leading, self.across = filters(w)
-        self.leading = [*[None] * (2 - len(leading)), *leading]
-        self.columns = windows(self.across, self.transposed, 1)
+        self.axes = [*[None] * (3 - len(w.size)), *filters(w)]
 
 
 class Fused(Template):
     name = "resize_fused.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target) -> None:
         shape = _Shape(workload)
@@ -56,7 +61,7 @@ class Fused(Template):
         cfg.define_knob("store", [n for n in (1, 2, 4, 8) if n <= full and width * channels % n == 0])
         cfg.define_knob("rows_in_flight", [8, 4, 12, 20])
         cfg.define_knob("threads", [192, 64, 128, 256, 384])
-        ratio, taps = shape.source[2] / width, shape.columns.span
+        ratio, taps = shape.source[2] / width, windows(shape.axes[2], shape.transposed, 1).span
         if channels % 8 == 0:
             first = {"load": full, "store": full, "height": 2, "width": max(4 * full, 3 * taps) / ratio}
         else:
@@ -76,11 +81,11 @@ class Fused(Template):
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target) -> dict[str, float]:
-        kernel = _Kernel(workload, cfg)
-        in_flight = kernel.in_flight * kernel.load * (itemsize(workload.dtype) if kernel.packed else 4)
+        kernel = _ExactKernel(workload, cfg)
+        in_flight = kernel.bands.in_flight * kernel.load * (itemsize(workload.dtype) if kernel.packed else 4)
         registers = max(kernel.rows * kernel.load + in_flight // 4, kernel.rows * kernel.store) + 28
         blocks, shared = math.prod(kernel.grid), k.shared_bytes(kernel.parked)
-        reads = blocks * kernel.planes * kernel.length * math.prod(one.span for one in kernel.windows)
+        reads = blocks * kernel.planes * kernel.length * math.prod(kernel.bands.spans[:2])
         uses = [
             n * kernel.planes / k.round_up(n * kernel.planes, kernel.threads) for n in (kernel.lanes, kernel.groups)
         ]
@@ -97,47 +102,62 @@ class Fused(Template):
             "ratio": workload.inputs[0].size / workload.outputs[0].size,
         }
 
+    def resizes(self, cfg: ConfigEntity, stand_in: ResizeWorkload, exact: ResizeWorkload) -> bool:
+        shared = k.shared_bytes(_resizable_kernel(stand_in, cfg).parked)
+        return evaluate(shared, exact.runtime_sizes) <= _PLAIN_SHARED_BYTES
+
     def compute(
         self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
-        return k.extern(workload.op, inputs, workload.outputs, _Kernel(workload, cfg).emit)
+        if workload.typical is workload:
+            return k.extern(workload.op, inputs, workload.outputs, _ExactKernel(workload, cfg).emit)
+        kernel = _ResizableKernel(workload, cfg)
+        return k.extern(workload.op, [*inputs, kernel.bands.tabulate()], workload.outputs, kernel.emit_from)
+
+    def program(self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target) -> Program:
+        """A kernel learns a number only from a shape, so each run-time step is a length of an empty scratch."""
+        steps = [step.formula for step in workload.steps or () if isinstance(step, Length)]
+        # The zero comes first, or TVM would refuse the strides that PyTorch gives the tensor.
+        carriers = [te.placeholder((0, expression(step, "int32")), "float32", f"{step}_carrier") for step in steps]
+        inputs = workload.placeholders()
+        args = [*inputs, *self.compute(cfg, workload, target, *inputs), *carriers]
+        func, scratch = expose_scratch(self.create_schedule(cfg, workload, target, args).mod["main"])
+        return Program(func, (*(TensorSpec(step, (0, step), "float32") for step in steps), *scratch))
 
 
 class _Kernel(_Shape):
+    bands: CompiledBands | ScratchBands
+
     def __init__(self, w: ResizeWorkload, cfg: ConfigEntity) -> None:
         super().__init__(w)
         self.tile = [cfg[name].val for name in ("depth", "height", "width")]
         self.slice, self.load, self.store = cfg["channels"].val, cfg["load"].val, cfg["store"].val
         self.rows = self.tile[0] * self.tile[1]
-        whole = self.slice == self.channels
-        row_multiple = self.source[2] * self.channels if whole else self.slice
+        self.stack = min(4, self.rows)  # Rows of an element that are parked side by side, to move in one access.
+        self.whole = self.slice == self.channels
+        self.row_multiple = self.source[2] * self.channels if self.whole else self.slice
+
+    def _lay_out_row(self) -> None:
         # Where rows are not aligned, a thread's elements lie a whole team apart instead of in one vector.
-        self.packed = self.load != 3 and row_multiple % self.load == 0
-        require(
-            self.slice % self.store == 0 or (whole and self.tile[2] * self.slice % self.store == 0),
-            "splits a store",
-        )
-        self.windows = [windows(found, self.transposed, n) for found, n in zip(self.leading, self.tile)]
-        align = self.load // math.gcd(self.load, self.slice) if self.packed else 1
-        self.run_starts, run = column_tiles(self.across, self.transposed, self.tile[2], align)
-        self.length = run * self.slice  # Of a parked row.
+        self.packed = self.load != 3 and self.row_multiple % self.load == 0
+        self.align = self.load // math.gcd(self.load, self.slice) if self.packed else 1
+        self.length = self.bands.run(self.align) * self.slice  # Of a parked row.
         self.lanes, self.groups = k.ceil_div(self.length, self.load), self.tile[2] * self.slice // self.store
-        work = max(self.lanes, self.groups)
-        self.planes_total, self.planes = self.planes, max(1, min(self.planes, cfg["threads"].val // work))
-        turns = k.ceil_div(self.planes * work, cfg["threads"].val * 4 // 3)
+        self.pitch = (self._skewed(self.lanes * self.load) + 1) * self.stack
+
+    def _lay_out_block(self, wanted: int, most_threads: int, most_planes: Expr) -> None:
+        work = k.maximum(self.lanes, self.groups)
+        self.planes_total, self.planes = self.planes, k.maximum(1, k.minimum(most_planes, wanted // work))
+        turns = k.ceil_div(self.planes * work, most_threads)
         self.threads = k.round_up(k.ceil_div(self.planes * work, turns), 32)
-        self.chunks = k.ceil_div(self.windows[1].span, cfg["rows_in_flight"].val)
-        self.in_flight = k.ceil_div(self.windows[1].span, self.chunks)
         counts = [k.ceil_div(length, n) for length, n in zip(self.result, self.tile)]
         self.grid = [k.ceil_div(self.planes_total, self.planes), *counts, self.channels // self.slice]
-        # Up to four rows of an element are parked side by side, so that one access moves them all.
-        self.stack = min(4, self.rows)
-        self.pitch = (self._skewed(self.lanes * self.load) + 1) * self.stack
-        self.parked = (self.planes * self.rows // self.stack * self.pitch, "float32")
+        self.parked = (self.planes * (self.rows // self.stack) * self.pitch, "float32")
 
     def _skewed(self, element: Expr) -> Expr:
         """One slot in each line of banks is skipped, so that strides of 2, 4 and 8 do not conflict."""
-        return element + (element >> (32 // self.stack).bit_length() - 1)
+        line = 32 // self.stack
+        return element + (element // line if isinstance(element, Length) else element >> line.bit_length() - 1)
 
     def _slot(self, plane: Expr, first_row: Expr, skewed: Expr) -> Expr:
         return (plane * self.rows + first_row) // self.stack * self.pitch + skewed * self.stack
@@ -146,8 +166,7 @@ class _Kernel(_Shape):
         with k.launch(math.prod(self.grid), self.threads) as (block, thread):
             (parked,) = k.shared(self.parked)
             plane_block, *place, channel_block = k.unravel(block, self.grid)
-            firsts = [one.first for one in self.windows] + [self.run_starts]
-            corner = [_look_up(first, at) for first, at in zip(firsts, place)]
+            corner, self.counts = self.bands.locate(place, self.align)
             channel = channel_block * self.slice
             for item in k.shared_out(self.planes * self.lanes, thread, self.threads):
                 own, lane = k.unravel(item, [self.planes, self.lanes])
@@ -167,36 +186,33 @@ class _Kernel(_Shape):
     def _element(self, lane: Expr, v: Expr) -> Expr:
         return lane * self.load + v if self.packed else lane + v * self.lanes
 
-    def _sum_rows(self, source: Array, start: Expr, strides: list[int], place: list[Expr], lane: Expr) -> Array:
+    def _sum_rows(self, source: Array, start: Expr, strides: list[Expr], place: list[Expr], lane: Expr) -> Array:
         """Sums over depth and height, as [row, element]."""
-        (depth, height), (planes, lines) = self.windows, self.tile[:2]
-        padded = np.pad(height.weights, ((0, 0), (0, self.chunks * self.in_flight - height.span), (0, 0)))
+        (depth, height), lines, in_flight = self.counts, self.tile[1], self.bands.in_flight
+        known = isinstance(height, int)
         count, width = (1, self.load) if self.packed else (self.load, 1)
         offsets = k.local("offsets", count, "int32")
         for v in k.unrolled(count):
             element = k.minimum(self._element(lane, v), self.length - width)
-            whole = self.slice == self.channels
-            offsets[v] = element if whole else k.dot(k.unravel(element, [self.length, self.slice]), [self.channels, 1])
+            offsets[v] = element if self.whole else k.dot(k.unravel(element, [1, self.slice]), [self.channels, 1])
         sums = k.local("sums", self.rows * self.load, "float32")
         sums.clear()
-        for kd in k.serial(depth.span):
-            in_plane = sums if self.leading[0] is None else k.local("in_plane", lines * self.load, "float32")
+        for kd in k.serial(depth):
+            in_plane = sums if self.axes[0] is None else k.local("in_plane", lines * self.load, "float32")
             in_plane.clear()
-            for chunk in k.serial(self.chunks):
-                raw = k.local("raw", self.in_flight * self.load, source.dtype)
-                top = k.let(start + source.offset([kd, chunk * self.in_flight], strides[1:3]))
-                for u in k.unrolled(self.in_flight):  # All loads come first, so that they overlap.
-                    exists = k.any_of(height.span % self.in_flight == 0, chunk * self.in_flight + u < height.span)
+            for chunk in k.serial(_groups_of(height, in_flight)):
+                raw = k.local("raw", in_flight * self.load, source.dtype)
+                top = k.let(start + source.offset([kd, chunk * in_flight], strides[1:3]))
+                for u in k.unrolled(in_flight):  # All loads come first, so that they overlap.
+                    exists = k.any_of(known and height % in_flight == 0, chunk * in_flight + u < height)
                     for v in k.unrolled(count):
                         index = top + offsets[v] + source.offset([u], strides[2:3])
                         move(raw, u * self.load + v, source, index, width, exists)
-                for u in k.unrolled(self.in_flight):
-                    weights = _read(padded, (place[1] * self.chunks + chunk) * self.in_flight + u, lines)
+                for u in k.unrolled(in_flight):
+                    weights = self.bands.row_weights(place[1], chunk, u)
                     _add_products(in_plane, weights, raw, u * self.load, self.load)
             if in_plane is not sums:
-                _add_products(
-                    sums, _read(depth.weights, place[0] * depth.span + kd, planes), in_plane, 0, in_plane.size
-                )
+                _add_products(sums, self.bands.plane_weights(place[0], kd), in_plane, 0, in_plane.size)
         return sums
 
     def _park(self, parked: Array, own: Expr, lane: Expr, sums: Array) -> None:
@@ -210,22 +226,19 @@ class _Kernel(_Shape):
 
     def _sum_columns(self, parked: Array, own: Expr, column: Expr, member: Expr, run_start: Expr) -> Array:
         """Sums over width, as [element, row]."""
-        taps = self.columns.span
+        per_read = self.bands.per_read
         together = self.store if self.slice % self.store == 0 else 1  # Elements that share a column.
-        per_read = min(4, 1 << (taps - 1).bit_length())
-        reads = k.ceil_div(taps, per_read)
-        padded = np.pad(self.columns.weights[:, :, 0], ((0, 0), (0, reads * per_read - taps)))
-        table = padded.reshape(-1, reads, per_read).swapaxes(0, 1)
         sums = k.local("sums", self.store * self.rows, "float32")
         sums.clear()
         for p in k.unrolled(self.store // together):
             ahead, channel = (0, member) if together == self.store else k.unravel(member + p, [self.store, self.slice])
-            left = k.let((_look_up(self.columns.first, column + ahead) - run_start) * self.slice + channel)
-            for read in (k.unrolled if reads <= 8 else k.serial)(reads):
-                weights = _read(table, read * self.result[2] + column + ahead, per_read)
+            first, taps = self.bands.column_window(column + ahead)
+            left, reads = k.let((first - run_start) * self.slice + channel), _groups_of(taps, per_read)
+            for read in (k.unrolled if isinstance(reads, int) and reads <= 8 else k.serial)(reads):
+                weights = self.bands.column_weights(column + ahead, read)
                 for q in k.unrolled(per_read):
                     tap = read * per_read + q
-                    with k.when(tap < taps):
+                    with k.when(not isinstance(taps, int) or tap < taps):
                         values = k.local("values", together * self.rows, "float32")
                         skewed = k.let(self._skewed(left + tap * self.slice))
                         for v in k.unrolled(together):
@@ -250,22 +263,51 @@ class _Kernel(_Shape):
                     move(result, start + result.offset([jd, jh], strides[1:3]), done, 0, self.store)
 
 
-def _read(table: np.ndarray, entry: Expr, count: int) -> Array:
-    """An entry of `count` values."""
-    values = k.local("entry", count, str(table.dtype))
-    ConstantTable(table).read(values, 0, entry * count, count)
-    return values
+class _ExactKernel(_Kernel):
+    bands: CompiledBands
+
+    def __init__(self, w: ResizeWorkload, cfg: ConfigEntity) -> None:
+        super().__init__(w, cfg)
+        require(
+            self.slice % self.store == 0 or (self.whole and self.tile[2] * self.slice % self.store == 0),
+            "splits a store",
+        )
+        self.bands = CompiledBands(self.axes, self.transposed, self.tile, cfg["rows_in_flight"].val)
+        self._lay_out_row()
+        self._lay_out_block(cfg["threads"].val, cfg["threads"].val * 4 // 3, self.planes)
 
 
-def _look_up(table: np.ndarray, entry: Expr) -> Expr:
-    """An integer, with no load where the table is a straight line between its clamped ends."""
-    low, high = int(table[0]), int(table[-1])
-    middle = len(table) // 2
-    step = int(table[middle] - table[middle - 1])
-    origin = int(table[middle]) - middle * step
-    if np.array_equal(table, np.clip(origin + step * np.arange(len(table)), low, high)):
-        return k.let(k.minimum(k.maximum(entry * step + origin, low), high))
-    return k.let(_read(table, entry, 1)[0])
+class _ResizableKernel(_Kernel):
+    """The host cuts each row into even tiles near the config's width, and sizes the blocks to match."""
+
+    bands: ScratchBands
+
+    def __init__(self, w: ResizeWorkload, cfg: ConfigEntity) -> None:
+        super().__init__(w, cfg)
+        self.store = math.gcd(self.store, known_factor(self.result[2] * self.channels))
+        if self.load == 8 and self.row_multiple % 8 != 0:
+            self.load = 4
+        tiles = k.maximum((2 * self.result[2] + self.tile[2]) // (2 * self.tile[2]), 1)
+        self.tile[2] = k.round_up(k.ceil_div(self.result[2], tiles), self.store // math.gcd(self.store, self.slice))
+        self.bands = ScratchBands(self.axes, self.transposed, self.tile, _ExactKernel(w.typical, cfg).bands)
+        self._lay_out_row()
+        # A column's last read of weights may reach past its window. Those are zeros, and what they meet is ignored.
+        spare = (self._skewed(self.bands.per_read * self.slice) + 1) * self.stack
+        fitting = (_PLAIN_SHARED_BYTES // 4 - spare) // (self.rows // self.stack * self.pitch)
+        wanted, most = (min(n, _UNBOUNDED_THREADS) for n in (cfg["threads"].val, cfg["threads"].val * 4 // 3))
+        self._lay_out_block(wanted, most // 32 * 32, k.minimum(self.planes, fitting))
+        self.parked = (self.parked[0] + spare, "float32")
+
+    def emit_from(self, source: Array, table: Array, result: Array) -> None:
+        self.bands.table = table
+        self.emit(source, result)
+
+
+_resizable_kernel = functools.lru_cache(256)(_ResizableKernel)  # Every new shape asks whether it fits.
+
+
+def _groups_of(count: Expr, size: int) -> Expr:
+    return k.ceil_div(count, size) if isinstance(count, int) else k.divide(count + (size - 1), size)[0]
 
 
 def _add_products(sums: Array, weights: Array, values: Array, start: Expr, count: int) -> None:

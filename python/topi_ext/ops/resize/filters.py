@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from tvm import te, tirx
 
+from ...kernels.builder import Expr, cast, ceil_div, maximum, minimum, select
+from ...runtime.lengths import Length
+
 if TYPE_CHECKING:
     from .workload import ResizeWorkload
 
@@ -32,9 +35,9 @@ ON_EXPRESSIONS = SimpleNamespace(
 class Filter(NamedTuple):
     """From `n` pixels to `m`. `xp` is `ON_ARRAYS` or `ON_EXPRESSIONS`, and integer arguments are int64."""
 
-    n: int
-    m: int
-    step: float
+    n: Expr
+    m: Expr
+    step: Any  # With run-time sizes, a `Length` that holds its bits, or None if the sizes give it.
     method: str
     coordinates: str
     rounding: str
@@ -53,24 +56,58 @@ class Filter(NamedTuple):
         return self.n == self.m < 1 << 22 and self.step == 1 and not shifted
 
     @property
-    def _widening(self) -> float:
-        return max(self.step, 1.0) if self.antialias else 1.0
+    def _ratio(self) -> tuple[Expr, Expr]:
+        """The step that the sizes give, as a fraction. A run-time step is no longer."""
+        return (self.n - 1, maximum(self.m - 1, 1)) if self.coordinates == "align_corners" else (self.n, self.m)
+
+    def _step(self, xp: Any) -> Any:
+        if isinstance(self.step, Length):
+            return tirx.reinterpret("float32", self.step)
+        if self.step is not None:
+            return xp.const(self.step, self.real)
+        pixels, outs = (cast(length, self.real) for length in self._ratio)
+        return select(self.coordinates != "align_corners" or self.m > 1, pixels / outs, cast(0, self.real))
+
+    def _narrowing(self, xp: Any) -> Any:
+        one = xp.const(1, self.real)
+        if not self.antialias:
+            return one
+        if isinstance(self.n, Length):
+            return one / xp.maximum(self._step(xp), one)
+        return xp.const(1 / max(self.step, 1.0), self.real)
 
     @property
-    def _radius(self) -> int:
-        return math.ceil((2 if self.method == "cubic" else 1) * self._widening)
+    def _radius(self) -> Expr:
+        plain = 2 if self.method == "cubic" else 1
+        if not self.antialias:
+            return plain
+        if isinstance(self.n, Length):
+            return maximum(ceil_div(plain * self._ratio[0], self._ratio[1]), plain)
+        return math.ceil(plain * max(self.step, 1.0))
+
+    def most_sources(self, results: Expr, transposed: bool) -> Expr:
+        """A bound on the pixels that so many neighbouring results read, with one to spare for rounding."""
+        pixels, outs = self._ratio
+        if not transposed:
+            return minimum((results - 1) * pixels // outs + self.taps + 2 * (results != 1), self.n)
+        # Some roundings leave an edge pixel up to twice its share.
+        plain = self.rounding == "truncate" and self.coordinates not in ("half_pixel", "pytorch_half_pixel")
+        reach = results + self.taps - (self.method != "nearest" or plain)
+        return minimum(reach * (outs + (self.step is not None)) // maximum(pixels, 1) + 2, self.m)
 
     @property
-    def taps(self) -> int:
+    def taps(self) -> Expr:
         if self.method == "area":
-            return -(-self.n // self.m) + (self.n % self.m != 0)
+            return ceil_div(self.n, self.m) + minimum(self.n % self.m, 1)
         return 1 if self.method == "nearest" else 2 * self._radius
 
     def _centre(self, xp: Any, out: Any) -> Any:
-        step, half, zero = (xp.const(value, self.real) for value in (self.step, 0.5, 0.0))
+        step, half, zero = self._step(xp), xp.const(0.5, self.real), xp.const(0.0, self.real)
         centred = self.coordinates not in ("asymmetric", "align_corners") or self.antialias
         # The maximum changes no value. It keeps compilers from fusing the product with a sum, which rounds otherwise.
         scaled = xp.maximum((out.astype(self.real) + (half if centred else zero)) * step, zero)
+        if self.coordinates == "pytorch_half_pixel" and isinstance(self.m, Length):
+            return xp.where(self.m > 1, scaled - half, zero)
         if self.coordinates == "pytorch_half_pixel" and self.m == 1:
             return scaled * zero
         return scaled - half if centred and self.coordinates != "tf_half_pixel_for_nn" else scaled
@@ -103,7 +140,7 @@ class Filter(NamedTuple):
             return xp.where(tap == 0, one, zero)
         if self.method == "area":
             return xp.where(pixel * self.m < (out + 1) * self.n, one, zero)
-        x = xp.abs(pixel.astype(self.real) - self._centre(xp, out)) * xp.const(1 / self._widening, self.real)
+        x = xp.abs(pixel.astype(self.real) - self._centre(xp, out)) * self._narrowing(xp)
         if self.method == "linear":
             value = xp.maximum(one - x, zero)
         else:
@@ -127,8 +164,8 @@ def filters(w: "ResizeWorkload") -> list[Filter]:
     drops = w.antialias or w.cubic_exclude or w.method == "area"
     made = []
     for axis, (n, m) in enumerate(zip(w.size, w.out_size)):
-        step = w.steps[axis] if w.steps else n / m
-        if w.coordinates == "align_corners":
+        step = w.steps[axis] if w.steps else None if isinstance(n, Length) else n / m
+        if w.coordinates == "align_corners" and step is not None:
             step = (n - 1) / (m - 1) if m > 1 else float(n == 1)
         made.append(Filter(n, m, step, w.method, w.coordinates, w.rounding, w.antialias, w.cubic_alpha, drops, real))
     return made

@@ -1,13 +1,15 @@
 """One resize or its gradient: its checks, shapes and cost."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from tvm import te
 
+from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec, Workload
 from .. import arguments
 from . import compute, reference
@@ -27,6 +29,8 @@ _MODES = {
     "trilinear": ("linear", 3),
     "bicubic": ("cubic", 2),
 }
+# With run-time sizes: sides whose float32 coordinates are right to a fraction of a pixel, and ratios up to 2^8.
+_LONGEST_SIDE, _MOST_OCTAVES = 1 << 18, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,6 +166,45 @@ class ResizeWorkload(Workload):
     def op(self) -> str:
         return "resize" if self.direction == FORWARD else "resize_backward"
 
+    @property
+    def runtime_sizes(self) -> dict[str, int]:
+        """A step that the sizes do not give is known by the bits of its float32."""
+        axes = zip(SIDES[-len(self.size) :], self.size, self.out_size, self.steps or itertools.repeat(1.0))
+        sizes = {"batch": self.batch}
+        for name, n, m, step in axes:
+            sizes |= {name: n, f"out_{name}": m, f"{name}_step": _bits(step)}
+        return sizes
+
+    def bucketed(self) -> Self:
+        """An axis goes by its shorter side and its ratio's nearest power of two, and a row by whether 4 divides it."""
+        octaves = [round(math.log2(m / n)) for n, m in zip(self.size, self.out_size)]
+        if max(*self.size, *self.out_size) > _LONGEST_SIDE or max(map(abs, octaves)) > _MOST_OCTAVES:
+            return self
+        for n, m, step in zip(self.size, self.out_size, self.steps or ()):
+            if self.dtype == "float64" or not n / (m + 1) * (1 - 1e-7) <= step <= n / m * (1 + 1e-7):
+                return self  # Not a float32, or not the inverse of a factor that gives these sizes.
+        by_rows = self.layout == CHANNELS_FIRST or self.channels % 8 != 0
+        axes = []
+        for name, n, m, octave in zip(SIDES[-len(self.size) :], self.size, self.out_size, octaves):
+            shorter, alignment = typical_in(SIDE_BUCKETS, min(n, m)), 4 if by_rows and name == "width" else 1
+            side, out = (
+                Length.aligned(label, 1 if value % 4 else 4, shorter << max(0, shift), alignment)
+                for label, value, shift in ((name, n, -octave), (f"out_{name}", m, octave))
+            )
+            axes.append((side, out, Length(f"{name}_step", _bits(side.typical / out.typical))))
+        size, out_size, steps = zip(*axes)
+        batch: Any = Length.bucketed("batch", self.batch, BATCH_BUCKETS)
+        return dataclasses.replace(self, batch=batch, size=size, out_size=out_size, steps=self.steps and steps)
+
+    def _with_lengths(self, change: Callable[[Length], int]) -> Self:
+        exact = super()._with_lengths(change)
+        return dataclasses.replace(exact, steps=exact.steps and tuple(map(_from_bits, exact.steps)))
+
+    def serves(self, workload: Self) -> bool:
+        if self.steps and workload.steps and self.typical is not self:
+            workload = dataclasses.replace(workload, steps=tuple(_from_bits(_bits(step)) for step in workload.steps))
+        return super().serves(workload)
+
     def _shape(self, of_input: bool) -> tuple[int, ...]:
         return arguments.lay_out(self.layout, self.batch, self.channels, self.size if of_input else self.out_size)
 
@@ -180,7 +223,15 @@ class ResizeWorkload(Workload):
         return 2 * max(self.inputs[0].size, self.outputs[0].size)
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
-        return [compute.resize(self, *inputs) if self.batch else self.outputs[0].zeros()]
+        return [compute.resize(self, *inputs) if self.batch != 0 else self.outputs[0].zeros()]
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return [reference.resize(self, *inputs)]
+
+
+def _bits(step: float) -> int:
+    return int(np.float32(step).view(np.int32))
+
+
+def _from_bits(bits: Any) -> float:
+    return float(np.int32(bits).view(np.float32))
