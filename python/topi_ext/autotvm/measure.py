@@ -1,6 +1,7 @@
 """Builds candidates in parallel, and runs them in a worker process that may crash or hang."""
 
 import concurrent.futures
+import contextlib
 import math
 import os
 import signal
@@ -103,9 +104,15 @@ class LocalBuilder:
 
 
 def close_pool(pool: PopenPoolExecutor) -> None:
-    # TVM's shutdown would restart workers for the jobs still queued.
+    """TVM's shutdown waits for each worker in turn, runs the queued jobs, and deadlocks if Ctrl-C cuts it short."""
+    pool._shutdown = True
     pool._threadpool.shutdown(wait=False, cancel_futures=True)
-    pool.shutdown(wait=False)
+    workers = list(pool._worker_map.values())
+    for process in filter(None, [worker._proc for worker in workers]):
+        process.kill()
+    for worker in workers:
+        with contextlib.suppress(AttributeError):  # A busy worker's thread is tidying up after it too.
+            worker.kill()
 
 
 class LocalRunner:
