@@ -14,6 +14,7 @@ from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.cuda_direct import Direct
 from topi_ext.ops.resize import ResizeWorkload
 from topi_ext.ops.resize.filters import filters
+from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.runtime.lengths import Length, evaluate, known_factor
 from topi_ext.runtime.target import cuda_target
 
@@ -33,6 +34,12 @@ def depthwise(batch, height, width, **options):
 
 def resize(shape, size=None, factor=None, mode="bilinear", **options):
     return ResizeWorkload.from_interpolate(shape, size, factor, mode, **{"dtype": "float16", **options})
+
+
+def pyramid(batch, height, width, boxes=9, **options):
+    shapes = [(batch, 8, -(-height // n), -(-width // n)) for n in (1, 2)]
+    workload = RoiAlignWorkload.create(shapes, (2, 3), [0.25, 0.125], dtype="float16", canonical_scale=40, **options)
+    return workload.timed_on(boxes, (2, 60))
 
 
 def resized(workload, batch, *size):
@@ -72,6 +79,12 @@ CASES = [
         "resize_fused",
         resize([2, 8, 5, 6], (11, 12), layout=LAST, direction="backward"),
         [resize([n, 8, *size], out, layout=LAST, direction="backward") for n, size, out in RESIZES],
+    ),
+    ("roi_align_columns", pyramid(2, 7, 9), [pyramid(1, 1, 1), pyramid(3, 30, 44, boxes=17)]),
+    (
+        "roi_align_backward_tiles",
+        pyramid(2, 7, 8, direction="backward"),
+        [pyramid(34, 1, 8, boxes=40, direction="backward"), pyramid(1, 13, 24, direction="backward")],
     ),
 ]
 # The emulator takes seconds over each build.
@@ -145,6 +158,10 @@ def test_a_resize_shares_a_kernel_among_sizes_and_factors_of_one_octave():
     found = {kernel_of(resize([8, 16, n, n + 9], factor=f, layout=LAST)) for n, f in [(51, 1.7), (99, 2.3), (60, 1.51)]}
     assert len(found) == 1
     assert kernel_of(resize([8, 16, 151, 160], factor=0.7, layout=LAST)) not in found
+
+
+def test_a_pyramid_shares_a_kernel_whatever_its_boxes_and_coarser_maps():
+    assert len({kernel_of(pyramid(*sizes)) for sizes in [(1, 50, 61, 3), (2, 190, 48, 512), (7, 96, 99, 9000)]}) == 1
 
 
 def test_a_stand_in_serves_other_buckets_but_not_other_alignments_or_layers():

@@ -57,7 +57,20 @@ def evaluate(length: Any, sizes: Mapping[str, int]) -> int:
         return sizes[length]
     if isinstance(length, Length):
         return evaluate(length.formula, sizes)
-    name, left, right = length
+    return _remembered(length, *[sizes[name] for name in _names(length)])
+
+
+@functools.cache
+def _names(length: Any) -> tuple[str, ...]:
+    if isinstance(length, tuple):
+        return tuple(sorted({*_names(length[1]), *_names(length[2])}))
+    return (length,) if isinstance(length, str) else ()
+
+
+@functools.lru_cache(1 << 14)
+def _remembered(length: tuple[Any, ...], *values: int) -> int:
+    """ROIAlign sizes its scratch at every call, and most of those lengths do not depend on the boxes."""
+    (name, left, right), sizes = length, dict(zip(_names(length), values))
     return _OPERATIONS[name][0](evaluate(left, sizes), evaluate(right, sizes))
 
 

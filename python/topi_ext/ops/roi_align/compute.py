@@ -24,8 +24,8 @@ Spread = Callable[[int], Iterator[Expr]]
 
 
 def strides(layout: str, shape: Sequence[Any]) -> tuple[Any, ...]:
-    """Of the image or box, the channel, height and width. The first length may be a run-time value."""
-    return channels_first(layout, k.row_major([1, *map(int, shape[1:])]))
+    """Of the image or box, the channel, height and width."""
+    return channels_first(layout, k.row_major([1, *shape[1:]]))
 
 
 class _Boxes:

@@ -27,6 +27,7 @@ _CACHED_BYTES = 12 << 20  # One image's maps that stay in the L2 while the outpu
 
 class Columns(RoiTemplate):
     name = "roi_align_columns.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> None:
         require(workload.dtype != "float64", "has float32 tables")
@@ -90,7 +91,7 @@ class _Kernel:
         self.team = k.round_up(self.lanes * width, 32)  # Whole warps, so that each follows one list of rows.
         self.threads = self.team * self.parts
         # Room for the pixels of a bin, of a box up to half as large again as the map. Larger ones go sample by sample.
-        longest = max(k.ceil_div(3 * n, 2 * bins) for size in w.sizes for n, bins in zip(size, w.out_size))
+        longest = max(k.ceil_div(3 * n, 2 * bins) for size in w.typical.sizes for n, bins in zip(size, w.out_size))
         self.capacity = min(longest, 62) + 2 if w.adaptive else 2 * max(w.samples)
         lists = height + width
         self.shared = [(2 * lists * self.capacity, "float32"), (lists, "int32")] if w.mode == "avg" else []
@@ -301,7 +302,7 @@ class _Kernel:
                 move(out, start + item * width, self.staging[0], item * width, width)
 
 
-def _gather(to: Array, to_index: int, source: Array, index: Expr, count: int, stride: int) -> None:
+def _gather(to: Array, to_index: int, source: Array, index: Expr, count: int, stride: Expr) -> None:
     for v in range(count):
         to[to_index + v] = source[index + v * stride]
 

@@ -21,17 +21,19 @@ from ...kernels.memory import move, store, vector_width
 from ...kernels.registers import cleared, held
 from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...kernels.warp import LANES
+from ...runtime.lengths import known_factor
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, itemsize
 from .compute import box_fields, strides
 from .general import RoiTemplate
 from .geometry import Span, indexed_sample, pick, read_box, taps
-from .strips import CHUNK, Strips, Tables
+from .strips import CHUNK, IMAGE_SLOTS, Strips, Tables
 from .transpose import to_channels_last
 from .workload import RoiAlignWorkload
 
 
 class Tiles(RoiTemplate):
     name = "roi_align_backward_tiles.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> None:
         require(workload.dtype != "float64", "has float32 tables")
@@ -153,9 +155,10 @@ class _Kernel:
             for turn in k.serial(tirx.truncdiv(total + (LANES - 1), LANES)):
                 hit = turn * LANES + self.lane
                 box = held(k.select(hit < total, chunk * CHUNK + k.cast(self.hits[own + hit], "int32"), -1))
-                if self.strips.image_slots < self.w.batch:
-                    image = k.select(box >= 0, k.cast(box_fields(self.rois, box)(0), "float32"), -1.0)
-                    box = held(k.select(k.equal(k.cast(image, "int32"), self.image), box, -1))
+                if (mixed := self.w.batch > IMAGE_SLOTS) is not False:
+                    image = k.select(k.all_of(mixed, box >= 0), k.cast(box_fields(self.rois, box)(0), "float32"), -1.0)
+                    ours = k.any_of(self.w.batch <= IMAGE_SLOTS, k.equal(k.cast(image, "int32"), self.image))
+                    box = held(k.select(ours, box, -1))
                 yield box
 
     def _queue_bins(self, box: Expr) -> Iterator[Expr]:
@@ -314,7 +317,7 @@ class _Kernel:
             narrow[i] = sums[first + i]
         known = k.any_of(self.w.channels % (LANES * self.vector) == 0, channel < self.w.channels)
         for level, (out, spec, size) in enumerate(zip(self.outputs, self.w.outputs, self.w.sizes)):
-            piece = count if self.last else math.gcd(count, size[1])
+            piece = count if self.last else math.gcd(count, known_factor(size[1]))
             for i in range(0, count, piece):
                 with k.when(k.all_of(k.equal(self.level, level), known, y < size[0], x + i < size[1])):
                     at = out.offset([self.image, channel, y, x + i], strides(self.w.layout, spec.shape))

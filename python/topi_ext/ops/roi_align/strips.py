@@ -1,7 +1,8 @@
 """What a gradient's tile needs to know of the boxes, found for strips: the rows, and the columns, of tiles."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvm import te, tirx
@@ -12,13 +13,14 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
 from ...kernels.registers import held
 from ...kernels.warp import LANES
+from ...runtime.lengths import Length
 from ...runtime.workload import TensorSpec
 from .compute import box_fields
 from .geometry import Box, Span, clamp, pick, read_box, taps, window
 from .workload import RoiAlignWorkload
 
 CHUNK = LANES * LANES  # Boxes whose bits a warp reads at once.
-_IMAGE_SLOTS = 32  # Further images share masks, which keeps those linear in the number of boxes.
+IMAGE_SLOTS = 32  # Further images share masks, which keeps those linear in the number of boxes.
 _THREADS = 256
 
 
@@ -34,8 +36,8 @@ class Strips:
     def __init__(self, w: RoiAlignWorkload, tile: Sequence[int]) -> None:
         self.w, self.tile = w, tile
         self.grids = [[k.ceil_div(n, side) for n, side in zip(size, tile)] for size in w.sizes]
-        self.counts = [max(lengths) for lengths in zip(*self.grids)]
-        self.image_slots = min(w.batch, _IMAGE_SLOTS)
+        self.counts = [functools.reduce(k.maximum, lengths) for lengths in zip(*self.grids)]
+        self.image_slots = k.minimum(w.batch, IMAGE_SLOTS)
         # The masks of columns serve every level and image. Those of rows follow.
         row_masks = (self.image_slots * rows for rows, _ in self.grids)
         *self._first_row_mask, self.mask_count = itertools.accumulate(row_masks, initial=self.counts[1])
@@ -47,8 +49,14 @@ class Strips:
         return tables.masks.offset([chunk, which, word], [self.mask_count * LANES, LANES, 1])
 
     def row_mask(self, level: Expr, image: Expr, strip: Expr) -> Expr:
-        slot = image if self.image_slots == self.w.batch else tirx.truncmod(image, self.image_slots)
+        slot = image if self.image_slots == self.w.batch else self._slot(image, tirx.truncmod)
         return pick(level, self._first_row_mask) + strip * self.image_slots + slot
+
+    def _slot(self, index: Expr, remainder: Callable[[Expr, int], Expr]) -> Expr:
+        """Meaningless for a negative index."""
+        if isinstance(self.image_slots, Length):
+            return k.divide(k.maximum(index, 0), self.image_slots)[1]
+        return remainder(index, self.image_slots)
 
     def range(self, tables: Tables, box: Expr, axis: Expr, strip: Expr) -> Expr:
         return tables.ranges.offset([box, axis * self.counts[0] + strip], [sum(self.counts), 1])
@@ -68,10 +76,9 @@ class Strips:
         """One launch: some blocks for each word of the masks, then a block for each box."""
         boxes = k.cast(rois.shape[0], "int32")
         pieces = k.ceil_div(self.mask_count, 64)
-        mask_blocks = tirx.truncdiv(boxes + (LANES - 1), LANES) * pieces
 
         def emit(rois: Array, *arrays: Array) -> None:
-            tables = Tables(*arrays)
+            tables, mask_blocks = Tables(*arrays), tirx.truncdiv(boxes + (LANES - 1), LANES) * pieces
             with k.launch(mask_blocks + boxes, _THREADS) as (block, thread):
                 with k.when(block < mask_blocks):
                     word, piece = k.unravel(block, [1, pieces])
@@ -100,7 +107,7 @@ class Strips:
         for turn in k.unrolled(64 * LANES // _THREADS):
             which = held(piece * 64 + turn * (_THREADS // LANES) + team)
             down = held(which - own_first)
-            in_row = k.all_of(k.within(down, rows * self.image_slots), k.equal(down % self.image_slots, 0))
+            in_row = k.all_of(k.within(down, rows * self.image_slots), k.equal(self._slot(down, tirx.floormod), 0))
             bits = warp.ballot(k.all_of(number < boxes, k.any_of(in_row, k.within(which - left, columns))))
             with k.when(k.all_of(lane < 1, which < self.mask_count)):
                 chunk, place = k.unravel(word, [1, LANES])

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from tvm import te
 
+from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, Length, typical_in
 from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec, Workload, accumulator, itemsize
 from .. import arguments
 from . import compute, reference
@@ -16,6 +17,7 @@ FORWARD, BACKWARD = DIRECTIONS = ("forward", "backward")
 MODES = ("avg", "max")
 BORDERS = ("clamp", "zero")
 _MOST_SAMPLES = 1024  # Along an axis of a bin, where the number is fixed: every one is visited.
+_LONGEST_SIDE = 1 << 16  # With run-time sizes, where the lengths of a box's tables have 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -150,7 +152,25 @@ class RoiAlignWorkload(Workload):
 
     @property
     def runtime_sizes(self) -> dict[str, int]:
-        return {"boxes": self.rois}
+        sizes = {"boxes": self.rois, "batch": self.batch}
+        for level, (height, width) in enumerate(self.sizes):
+            sizes |= {f"height{level}": height, f"width{level}": width}
+        return sizes
+
+    def bucketed(self) -> Self:
+        """A pyramid goes by the bucket of its finest map, and all boxes are alike."""
+        if max(map(max, self.sizes)) > _LONGEST_SIDE:
+            return self
+        finest, sizes = [typical_in(SIDE_BUCKETS, side) for side in self.sizes[0]], []
+        for level, ((_, width), scale) in enumerate(zip(self.sizes, self.scales)):
+            rows, columns = (math.ceil(side * scale / self.scales[0]) for side in finest)
+            # The gradient stores runs of a row. Coarser maps have too few of them to deserve more kernels.
+            by_rows = self.direction == BACKWARD and self.layout == CHANNELS_FIRST and level < 2
+            across = Length.aligned(f"width{level}", width, columns, 4 if by_rows else 1)
+            sizes.append((Length(f"height{level}", rows), across))
+        changes: dict[str, Any] = {name: getattr(RoiAlignWorkload, name) for name in self.RUNTIME_FIELDS}
+        changes |= {"batch": Length.bucketed("batch", self.batch, BATCH_BUCKETS), "sizes": tuple(sizes)}
+        return dataclasses.replace(self, **changes)
 
     @property
     def flops(self) -> int:
