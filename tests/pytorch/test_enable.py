@@ -1,3 +1,6 @@
+"""`enable()`, with the CPU's kernels standing in for the GPU's."""
+
+import importlib
 import io
 import re
 import threading
@@ -6,21 +9,34 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support.rerouting import PASSES, REROUTING, assert_same, at_once, net_and_input, ran_ours, step
-from support.tensors import DEVICES
+from support.rerouting import (
+    PASSES,
+    REROUTING,
+    Net,
+    accumulated_step,
+    assert_same,
+    at_once,
+    deterministic_algorithms,
+    net_and_input,
+    process_group,
+    ran_ours,
+    step,
+)
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
 from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
 from topi_ext.torch.reroute import route
 
-each_device = pytest.mark.parametrize("device", DEVICES)
 pytestmark = REROUTING
+torchvision_roi = importlib.import_module("torchvision.ops.roi_align")  # The function of that name hides it.
 
 
-@each_device
-def test_a_step_has_the_values_strides_and_dtypes_of_stock(device):
-    net, x = net_and_input(device)
+def test_a_step_has_the_values_strides_and_dtypes_of_stock():
+    net, x = net_and_input("cpu")
     want = step(net, x)
     with at_once():
         assert_same(step(net, x), want)
@@ -32,13 +48,11 @@ def test_a_step_has_the_values_strides_and_dtypes_of_stock(device):
     assert not ours.report()
 
 
-@each_device
-def test_autocast_gives_the_dtypes_of_stock_without_widening_the_vision_operators(device):
-    net, x = net_and_input(device)
+def test_autocast_gives_the_dtypes_of_stock_without_widening_the_vision_operators():
+    net, x = net_and_input("cpu")
     with torch.library._scoped_library("torchvision", "IMPL") as library:
-        if device == "cpu":  # Torchvision has this rule for CUDA only.
-            library.impl("deform_conv2d", widening_deform_conv2d, "AutocastCPU")
-        run = torch.autocast(device, torch.float16)(net.forward)
+        library.impl("deform_conv2d", widening_deform_conv2d, "AutocastCPU")  # Torchvision has it for CUDA only.
+        run = torch.autocast("cpu", torch.float16)(net.forward)
         want = step(net, x, run)
         with at_once():
             assert_same(step(net, x, run), want, 0.02)
@@ -53,10 +67,9 @@ def widening_deform_conv2d(*arguments):
         return torch.ops.torchvision.deform_conv2d(*wide, *arguments[5:]).to(arguments[0].dtype)
 
 
-@each_device
-def test_stock_runs_while_kernels_build_and_a_failed_build_is_reported(device, tmp_path, monkeypatch):
+def test_stock_runs_while_kernels_build_and_a_failed_build_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path / "cache"))
-    x = torch.randn(1, 2, 5, device=device)
+    x = torch.randn(1, 2, 5)
     want = F.interpolate(x, 7)
     with ours.enable():
         assert torch.equal(F.interpolate(x, 7), want)
@@ -93,15 +106,16 @@ def test_enable_nests_and_reaches_other_threads():
     assert not is_rerouted()
 
 
-@each_device
-def test_checkpointing_subclasses_and_inference_mode(device):
+def test_checkpointing_subclasses_and_inference_mode():
     class Tagged(torch.Tensor):
         pass
 
-    net, x = net_and_input(device)
+    net, x = net_and_input("cpu")
     want = step(net, x)
     with at_once():
         assert_same(step(net, x, lambda x: checkpoint(net, x, use_reentrant=False)), want)
+        assert ran_ours() == PASSES
+        assert_same(accumulated_step(net, x, lambda x: checkpoint(net, x, use_reentrant=True)), want, strides=False)
         assert ran_ours() == PASSES
         got = step(net, x, lambda x: net(x.as_subclass(Tagged)))
         assert type(got[0]) is Tagged
@@ -112,9 +126,38 @@ def test_checkpointing_subclasses_and_inference_mode(device):
         assert ran_ours() == {op for op in PASSES if "backward" not in op}
 
 
-@each_device
-def test_second_derivatives(device):
-    net, x = net_and_input(device)
+def test_a_subclass_with_its_own_kernels_sees_the_stock_operators():
+    net, x = net_and_input("cpu")
+    with torch.no_grad():
+        want = [net(x), net(2 * x)]
+        with at_once():
+            pair = net(TwoTensor(x.detach(), 2 * x))
+    assert_same([pair.a, pair.b], want)
+    assert ran_ours() == {op for op in PASSES if "backward" not in op}
+
+
+def test_distributed_data_parallel():
+    net, x = net_and_input("cpu")
+    want = accumulated_step(net, x, net)
+    with process_group("gloo"), at_once():
+        parallel = torch.nn.parallel.DistributedDataParallel(net, gradient_as_bucket_view=True)
+        for _ in range(2):  # From the second step on, gradients live in the buckets.
+            assert_same(accumulated_step(net, x, parallel), want, strides=False)
+    assert ran_ours() == PASSES
+
+
+@pytest.mark.parametrize("stock_pass", ["backward_data", "backward_weight"])
+def test_one_gradient_of_a_layer_is_ours_and_the_other_stock(stock_pass, monkeypatch):
+    monkeypatch.setattr(route.policy, "objection_to_workload", lambda w, *_: w.direction == stock_pass and "slower")
+    net, x = net_and_input("cpu")
+    want = step(net.depthwise, x)
+    with at_once():
+        assert_same(step(net.depthwise, x), want)
+    assert ran_ours() == {op for op in PASSES if op.startswith("conv2d")} - {f"conv2d_{stock_pass}"}
+
+
+def test_second_derivatives():
+    net, x = net_and_input("cpu")
 
     def penalty_gradients(function):
         (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
@@ -123,22 +166,27 @@ def test_second_derivatives(device):
     def smooth(x):
         return F.interpolate(net.depthwise(x), scale_factor=2.0, mode="bilinear")
 
-    want = penalty_gradients(smooth)
+    def pooled(x):
+        return torchvision.ops.roi_align(smooth(x), net.boxes, 3, sampling_ratio=2)
+
+    def pooled_in_python(x):
+        return torchvision_roi._roi_align.__wrapped__(smooth(x), net.boxes, 1.0, 3, 3, 2, False)
+
+    want, want_pooled = penalty_gradients(smooth), penalty_gradients(pooled_in_python)
     with at_once():
         assert_same(penalty_gradients(smooth), want)
         assert {"resize", "resize_backward", "conv2d_backward_weight"} <= ran_ours()
+        assert_same(penalty_gradients(pooled), want_pooled, strides=False)
         with pytest.raises(NotImplementedError, match="second derivatives of deformable"):
             penalty_gradients(net)
 
 
-@each_device
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_a_compiled_step_runs_our_kernels(device, dynamic):
-    net, x = net_and_input(device)
+def test_a_compiled_step_runs_our_kernels(dynamic):
+    net, x = net_and_input("cpu")
     want = step(net, x)
     torch.compiler.reset()
-    backend = "inductor" if device == "cuda" and not dynamic else "aot_eager"
-    compiled = torch.compile(net, fullgraph=True, dynamic=dynamic, backend=backend)
+    compiled = torch.compile(net, fullgraph=True, dynamic=dynamic, backend="aot_eager")
     with at_once():
         got = step(net, x, compiled)
         assert ran_ours() == PASSES
@@ -147,14 +195,63 @@ def test_a_compiled_step_runs_our_kernels(device, dynamic):
     assert not ours.report()
 
 
-@each_device
-@pytest.mark.parametrize("exporter", ["export", "trace", "script", "onnx"])
-def test_exported_models_hold_nothing_of_ours(device, exporter):
-    net, x = net_and_input(device)
+def test_compiled_autograd_keeps_one_graph():
+    net, x = net_and_input("cpu")
+    want = accumulated_step(net, x, net)
+    torch.compiler.reset()
+    with (
+        at_once(),
+        torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True), dynamic=False),
+    ):
+        assert_same(accumulated_step(net, x, net), want)
+    assert ran_ours() == PASSES
+
+
+class Traced(BaseException):
+    """Ends a compilation, with the names of the operators in its graph."""
+
+    @classmethod
+    def stop(cls, graph, *_):
+        raise cls(*(str(node.target) for node in getattr(graph, "graph", graph).nodes if node.op == "call_function"))
+
+
+def test_cuda_tensors_compile_to_our_operators_under_autocast_in_deterministic_mode():
+    """On fake tensors, which take CUDA's ways through Python and the dispatcher."""
+    torch.compiler.reset()
+    with ours.enable(), deterministic_algorithms(), FakeTensorMode(), torch.no_grad(), torch.device("cuda"):
+        net, x = Net(), torch.empty(2, 8, 5, 6)
+        torch.set_autocast_enabled("cuda", True)  # With no GPU, `torch.autocast` turns itself off.
+        try:
+            assert net(x).dtype == torch.float16
+            with pytest.raises(Traced) as traced:
+                torch.compile(net, fullgraph=True, backend=aot_autograd(fw_compiler=Traced.stop))(x)
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    names = [name.split(".")[1] for name in traced.value.args if name.startswith("topi_ext")]
+    assert names == ["deform_conv2d", "resize", "roi_align"]
+
+
+def test_torchvisions_autocast_rule_serves_traced_tensors_during_and_after():
+    def pooled_dtype():
+        with FakeTensorMode(), torch.autocast("cpu"):
+            return torchvision.ops.roi_align(torch.empty(1, 2, 4, 4).bfloat16(), torch.empty(3, 5), 2).dtype
+
+    with ours.enable():
+        assert pooled_dtype() == torch.bfloat16
+    assert pooled_dtype() == torch.bfloat16
+
+
+@pytest.mark.parametrize("exporter", ["export", "strict export", "aoti", "trace", "script", "onnx"])
+def test_exported_models_hold_nothing_of_ours(exporter):
+    net, x = net_and_input("cpu")
 
     def exported():
-        if exporter == "export":
-            return str(torch.export.export(net, (x,)).run_decompositions().graph)
+        if exporter.endswith("export"):
+            return str(torch.export.export(net, (x,), strict=exporter != "export").run_decompositions().graph)
+        if exporter == "aoti":
+            with torch._inductor.config.patch(joint_custom_pre_pass=Traced.stop), pytest.raises(Traced) as traced:
+                torch._inductor.aoti_compile_and_package(torch.export.export(net, (x,)))
+            return traced.value.args
         if exporter == "onnx":
             net.deform.forward = lambda x, *motion: x  # ONNX export has no rule for it.
             torch.onnx.export(net, (x,), file := io.BytesIO(), dynamo=False)
@@ -167,13 +264,12 @@ def test_exported_models_hold_nothing_of_ours(device, exporter):
         assert exported() == want
 
 
-@each_device
-def test_our_operators_pass_opcheck(device):
-    net, x = net_and_input(device)
-    large, small = (torch.randn(2, 8, *size, device=device) for size in ((10, 12), (3, 3)))
+def test_our_operators_pass_opcheck():
+    net, x = net_and_input("cpu")
+    large, small = (torch.randn(2, 8, *size) for size in ((10, 12), (3, 3)))
     large = large.contiguous(memory_format=torch.channels_last).requires_grad_()
     pooling = (1.0, 3, 3, 2, False)
-    offset, mask = (torch.randn(2, channels, 5, 6, device=device, requires_grad=True) for channels in (18, 9))
+    offset, mask = (torch.randn(2, channels, 5, 6, requires_grad=True) for channels in (18, 9))
     tensors, geometry = (x, net.deform.weight, offset, mask, net.deform.bias), [1] * 8
     calls = {
         "resize": (x, "upsample_bilinear2d", False, [2, 8, 5, 6], [10, 12], False, [2.0, 2.0]),

@@ -51,10 +51,30 @@ def step(net, x, call=None):
     return [out.detach(), *torch.autograd.grad(out.float().square().sum(), [x, *net.parameters()])]
 
 
-def assert_same(got, want, tolerance=1e-4):
-    for mine, theirs in zip(got, want, strict=True):
-        assert (mine.dtype, mine.stride()) == (theirs.dtype, theirs.stride())
-        assert (mine - theirs).float().norm() <= tolerance * theirs.float().norm()
+def accumulated_step(net, x, call):
+    """The same from `backward()`, which DDP and reentrant checkpoints need."""
+    leaves = [x, *net.parameters()]
+    for leaf in leaves:
+        leaf.grad = None
+    out = call(x)
+    out.float().square().sum().backward()
+    return [out.detach(), *(leaf.grad for leaf in leaves)]
+
+
+def assert_same(got, want, tolerance=1e-4, strides=True):
+    """A failure lists every tensor that differs, by its place in the step's results."""
+    faults = []
+    for place, (mine, theirs) in enumerate(zip(got, want, strict=True)):
+        forms = [(one.dtype, tuple(one.shape), one.stride() if strides else None) for one in (mine, theirs)]
+        error = ((mine - theirs).float().norm() / theirs.float().norm()).item()
+        if forms[0] != forms[1] or not error <= tolerance:
+            faults.append(f"{place}: {forms[0]} against {forms[1]}, off by {error:.1e}")
+    assert not faults, "\n".join([*faults, str(ours.report())])
+
+
+def assert_all_passes_were_ours():
+    table = str(ours.report())
+    assert ran_ours() == PASSES, table
 
 
 def ran_ours():
@@ -67,3 +87,24 @@ def at_once():
     """`enable()` in deterministic mode, where no call runs the stock kernel for want of a build."""
     with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False), ours.enable():
         yield
+
+
+@contextlib.contextmanager
+def deterministic_algorithms():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@contextlib.contextmanager
+def process_group(backend):
+    """Of this process alone, on the loopback interface."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+        try:
+            yield
+        finally:
+            torch.distributed.destroy_process_group()

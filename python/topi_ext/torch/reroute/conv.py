@@ -42,17 +42,23 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *res
     attributes, (wants_input, wants_weight, wants_bias) = rest[:-1], rest[-1]
     settings = wants_determinism(), _C._get_cudnn_enabled(), allows_tf32(input)
     _, to_input, to_weight = _routes(input, weight, attributes, settings)
-    input_grad = weight_grad = None
-    if wants_input and to_input.is_ours():
-        (input_grad,), wants_input = to_input.run(grad, weight), False
-    if wants_weight and to_weight.is_ours():
+    ours_to_input, ours_to_weight = wants_input and to_input.is_ours(), wants_weight and to_weight.is_ours()
+    kernel = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu")
+    if not (ours_to_input or ours_to_weight):
+        return kernel(grad, input, weight, bias_shape, *rest)
+    grad = grad.contiguous(memory_format=to_input.memory_format)  # Once, and not for each pass.
+    input_grad = weight_grad = bias_grad = None
+    if (wants_input, wants_weight) != (ours_to_input, ours_to_weight):
+        left = wants_input and not ours_to_input, wants_weight and not ours_to_weight, wants_bias
+        input_grad, weight_grad, bias_grad = kernel(grad, input, weight, bias_shape, *attributes, left)
+    elif wants_bias:
+        bias_grad = grad.sum([0, *range(2, grad.ndim)], dtype=grad.dtype)  # Autocast would widen it.
+    if ours_to_input:
+        (input_grad,) = to_input.run(grad, weight)
+    if ours_to_weight:
         transposed = attributes[3]
-        (weight_grad,), wants_weight = to_weight.run(*((input, grad) if transposed else (grad, input))), False
-    if not (wants_input or wants_weight):
-        return input_grad, weight_grad, grad.sum([0, *range(2, grad.ndim)], dtype=grad.dtype) if wants_bias else None
-    kernel, wanted = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu"), (wants_input, wants_weight, wants_bias)
-    first, second, bias_grad = kernel(grad, input, weight, bias_shape, *attributes, wanted)
-    return first if wants_input else input_grad, second if wants_weight else weight_grad, bias_grad
+        (weight_grad,) = to_weight.run(input, grad) if transposed else to_weight.run(grad, input)
+    return input_grad, weight_grad, bias_grad
 
 
 def _routes(input: Tensor, weight: Tensor, attributes: Any, settings: tuple[bool, bool, bool]) -> tuple[Route, ...]:
@@ -91,7 +97,7 @@ def _plan(input: Tensor, weight: Tensor, attributes: Any) -> tuple[Route, ...]:
 
     directions = (BACKWARD_DATA, FORWARD) if transposed else (FORWARD, BACKWARD_DATA)
     return tuple(
-        Route("convolution", (input, weight), functools.partial(describe, direction), channels_last)
+        Route("convolution", (input, weight), functools.partial(describe, direction), memory_format)
         for direction in (*directions, BACKWARD_WEIGHT)
     )
 

@@ -108,7 +108,7 @@ def _route(name: str, backward: bool, image: Tensor, shape: Any, out_size: Any, 
             raise ValueError("sizes that do not follow from one another")
         return workload.transposed() if backward else workload
 
-    return remember(key, Route(name, [image], describe, channels_last))
+    return remember(key, Route(name, [image], describe, memory_format))
 
 
 def _linear_or(decomposition: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -49,11 +49,12 @@ class Route:
         op: str,
         tensors: Sequence[torch.Tensor],
         describe: Callable[[], Any],
-        channels_last: bool = False,
+        memory_format: torch.memory_format = torch.contiguous_format,
     ) -> None:
-        """`describe` gives the workload, or raises to decline. `channels_last` is the memory format of the results."""
+        """`describe` gives the workload, or raises to decline. `memory_format` is that of the results."""
         self.op, self.device, self.deterministic = op, tensors[0].device, wants_determinism()
         self.shapes, self.dtype = tuple(tuple(tensor.shape) for tensor in tensors), tensors[0].dtype
+        self.memory_format = memory_format
         self.workload: Any = None
         self.our_calls = self.stock_calls = self.cleared_calls = 0
         self.implementation, self.reason = "stock", ""
@@ -68,7 +69,7 @@ class Route:
         except (TypeError, ValueError) as error:
             self.reason = f"not supported: {error}"
             return
-        self.op, self._channels_last = self.workload.op, channels_last
+        self.op = self.workload.op
         if self.device.type not in SERVED_DEVICES:
             self.reason = "PyTorch's CPU kernels are faster"
         elif not self.workload.batch:
@@ -100,17 +101,19 @@ class Route:
         if self._orders:
             views = [*tensors, *outputs]
             for place, order in self._orders:
-                views[place] = torch.permute(views[place], order)
+                views[place] = views[place].permute(*order)
             tensors, outputs = views[: len(tensors)], views[len(tensors) :]
-        self._kernel(tensors, outputs, **sizes)  # type: ignore[misc]
+        self._launch(tensors, outputs, **sizes)
 
     def _lay_out(self) -> None:
         w = self.workload
         written = role_layout(w, "kernel" if w.direction == BACKWARD_WEIGHT else "data")
         layouts = [*(role_layout(w, spec.name) for spec in w.inputs), *[written] * len(w.outputs)]
         ranks = [len(spec.shape) for spec in (*w.inputs, *w.outputs)]
-        self._orders = [(at, (0, *range(2, n), 1)) for at, n in enumerate(ranks) if layouts[at] == CHANNELS_LAST]
-        strides = make_channels_last_strides_for if self._channels_last else make_contiguous_strides_for
+        turned = [place for place, rank in enumerate(ranks) if rank > 2 and layouts[place] == CHANNELS_LAST]
+        self._orders = [(place, (0, *range(2, ranks[place]), 1)) for place in turned]
+        is_contiguous = self.memory_format == torch.contiguous_format
+        strides = make_contiguous_strides_for if is_contiguous else make_channels_last_strides_for
         shapes = [channels_first(written, spec.shape) for spec in w.outputs]
         self._outputs = [(one, strides(one), getattr(torch, spec.dtype)) for one, spec in zip(shapes, w.outputs)]
 
@@ -169,10 +172,11 @@ class Route:
         else:
             try:
                 with no_builds():
-                    self._kernel = Kernel(task, config, self.workload, self.device)
+                    # `_launch` is never cleared: another thread may be between `is_ours` and `run`.
+                    self._launch = Kernel(task, config, self.workload, self.device)
             except CacheMissError:
                 return False
-            self.implementation, self.reason = config.implementation, reason
+            self._kernel, self.implementation, self.reason = self._launch, config.implementation, reason
         self._building = []
         return True
 

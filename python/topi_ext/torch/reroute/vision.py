@@ -43,7 +43,8 @@ class Differentiable:
         self._apply = super(torch.autograd.Function, node).apply  # type: ignore[misc]
 
     def __call__(self, first: Tensor, *others: Any) -> Any:
-        if type(first) not in _PLAIN or torch._C._len_torch_dispatch_stack():
+        # Dynamo gets here from a derivative, under compiled autograd.
+        if torch.compiler.is_dynamo_compiling() or type(first) not in _PLAIN or torch._C._len_torch_dispatch_stack():
             return self._op(first, *others)
         return (self._apply if torch.is_grad_enabled() else self.function)(first, *others)
 
