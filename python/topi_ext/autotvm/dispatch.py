@@ -51,6 +51,10 @@ class History:
     def exact(self, device: str, workload: Workload) -> list[Record]:
         return self._trials.get((device, workload.op), {}).get(workload.key, [])
 
+    def winners(self, device: str, op: str) -> Iterator[Record]:
+        """The best trial of each of an operator's workloads."""
+        return (trials[0] for trials in self._trials.get((device, op), {}).values() if trials)
+
     def neighbours(self, task: Task, device: str) -> Iterator[_Neighbour]:
         """For each like workload on `device`, the best trial among the implementations that the task has."""
         borrowed = device != task.device
@@ -99,6 +103,11 @@ class DispatchContext:
     def is_logged(self, target: Target, workload: Workload) -> bool:
         device = device_model(target)
         return any(history.exact(device, workload) for history in self._histories(device))
+
+    def winners(self, target: Target, op: str) -> Iterator[Record]:
+        """The best trial of each of an operator's workloads, in each log in force."""
+        device = device_model(target)
+        return (one for history in self._histories(device) for one in history.winners(device, op))
 
     def choose(self, task: Task) -> Choice:
         limit = workspace_limit()

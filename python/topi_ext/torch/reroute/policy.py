@@ -1,7 +1,6 @@
 """Where the stock kernel is likely to be the faster one."""
 
 import math
-from typing import Any
 
 from tvm.target import Target
 
@@ -13,7 +12,6 @@ from ...ops.deform_conv import scheduled as deform
 from ...ops.resize import ResizeWorkload
 from ...ops.resize import scheduled as resize
 from ...ops.roi_align import general as roi
-from ...runtime.target import device_model
 from ...runtime.workload import Workload
 
 _CLOSE = 1.5  # A record this near is of the same layer, at another batch or image size.
@@ -50,13 +48,11 @@ def objection_to_template(template: Template, workload: Workload, deterministic:
 
 def _close_winner(workload: Workload, target: Target, *equal_fields: str) -> str | None:
     """The fastest implementation in the nearest close record, even if it is not installed here."""
-    device, nearest, winner = device_model(target), math.inf, None
-    for history in DispatchContext.current._histories(device):
-        for trials in filter(None, history._trials.get((device, workload.op), {}).values()):
-            logged: dict[str, Any] = trials[0].input.workload
-            alike = all(logged.get(field) == getattr(workload, field) for field in equal_fields)
-            if alike and (distance := workload.distance(logged)) < nearest:
-                nearest, winner = distance, trials[0].input.config.implementation
+    nearest, winner = math.inf, None
+    for inp, _ in DispatchContext.current.winners(target, workload.op):
+        alike = all(inp.workload.get(field) == getattr(workload, field) for field in equal_fields)
+        if alike and (distance := workload.distance(inp.workload)) < nearest:
+            nearest, winner = distance, inp.config.implementation
     return winner if nearest <= _CLOSE else None
 
 

@@ -1,0 +1,34 @@
+"""Where `enable()` steps aside for the stock kernel."""
+
+import dataclasses
+
+import pytest
+
+from topi_ext import autotvm, strategy
+from topi_ext.autotvm.record import MeasureInput, MeasureResult
+from topi_ext.autotvm.space import ConfigEntity
+from topi_ext.ops.conv import ConvWorkload
+from topi_ext.runtime.target import cuda_target
+from topi_ext.torch.reroute.policy import objection_to_workload
+
+DEVICE = "A GPU with no shipped log"
+TARGET = cuda_target(90, DEVICE)
+DENSE = ConvWorkload.create((8, 64, 28, 28), (64, 64, 3, 3), 1, 1, 1, 1, dtype="float16")
+UNPROVEN = "dense convolution, with no record of ours winning"
+
+
+@pytest.mark.parametrize(
+    ("winner", "change", "objection"),
+    [
+        ("ours", {}, None),
+        ("ours", {"batch": 12}, None),
+        ("ours", {"in_channels": 72}, UNPROVEN),
+        ("ours", {"in_channels": 1, "out_channels": 1, "groups": 64}, None),
+        ("cuDNN", {"batch": 12}, "cuDNN won in the logs"),
+    ],
+)
+def test_a_dense_layer_needs_a_close_record_of_ours_winning(winner, change, objection):
+    ours = strategy.create_task(DENSE, TARGET).config_space.spaces["conv_mma.cuda"].default
+    config = ours if winner == "ours" else ConfigEntity({}, "conv_cudnn.cuda")
+    with autotvm.apply_history_best([(MeasureInput(DEVICE, DENSE.to_json(), config), MeasureResult.now([1e-5]))]):
+        assert objection_to_workload(dataclasses.replace(DENSE, **change), TARGET, False) == objection
