@@ -5,7 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.running import check, default_config, task_at
+from support.deform import layer
+from support.running import CUDA_SITES, built, check, default_config, task_at
 from support.workloads import random_resize
 
 from topi_ext import autotvm, strategy
@@ -17,6 +18,7 @@ from topi_ext.ops.resize.filters import filters
 from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.runtime.lengths import Length, evaluate, known_factor
 from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import relative_error
 
 FIRST, LAST = "channels_first", "channels_last"
 TARGET = cuda_target(90, "NVIDIA H100 80GB HBM3")
@@ -36,6 +38,11 @@ def resize(shape, size=None, factor=None, mode="bilinear", **options):
     return ResizeWorkload.from_interpolate(shape, size, factor, mode, **{"dtype": "float16", **options})
 
 
+def deform(direction="forward", channels=16, groups=1, **options):
+    shapes = [2, channels, 5, 6], [16, channels // groups, 2, 2]
+    return layer(*shapes, 1, 1, 1, groups, direction=direction, **{"dtype": "float16", **options})
+
+
 def pyramid(batch, height, width, boxes=9, **options):
     shapes = [(batch, 8, -(-height // n), -(-width // n)) for n in (1, 2)]
     workload = RoiAlignWorkload.create(shapes, (2, 3), [0.25, 0.125], dtype="float16", canonical_scale=40, **options)
@@ -47,6 +54,7 @@ def resized(workload, batch, *size):
 
 
 RESIZES = [(1, (1, 1), (7, 9)), (3, (20, 37), (33, 70)), (1, (9, 9), (4, 1))]
+DEFORMED = [(1, 2, 2), (3, 7, 14)]
 # An implementation, the workload whose stand-in is built, and others to run: workloads, or a batch and a size.
 CASES = [
     ("conv_direct", conv([2, 3, 13, 12], [3, 1, 3, 3]), [(1, 1, 4), (9, 3, 8), (1, 50, 52)]),
@@ -86,9 +94,17 @@ CASES = [
         pyramid(2, 7, 8, direction="backward"),
         [pyramid(34, 1, 8, boxes=40, direction="backward"), pyramid(1, 13, 24, direction="backward")],
     ),
+    ("deform_fused", deform(layout=LAST), DEFORMED),
+    ("deform_fused_wgmma", deform(channels=64), DEFORMED),
+    ("deform_columns_wgmma", deform(channels=64, layout=LAST), DEFORMED),
+    ("deform_direct", deform(groups=16), DEFORMED),
+    ("deform_fused_weight", deform("backward_weight"), DEFORMED),
+    ("deform_direct_weight", deform("backward_weight", groups=16, layout=LAST), DEFORMED),
+    ("deform_atomic", deform("backward_data", offset_groups=2), DEFORMED),
 ]
 # The emulator takes seconds over each build.
-ONLY_ON_GPU = {"by_phase.conv_mma", "conv_general"}
+ONLY_ON_GPU = {"conv_wgmma", "by_phase.conv_mma", "conv_general"}
+ONLY_ON_GPU |= {f"deform_{name}" for name in ("fused", "columns_wgmma", "direct", "direct_weight", "atomic")}
 
 
 def case_parameters():
@@ -109,7 +125,32 @@ def test_one_build_runs_every_size_of_its_alignment(site, name, workload, others
     config = default_config(task, name)
     workloads = [workload, *(resized(workload, *one) if isinstance(one, tuple) else one for one in others)]
     assert all(task.templates[name].resizes(config, task.workload, one) for one in workloads)
+    check(site, task, config, repeatable=name != "deform_atomic.cuda", workloads=workloads)
+
+
+@pytest.mark.parametrize("site", CUDA_SITES)
+def test_a_run_time_batch_goes_in_chunks_with_a_ragged_last_one(site):
+    workload = deform("backward_weight", layout=LAST)
+    task = task_at(site, workload.stand_in())
+    config = default_config(task, "deform_columns_weight.cuda")
+    config.values["chunk"] = 1
+    workloads = [resized(workload, batch, 9, 4) for batch in (1, 5, 6)]
+    one, five, six = (task.workspace(config, each) for each in workloads)
+    assert one < five == six
     check(site, task, config, workloads=workloads)
+
+
+@pytest.mark.parametrize("site", CUDA_SITES)
+def test_samples_piled_into_one_cell_of_a_run_time_image(site):
+    workload = resized(deform("backward_data", channels=4, dtype="float32"), 3, 9, 8)
+    *dense, offset, mask = workload.sample_inputs(rng := np.random.default_rng(0))
+    starts = np.indices((2, 2)).reshape(2, 4, 1, 1) + np.indices((10, 9))[:, None] - 1
+    offset[2] = (rng.uniform(3.1, 3.9, starts.shape) - starts).swapaxes(0, 1).reshape(8, 10, 9)
+    task, inputs = task_at(site, workload.stand_in()), [*dense, offset, mask]
+    config = default_config(task, "deform_sorted.cuda")
+    config.values["chunk"] = 1
+    with built(site, task, config) as kernel:
+        assert relative_error(kernel(workload, inputs, True), workload.reference(*inputs)) < 1e-5
 
 
 def test_a_length_knows_only_what_holds_for_all_of_its_values():
@@ -169,6 +210,13 @@ def test_a_stand_in_serves_other_buckets_but_not_other_alignments_or_layers():
     assert all(stand_in.serves(depthwise(*shape)) for shape in [(1, 1, 4), (64, 300, 8)])
     others = [depthwise(2, 20, 22), depthwise(2, 20, 20, stride=2), depthwise(0, 20, 20), depthwise(99, 512, 512)]
     assert not any(map(stand_in.serves, [*others, conv([2, 48, 20], [48, 1, 3])]))
+
+
+def test_a_deformable_layer_is_exact_only_on_a_single_row_or_with_huge_scratch():
+    workload = deform("backward_data", groups=16)
+    assert kernel_of(resized(workload, 2, 50, 62)) == kernel_of(resized(workload, 7, 131, 98))
+    for exact in (resized(workload, 2, 1, 6), resized(workload, 1, 2000, 2000)):
+        assert exact.stand_in() is exact
 
 
 def test_a_logged_empty_or_huge_shape_gets_its_own_kernel():

@@ -18,6 +18,7 @@ from ..runtime.schedule import stage
 from ..runtime.workload import INT32_ELEMENTS, INT32_LIMIT, TensorSpec, itemsize
 
 Expr: TypeAlias = Any  # A TVM expression, a `Length`, or a Python number or bool.
+TURN = Length("turn", 0)  # Counts the `turns` of an `extern`.
 
 
 def ceil_div(a: Expr, b: Expr) -> Expr:
@@ -65,11 +66,16 @@ def cast(value: Expr, dtype: str) -> Expr:
 
 
 def extern(
-    name: str, inputs: Sequence[te.Tensor], outputs: Sequence[TensorSpec], body: Callable[..., None]
+    name: str,
+    inputs: Sequence[te.Tensor],
+    outputs: Sequence[TensorSpec],
+    body: Callable[..., None],
+    turns: Length | None = None,
 ) -> list[te.Tensor]:
     """A stage that runs `body(*inputs, *outputs)` over flat arrays. The body opens one or more `launch`es.
 
     Shapes may hold the inputs' run-time lengths. The host works out each `Length`, and kernels get it as an argument.
+    Given `turns`, the host does all that so many times, and lengths may depend on `TURN`.
     """
 
     def emit(in_buffers: list[Any], out_buffers: list[Any]) -> tirx.Stmt:
@@ -77,7 +83,12 @@ def extern(
             arrays = [_flatten(buffer) for buffer in (*in_buffers, *out_buffers)]
             with naming() as named:
                 body(*arrays)
-        return tirx.SeqStmt([_bind_on_host(named), builder.get().body]) if named else builder.get().body
+        once = tirx.SeqStmt([_bind_on_host(named), builder.get().body]) if named else builder.get().body
+        if turns is None:
+            return once
+        count = tirx.Var("turns", "int32")
+        loop = tirx.For(TURN.asobject(), 0, count, tirx.ForKind.SERIAL, once)
+        return tirx.SeqStmt([_bind_on_host({turns.formula: count}), loop])
 
     return stage(name, inputs, outputs, emit)
 

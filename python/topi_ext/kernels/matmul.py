@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from ..runtime.lengths import Length, typical
 from ..runtime.workload import itemsize
 from . import builder as k
 from .builder import Array, Expr
@@ -212,19 +213,21 @@ class Matrix:
     """
 
     array: Array
-    shape: tuple[int, int]
+    shape: tuple[Expr, Expr]
     index: Callable[[Expr, Expr, Expr], Expr]
 
     @property
     def transposed(self) -> "Matrix":
         return Matrix(self.array, (self.shape[1], self.shape[0]), lambda matrix, i, j: self.index(matrix, j, i))
 
-    def place(self, matrix: Expr, starts: Sequence[Expr], covered: Sequence[int], wanted: Expr = True) -> Place:
+    def place(self, matrix: Expr, starts: Sequence[Expr], covered: Sequence[Expr], wanted: Expr = True) -> Place:
         """For the tile at `starts`. Tiles reach as far as `covered`."""
 
         def place(*within: Expr) -> tuple[Expr, Expr]:
             at = [start + step for start, step in zip(starts, within)]
-            inside = (k.any_of(reach <= n, i < n) for i, n, reach in zip(at, self.shape, covered))
+            inside = (
+                k.any_of(isinstance(n, int) and reach <= n, i < n) for i, n, reach in zip(at, self.shape, covered)
+            )
             return k.all_of(wanted, *inside), self.index(matrix, *at)
 
         return place
@@ -237,7 +240,7 @@ class Matmul:
         self,
         product: BlockProduct,
         batch: int,
-        shape: Sequence[int],
+        shape: Sequence[Expr],
         slots: int,
         out_dtype: str,
         by_column: bool = False,
@@ -246,10 +249,12 @@ class Matmul:
         self.product, self.by_column = product, by_column
         slabs = k.ceil_div(shape[2], product.a.depth)
         self.turns = k.ceil_div(slabs, splits)
-        self.splits, self.slots = k.ceil_div(slabs, self.turns), min(max(2, slots), self.turns)
+        self.splits, self.slots = splits, max(2, slots)  # With a run-time depth, the last splits may sum nothing.
+        if not isinstance(slabs, Length):
+            self.splits, self.slots = k.ceil_div(slabs, self.turns), min(self.slots, self.turns)
         self.grid = [self.splits, k.ceil_div(shape[0], product.a.length), batch, k.ceil_div(shape[1], product.b.length)]
         self.covered = [self.grid[1] * product.a.length, self.grid[3] * product.b.length]
-        self.use = math.prod(shape[:2]) / math.prod(self.covered)
+        self.use = typical(math.prod(shape[:2])) / typical(math.prod(self.covered))
         self._batch = batch
         self._stages = [(self.slots * tile.size, tile.dtype) for tile in (product.a, product.b)]
         self._staging = product.staging(out_dtype, by_column)
@@ -282,7 +287,7 @@ class Matmul:
 
     def _main_loop(self, fill: Callable[..., None], multiply: Callable[[Expr, range], None]) -> None:
         steps, ahead = range(self.product.steps), self.slots - 1
-        if self.turns <= self.slots:
+        if isinstance(self.turns, int) and self.turns <= self.slots:
             for turn in k.unrolled(self.turns):
                 fill(turn, turn)
             for turn in range(self.turns):

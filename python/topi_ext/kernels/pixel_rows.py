@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..runtime.lengths import Length
 from ..runtime.workload import CHANNELS_LAST, TensorSpec
 from . import builder as k
 from .builder import Array, Expr
@@ -16,11 +17,14 @@ class Chunk:
     """Some consecutive images of a batch."""
 
     first: Expr
-    count: int
+    count: Expr
 
 
-def chunks(batch: int, size: int) -> Iterator[Chunk]:
-    """A loop on the host, round launches."""
+def chunks(batch: Expr, size: Expr) -> Iterator[Chunk]:
+    """A loop on the host, round launches. For a run-time batch that loop is the `extern`'s own."""
+    if isinstance(batch, Length):
+        yield Chunk(k.TURN * size, k.minimum(size, batch - k.TURN * size))
+        return
     for turn in k.serial(batch // size):
         yield Chunk(turn * size, size)
     if batch % size:
@@ -70,7 +74,7 @@ class Repacker(NamedTuple):
 
     name: str  # Of the scratch tensor.
     layout: str
-    volume: int
+    volume: Expr
     channels: Channels
     dtype: str
     forced: bool = False
@@ -79,7 +83,7 @@ class Repacker(NamedTuple):
     def copies(self) -> bool:
         return self.forced or self.layout != CHANNELS_LAST or self.channels.is_padded
 
-    def scratch(self, images: int) -> list[TensorSpec]:
+    def scratch(self, images: Expr) -> list[TensorSpec]:
         return [TensorSpec(self.name, (images * self.volume, self.channels.width), self.dtype)] * self.copies
 
     def rows(self, image: Array, scratch: dict[str, Array], chunk: Chunk) -> Rows:

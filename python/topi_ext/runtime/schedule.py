@@ -53,11 +53,12 @@ def _known_product(lengths: Sequence[Any]) -> int:
 def to_schedule(args: Sequence[te.Tensor]) -> s_tir.Schedule:
     """A schedule of the function over `args`, with 64-bit indices if a tensor needs them."""
     computed = [tensor for tensor in stages(args) if isinstance(tensor.op, te.ComputeOp)]
-    touched = [tensor for made in computed for tensor in (made, *made.op.input_tensors)]
+    touched = [tensor for one in computed for tensor in (one, *one.op.input_tensors)]
     sizes = [_known_product(tensor.shape) for tensor in touched]
     huge = max(sizes, default=0) > _INT32_ELEMENTS
+    made = [tensor.op.output(i) for tensor in stages(args) for i in range(tensor.op.num_outputs)]
     # These are parameters until `expose_scratch` puts the tensors that bind them in their place.
-    axes = {str(length.name): length for tensor in stages(args) for length in tensor.shape if is_own_axis(length)}
+    axes = {str(length.name): length for tensor in made for length in tensor.shape if is_own_axis(length)}
     return s_tir.Schedule(te.create_prim_func([*args, *axes.values()], "int64" if huge else None))
 
 

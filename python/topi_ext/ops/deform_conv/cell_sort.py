@@ -13,6 +13,7 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
 from ...kernels.pixel_rows import Chunk
 from ...kernels.registers import cleared
+from ...runtime.lengths import typical
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .motion import Motion
 from .packing import Packing
@@ -44,18 +45,19 @@ class CellSort:
     The records of a cell are in a fixed order, unless it holds more than `crowd`.
     """
 
-    def __init__(self, packing: Packing, images: int) -> None:
+    def __init__(self, packing: Packing, images: Expr) -> None:
         self.packing, self.images, w = packing, images, packing.w
         self.cells = [images, w.offset_groups, *(length + 1 for length in w.size[:-1]), w.size[-1] + 2]
         self.samples = images * w.offset_groups * packing.pixels * w.taps
         self.words = k.round_up(2 + len(w.size), 4)
-        self.crowd = max(256, 8 * k.ceil_div(packing.pixels * w.taps, packing.volume))
+        self.crowd = max(256, 8 * typical(k.ceil_div(packing.pixels * w.taps, packing.volume)))
 
     @property
     def scratch(self) -> list[TensorSpec]:
+        cells = math.prod(self.cells)
         return [
-            TensorSpec("starts", (k.round_up(_FIRST_CELL + math.prod(self.cells), 4),), "int32"),
-            TensorSpec("arrivals", (max(self.samples, math.prod(self.cells)),), "int32"),  # Later, a list of pixels.
+            TensorSpec("starts", (k.round_up(_FIRST_CELL + cells, 4),), "int32"),
+            TensorSpec("arrivals", (k.maximum(self.samples, cells),), "int32"),  # Later, a list of pixels.
             TensorSpec("members", (self.samples,), "int32"),
             TensorSpec("records", (self.samples, self.words), "float32"),
         ]
@@ -111,7 +113,7 @@ class CellSort:
         """A warp takes a line of cells, and claims room for its records."""
         lines, length = math.prod(self.cells[:-1]), self.cells[-1]
         own, warps = k.ceil_div(length, warp.LANES), _THREADS // warp.LANES
-        loop = k.unrolled if own <= 16 else k.serial
+        loop = k.unrolled if isinstance(own, int) and own <= 16 else k.serial
         with k.launch(k.ceil_div(lines, warps), _THREADS) as (block, thread):
             line, lane = k.unravel(block * _THREADS + thread, [lines, warp.LANES])
             first, running = k.let(_FIRST_CELL + line * length + lane * own), k.local("running", 2, "int32")

@@ -1,17 +1,18 @@
 """What the templates that keep columns in memory share: chunks of the batch, and the knobs of their product."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
-from ...kernels.builder import Array
+from ...kernels.builder import Array, Expr
 from ...kernels.matmul import BlockProduct, Matmul, Matrix, Tile
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
 from ...kernels.warpgroup import WarpgroupProduct
+from ...runtime.lengths import Length, typical
 from ...runtime.workload import TensorSpec
 from .packing import LINE_VECTORS, Packing
 from .scheduled import DeformTemplate
@@ -37,6 +38,8 @@ _WARPGROUP_TILES = [(128, 128), (64, 128), (128, 64), (64, 64), (128, 256)]
 class ChunkedTemplate(DeformTemplate):
     """Its knob `chunk` is the number of images whose columns exist at once."""
 
+    resizable = True
+
     def leaner(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> Iterator[dict[str, Any]]:
         declared = ConfigEntity()
         self.define_knobs(declared, workload, target)
@@ -44,11 +47,21 @@ class ChunkedTemplate(DeformTemplate):
         return ({"chunk": size, **splits} for size in declared.knobs["chunk"] if size <= cfg["chunk"].val)
 
 
-def columns_spec(packing: Packing, images: int) -> TensorSpec:
+def chunk_size(cfg: ConfigEntity, packing: Packing, scratch: Callable[[int], Sequence[TensorSpec]]) -> Expr:
+    """A run-time batch is cut into as many chunks as the typical one, or more if the allowance asks for it."""
+    batch = packing.w.batch
+    if not isinstance(batch, Length):
+        return cfg["chunk"].val
+    affordable = k.maximum(packing.allowance // sum(spec.nbytes for spec in scratch(1)), 1)
+    parts = k.maximum(k.ceil_div(batch, affordable), k.ceil_div(batch.typical, cfg["chunk"].val))
+    return k.ceil_div(batch, parts)
+
+
+def columns_spec(packing: Packing, images: Expr) -> TensorSpec:
     return TensorSpec("columns", (images * packing.pixels, packing.bundles, packing.depth), packing.w.dtype)
 
 
-def columns_matrix(packing: Packing, columns: Array, images: int) -> Matrix:
+def columns_matrix(packing: Packing, columns: Array, images: Expr) -> Matrix:
     """As (pixel, column) for each bundle."""
     shape = (images * packing.pixels, packing.depth)
     return Matrix(columns, shape, lambda bundle, pixel, column: (pixel * packing.bundles + bundle) * shape[1] + column)
@@ -90,7 +103,7 @@ class Product:
         cfg: ConfigEntity,
         packing: Packing,
         target: Target,
-        shape: Sequence[int],
+        shape: Sequence[Expr],
         depth_first: Sequence[bool],
         out_dtype: str,
         by_column: bool = False,
@@ -98,7 +111,7 @@ class Product:
     ) -> None:
         height, width, *warps = cfg["tile"].val
         if warps:
-            slab = min(LINE_VECTORS * packing.vector, k.round_up(shape[2], 2 * packing.vector))
+            slab = min(LINE_VECTORS * packing.vector, k.round_up(typical(shape[2]), 2 * packing.vector))
             a, b = (Tile(length, slab, packing.w.dtype, first) for length, first in zip((height, width), depth_first))
             block = BlockProduct(a, b, warps, packing.tensor_cores)
         else:

@@ -8,12 +8,12 @@ from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
-from ...kernels.builder import Array
+from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, vector_width
 from ...kernels.pixel_rows import Chunk, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
-from .chunked import ChunkedTemplate, Product, columns_matrix, columns_spec, define_product, weights_matrix
+from .chunked import ChunkedTemplate, Product, chunk_size, columns_matrix, columns_spec, define_product, weights_matrix
 from .motion import Motion
 from .packing import LINE_VECTORS, Packing, stage
 from .patches import Patches
@@ -75,13 +75,13 @@ class Columns(ChunkedTemplate):
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         return self._product(cfg, Packing(workload, target), target, cfg["chunk"].val).features()
 
-    def _scratch(self, packing: Packing, images: int) -> list[TensorSpec]:
+    def _scratch(self, packing: Packing, images: Expr) -> list[TensorSpec]:
         return [columns_spec(packing, images), *packing.image.scratch(images)]
 
-    def _shape(self, packing: Packing, images: int) -> tuple[int, int, int]:
+    def _shape(self, packing: Packing, images: Expr) -> tuple[Expr, Expr, Expr]:
         return images * packing.pixels, packing.bundle_filters, packing.depth
 
-    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: int) -> Product:
+    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: Expr) -> Product:
         by_column = packing.w.layout == CHANNELS_FIRST
         return Product(cfg, packing, target, self._shape(packing, images), (False, False), packing.out_dtype, by_column)
 
@@ -89,10 +89,11 @@ class Columns(ChunkedTemplate):
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
+        images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images))
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             (data, weights, *motion), columns = inputs, scratch["columns"]
-            for chunk in chunks(workload.batch, cfg["chunk"].val):
+            for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
                 _write_columns(packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing))
                 product = self._product(cfg, packing, target, chunk.count)
@@ -102,7 +103,7 @@ class Columns(ChunkedTemplate):
 
         data, kernel, *motion = inputs
         weights = kernel if _taps_last(packing) else packing.weights(kernel)
-        return stage(workload, [data, weights, *motion], self._scratch(packing, cfg["chunk"].val), emit)
+        return stage(workload, [data, weights, *motion], self._scratch(packing, images), emit, images)
 
 
 class ColumnsWarpgroups(Columns):
@@ -127,30 +128,31 @@ class ColumnsWeight(ChunkedTemplate):
         define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), splits)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
-        return self._product(cfg, Packing(workload, target), target).features()
+        return self._product(cfg, Packing(workload, target), target, cfg["chunk"].val).features()
 
-    def _is_direct(self, packing: Packing, images: int, splits: int) -> bool:
+    def _is_direct(self, packing: Packing, images: Expr, splits: int) -> bool:
         """Whether one product gives the gradient as it lies in memory."""
         laid_out = _taps_last(packing) or (packing.is_plain and packing.w.kernel_layout == "OKI")
         return laid_out and images == packing.w.batch and splits == 1
 
-    def _scratch(self, packing: Packing, images: int, splits: int) -> list[TensorSpec]:
+    def _scratch(self, packing: Packing, images: Expr, splits: int) -> list[TensorSpec]:
         partial = [] if self._is_direct(packing, images, splits) else [packing.partial(splits)]
         return [columns_spec(packing, images), *packing.image.scratch(images), *packing.grad.scratch(images), *partial]
 
-    def _shape(self, packing: Packing, images: int) -> tuple[int, int, int]:
+    def _shape(self, packing: Packing, images: Expr) -> tuple[Expr, Expr, Expr]:
         return packing.bundle_filters, packing.depth, images * packing.pixels
 
-    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target) -> Product:
-        images, splits = cfg["chunk"].val, cfg["splits"].val
+    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: Expr) -> Product:
+        splits = cfg["splits"].val
         dtype = packing.out_dtype if self._is_direct(packing, images, splits) else "float32"
         return Product(cfg, packing, target, self._shape(packing, images), (True, True), dtype, splits=splits)
 
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
-        packing, images = Packing(workload, target), cfg["chunk"].val
-        product, direct = self._product(cfg, packing, target), self._is_direct(packing, images, cfg["splits"].val)
+        packing, splits = Packing(workload, target), cfg["splits"].val
+        images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images, splits))
+        product, direct = self._product(cfg, packing, target, images), self._is_direct(packing, images, splits)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             (grad, data, *motion), columns = inputs, scratch["columns"]
@@ -165,9 +167,10 @@ class ColumnsWeight(ChunkedTemplate):
                 width, add = vector_width(sums.dtype, packing.depth), chunk.first > 0
                 product.matmul.launch(*operands, weights_matrix(packing, sums), width, product.resident, add)
             if not direct:
-                packing.finish_weights(sums, outputs[0])
+                with k.when(isinstance(images, int) or (k.TURN + 1) * images >= workload.batch):
+                    packing.finish_weights(sums, product.matmul.splits, outputs[0])
 
-        scratch = self._scratch(packing, images, cfg["splits"].val)
+        scratch = self._scratch(packing, images, splits)
         if not direct:
             scratch[-1] = packing.partial(product.matmul.splits)
-        return stage(workload, inputs, scratch, emit)
+        return stage(workload, inputs, scratch, emit, images)

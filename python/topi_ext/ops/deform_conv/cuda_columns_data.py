@@ -8,13 +8,14 @@ from tvm.target import Target
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.atomics import clear
-from ...kernels.builder import Array
+from ...kernels.builder import Array, Expr
 from ...kernels.pixel_rows import Chunk, Repacker, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
+from ...runtime.lengths import Length
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import TensorSpec
 from .cell_sort import CellSort
-from .chunked import ChunkedTemplate, Product, columns_matrix, columns_spec, define_product, weights_matrix
+from .chunked import ChunkedTemplate, Product, chunk_size, columns_matrix, columns_spec, define_product, weights_matrix
 from .gather import Gather
 from .motion import Motion
 from .motion_gradient import MotionGradient
@@ -42,17 +43,17 @@ class _ColumnsData(ChunkedTemplate):
             "column_bytes": columns_spec(packing, images).nbytes,
         }
 
-    def _shape(self, packing: Packing, images: int) -> tuple[int, int, int]:
+    def _shape(self, packing: Packing, images: Expr) -> tuple[Expr, Expr, Expr]:
         return images * packing.pixels, packing.depth, packing.bundle_filters
 
-    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: int) -> Product:
+    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: Expr) -> Product:
         return Product(cfg, packing, target, self._shape(packing, images), (False, True), packing.w.dtype)
 
     def _image_grad(self, packing: Packing) -> Repacker:
         dtype = "float32" if self.scatters else packing.out_dtype
         return packing.image._replace(name="image_grad_rows", dtype=dtype, forced=self.scatters)
 
-    def _scratch(self, packing: Packing, images: int) -> list[TensorSpec]:
+    def _scratch(self, packing: Packing, images: Expr) -> list[TensorSpec]:
         copies = (packing.grad, packing.image, self._image_grad(packing))
         sorting = [] if self.scatters else CellSort(packing, images).scratch
         return [columns_spec(packing, images), *(spec for copy in copies for spec in copy.scratch(images)), *sorting]
@@ -61,13 +62,14 @@ class _ColumnsData(ChunkedTemplate):
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
+        images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images))
         image_grad = self._image_grad(packing)
         motion_gradient = MotionGradient(packing, target, cfg["lanes"].val, self.scatters)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             (grad, data, weights, *given), columns = inputs, scratch["columns"]
             motion = Motion(workload, *given)
-            for chunk in chunks(workload.batch, cfg["chunk"].val):
+            for chunk in chunks(workload.batch, images):
                 grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
                 product, out = (
                     self._product(cfg, packing, target, chunk.count),
@@ -85,8 +87,8 @@ class _ColumnsData(ChunkedTemplate):
                 image_grad.unpack(outputs[0], scratch, chunk)
 
         grad, data, kernel, *motion = inputs
-        scratch = self._scratch(packing, cfg["chunk"].val)
-        return stage(workload, [grad, data, packing.weights(kernel), *motion], scratch, emit)
+        scratch = self._scratch(packing, images)
+        return stage(workload, [grad, data, packing.weights(kernel), *motion], scratch, emit, images)
 
 
 def _sort_and_gather(
@@ -96,7 +98,7 @@ def _sort_and_gather(
     sort.run(chunk, motion, scratch)
     gather = Gather(sort, scratch, out)
     gather.walk(run)
-    if packing.pixels * packing.w.taps > sort.crowd:
+    if isinstance(packing.pixels, Length) or packing.pixels * packing.w.taps > sort.crowd:
         gather.crowds()
 
 

@@ -68,6 +68,7 @@ def _move_run(to: Array, to_index: Expr, source: Array, index: Expr, count: int,
 
 class Direct(DeformTemplate):
     name = "deform_direct.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         _Vectors(workload, target)
@@ -88,7 +89,7 @@ class Direct(DeformTemplate):
         packing, patches = vectors.packing, Patches(w.batch, w.out_size, threads // vectors.lanes)
         grid, resident = (
             [patches.count, vectors.count // vectors.lanes],
-            self.features(cfg, w, target)["resident_blocks"],
+            self.features(cfg, w.typical, target)["resident_blocks"],
         )
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
@@ -127,6 +128,7 @@ class Direct(DeformTemplate):
 
 class DirectWeight(DeformTemplate):
     name = "deform_direct_weight.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         _Vectors(workload, target)

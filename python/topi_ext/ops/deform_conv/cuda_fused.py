@@ -38,6 +38,7 @@ def fusing_pays(w: DeformWorkload) -> bool:
 
 class Fused(DeformTemplate):
     name = "deform_fused.cuda"
+    resizable = True
     warpgroups = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:

@@ -27,6 +27,7 @@ _ONE_WAVE = 1 << 16  # As many splits of the pixels as fill the GPU once.
 
 class FusedWeight(DeformTemplate):
     name = "deform_fused_weight.cuda"
+    resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
@@ -84,8 +85,8 @@ class _Kernel:
         self.copies = [*packing.image.scratch(w.batch), *packing.grad.scratch(w.batch)]
         tiles = [packing.bundles, self.sampler.slabs, w.taps // self.taps, k.ceil_div(packing.bundle_filters, filters)]
         affordable = (packing.allowance - sum(spec.nbytes for spec in self.copies)) // packing.partial(1).nbytes
-        splits = min(MULTIPROCESSORS * self.resident // math.prod(tiles), affordable, cfg["most_splits"].val)
-        self.steps = k.ceil_div(self.patches.count, max(1, splits))
+        splits = min(MULTIPROCESSORS * self.resident // math.prod(tiles), cfg["most_splits"].val)
+        self.steps = k.ceil_div(self.patches.count, k.maximum(1, k.minimum(splits, affordable)))
         self.grid = [k.ceil_div(self.patches.count, self.steps), *tiles]
 
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
@@ -132,4 +133,4 @@ class _Kernel:
             sampler.begin(table, image, Motion(w, *motion), bundle, thread)
             sampler.run(self.steps, work, samples, sample_at, fill, multiply, product.barrier)
             product.store_pairs(partial, result)
-        packing.finish_weights(partial, outputs[0])
+        packing.finish_weights(partial, self.grid[0], outputs[0])

@@ -98,12 +98,16 @@ class Gather:
         It finds the largest term, then rounds each to a grid so fine that float64 only just adds them exactly.
         """
         sort, packing, width, w = self.sort, self.packing, self.width, self.packing.w
-        blocks, resolution = 2 * MULTIPROCESSORS, 2.0 ** (52 - (packing.pixels * w.taps).bit_length())
+        blocks, terms = 2 * MULTIPROCESSORS, packing.pixels * w.taps
+        if isinstance(terms, int):
+            resolution = 2.0 ** (52 - terms.bit_length())
+        else:
+            resolution = k.cast(2.0**51, "float64") / k.cast(terms, "float64")
         with k.launch(blocks, _CROWD_THREADS, 2) as (block, thread):
             (stage,) = k.shared((width * _CROWD_THREADS // LANES, "float64"))
             items = k.let(self.starts[CROWDED_PIXELS] * self.vectors)
             for turn in k.serial(k.let((items + (blocks - 1) - block) // blocks)):
-                entry, vector = k.unravel(turn * blocks + block, [self.crowded.size, self.vectors])
+                entry, vector = k.unravel(turn * blocks + block, [1, self.vectors])
                 n, group, *pixel = k.unravel(k.let(self.crowded[entry]), [sort.images, w.offset_groups, *self.size])
                 column = k.let(group * packing.group_width + vector * width)
                 largest, units = k.local("largest", width, "float32"), k.local("units", width, "float64")

@@ -21,18 +21,18 @@ class Motion:
         self.w, self.offset, self.mask = w, offset, mask
         self.arrays = [offset] if mask is None else [offset, mask]
 
-    def index(self, array: Array, image: Expr, pixel: Expr, channel: Expr) -> Expr:
+    def index(self, array: Array, per_sample: int, image: Expr, pixel: Expr, channel: Expr) -> Expr:
         """Where an element of the offsets, the mask or one of their gradients lies."""
         pixels = math.prod(self.w.out_size)
-        channels = array.size // (self.w.batch * pixels)
+        channels = self.w.offset_groups * self.w.taps * per_sample
         strides = (1, pixels) if self.w.layout == CHANNELS_FIRST else (channels, 1)
         return array.offset([image, pixel, channel], [channels * pixels, *strides])
 
     def stored(self, image: Expr, pixel: Expr, group: Expr, tap: Expr) -> list[Expr]:
         """A sample's offset along each axis, then its mask if there is one."""
         rank, number = len(self.w.size), held(group * self.w.taps + tap)
-        values = [self.offset[self.index(self.offset, image, pixel, number * rank + axis)] for axis in range(rank)]
-        return values if self.mask is None else [*values, self.mask[self.index(self.mask, image, pixel, number)]]
+        values = [self.offset[self.index(self.offset, rank, image, pixel, number * rank + i)] for i in range(rank)]
+        return values if self.mask is None else [*values, self.mask[self.index(self.mask, 1, image, pixel, number)]]
 
     def origin(self, pixel: Expr, tap: Expr) -> list[Expr]:
         return origin(self.w, k.unravel(pixel, self.w.out_size), k.unravel(tap, self.w.kernel))

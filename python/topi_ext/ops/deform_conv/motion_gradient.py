@@ -63,7 +63,7 @@ class MotionGradient:
                     for member, channel in self._elements(channels, thread):
                         exists, pixel = patches.pixel(patch, member)
                         n, flat = k.unravel(pixel, [chunk.count, packing.pixels])
-                        index = motion.index(array, chunk.first + n, flat, group_block * channels + channel)
+                        index = motion.index(array, count, chunk.first + n, flat, group_block * channels + channel)
                         yield exists, stage, member * pitch + channel, array, index
 
             for _, stage, at, array, index in staged(motion.arrays):

@@ -16,6 +16,7 @@ from ...kernels.pixel_rows import Channels, Chunk, Repacker, Rows
 from ...kernels.reduce import sum_parts
 from ...kernels.tensor_core import round_to_tf32
 from ...kernels.warpgroup import why_not_warpgroups
+from ...runtime.lengths import Length, typical
 from ...runtime.target import capability
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
 from ..conv.workload import BACKWARD_DATA, FORWARD
@@ -36,7 +37,7 @@ class Packing:
         """Given a `vector` of some other length, all the groups make one bundle."""
         require(capability(target) >= 80, "needs compute capability 8.0")
         require("float64" not in (w.dtype, w.out_dtype), "has no float64 form")
-        require(w.batch > 0, "needs an image")
+        require(w.batch != 0, "needs an image")
         self.w, self.vector = w, vector or VECTOR_BYTES // itemsize(w.dtype)
         self.tensor_cores = w.dtype != "float32" or w.tf32
         self.volume, self.pixels = math.prod(w.size), math.prod(w.out_size)
@@ -54,8 +55,8 @@ class Packing:
         self.grad = Repacker("grad_rows", w.layout, self.pixels, self.filters, w.dtype)
         self.out_dtype = w.out_dtype or w.dtype
         self.is_plain = self.members == 1 and not self.channels.is_padded
-        longest = max(self.volume * self.channels.width, self.pixels * self.filters.width)
-        require(w.batch * longest // self.vector <= INT32_LIMIT // 2, "has too many vectors to count in 32 bits")
+        longest = w.batch * k.maximum(self.volume * self.channels.width, self.pixels * self.filters.width)
+        require(typical(longest) // self.vector <= INT32_LIMIT // 2, "has too many vectors to count in 32 bits")
 
     def require_warpgroups(self, depth: int, target: Target) -> None:
         reason = why_not_warpgroups(self.w.dtype, self.tensor_cores, depth, target)
@@ -96,7 +97,7 @@ class Packing:
 
         return Matrix(out, (chunk.count * self.pixels, self.bundle_filters), index)
 
-    def output_width(self, *pixel_runs: int) -> int:
+    def output_width(self, *pixel_runs: Expr) -> int:
         """The longest vectors in which it can be written, by a kernel whose pixels are neighbours in such runs."""
         multiples = [self.bundle_filters] if self.w.layout == CHANNELS_LAST else [self.pixels, *pixel_runs]
         return vector_width(self.out_dtype, *multiples)
@@ -115,21 +116,21 @@ class Packing:
         """How far from there a packed channel lies."""
         return k.dot(k.unravel(column, [self.bundles, self.bundle_width]), [self.depth, 1])
 
-    def partial(self, parts: int) -> TensorSpec:
+    def partial(self, parts: Expr) -> TensorSpec:
         """Parts of the weights' gradient, laid out as `weights` are."""
         return TensorSpec("partial", (parts, self.w.filters, self.depth), "float32")
 
-    def finish_weights(self, partial: Array, out: Array) -> None:
+    def finish_weights(self, partial: Array, parts: Expr, out: Array) -> None:
         w = self.w
 
         def place(index: Expr) -> tuple[Expr, Expr]:
             exists, at = self._source(*k.unravel(index, [w.filters, w.taps, self.bundle_width]))
             return exists, out.offset(at, k.row_major(w.outputs[0].shape))
 
-        sum_parts(partial, partial.size // (w.filters * self.depth), out, place)
+        sum_parts(partial, parts, out, place, w.filters * self.depth)
 
     @property
-    def allowance(self) -> int:
+    def allowance(self) -> Expr:
         """Scratch that keeps a pass's peak memory under that of a plain columns algorithm, such as torchvision's.
 
         That holds the whole batch's columns, copies of the output or its gradient, and copies in its own layout.
@@ -138,7 +139,7 @@ class Packing:
         data, kernel, grad = (spec.nbytes for spec in w._specs())
         columns = w.batch * self.pixels * w.taps * w.channels * itemsize(w.dtype)
         held = {FORWARD: 2 * grad, BACKWARD_DATA: grad - kernel}.get(w.direction, grad + data)
-        return min(max(columns + held + (data + kernel) * (w.layout == CHANNELS_LAST), 8 << 20), 1 << 30)
+        return k.minimum(k.maximum(columns + held + (data + kernel) * int(w.layout == CHANNELS_LAST), 8 << 20), 1 << 30)
 
     def chunk_choices(self, scratch: Callable[[int], Sequence[TensorSpec]]) -> list[int]:
         """Images in a chunk, largest first, from the most whose scratch the allowance holds."""
@@ -153,9 +154,13 @@ def largest_divisor(number: int, limit: int) -> int:
 
 
 def stage(
-    w: DeformWorkload, inputs: Sequence[te.Tensor], scratch: Sequence[TensorSpec], body: Callable[..., None]
+    w: DeformWorkload,
+    inputs: Sequence[te.Tensor],
+    scratch: Sequence[TensorSpec],
+    body: Callable[..., None],
+    images: Expr = None,
 ) -> list[te.Tensor]:
-    """The workload's outputs, from body(inputs, outputs, scratch by name)."""
+    """The workload's outputs, from body(inputs, outputs, scratch by name), which may go by `chunks` of `images`."""
     count = len(w.outputs)
 
     def emit(*arrays: Array) -> None:
@@ -164,4 +169,5 @@ def stage(
             arrays[: len(inputs)], written[:count], {spec.name: array for spec, array in zip(scratch, written[count:])}
         )
 
-    return k.extern(w.op, inputs, [*w.outputs, *scratch], emit)[:count]
+    turns = k.ceil_div(w.batch, images) if isinstance(images, Length) else None
+    return k.extern(w.op, inputs, [*w.outputs, *scratch], emit, turns)[:count]

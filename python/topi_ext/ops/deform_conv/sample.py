@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from tvm import tirx
 
-from ...kernels.builder import Expr, all_of, dot, row_major
+from ...kernels.builder import Expr, all_of, cast, dot, maximum, row_major
+from ...runtime.lengths import Length
 
 if TYPE_CHECKING:
     from .workload import DeformWorkload
@@ -22,18 +23,24 @@ def origin(w: "DeformWorkload", pixel: Sequence[Expr], tap: Sequence[Expr]) -> l
     return [at * step + index * gap - before for at, index, step, gap, (before, _) in axes]
 
 
-def corners(size: Sequence[int]) -> list[Corner]:
-    return list(itertools.product(*(range(min(2, length)) for length in size)))
+def _sides(length: Expr) -> range:
+    """A run-time length is at least 2."""
+    return range(2 if isinstance(length, Length) else min(2, length))
 
 
-def corner_steps(size: Sequence[int]) -> list[int]:
+def corners(size: Sequence[Expr]) -> list[Corner]:
+    return list(itertools.product(*map(_sides, size)))
+
+
+def corner_steps(size: Sequence[Expr]) -> list[Expr]:
     """Each corner's distance from the first, in pixels of a flat image."""
     return [dot(corner, row_major(size)) for corner in corners(size)]
 
 
-def counts(size: Sequence[int], position: Sequence[Expr]) -> Expr:
+def counts(size: Sequence[Expr], position: Sequence[Expr]) -> Expr:
     """Whether a sample touches the image. False for a NaN."""
-    return all_of(*(all_of(at > -1.0, at < float(length)) for at, length in zip(position, size)))
+    ends = [cast(length, "float32") if isinstance(length, Length) else float(length) for length in size]
+    return all_of(*(all_of(at > -1.0, at < end) for at, end in zip(position, ends)))
 
 
 class Sample:
@@ -44,25 +51,26 @@ class Sample:
     """
 
     def __init__(
-        self, size: Sequence[int], position: Sequence[Expr], bind: Callable[[Expr], Expr] = lambda value: value
+        self, size: Sequence[Expr], position: Sequence[Expr], bind: Callable[[Expr], Expr] = lambda value: value
     ) -> None:
         self.size, self.position = size, [bind(at) for at in position]
         self._dtype = str(self.position[0].ty)
         self._starts = [bind(self._start(at, length)) for at, length in zip(self.position, size)]
         self.first = [start.astype("int32") for start in self._starts]
         self._shares = [
-            [bind(self._tent(at - (start + side))) for side in range(min(2, length))]
+            [bind(self._tent(at - (start + side))) for side in _sides(length)]
             for at, start, length in zip(self.position, self._starts, size)
         ]
 
     def _number(self, value: float) -> Expr:
         return tirx.const(value, self._dtype)
 
-    def _start(self, at: Expr, length: int) -> Expr:
-        # Past 2^24 the nearest float may lie outside the image.
-        last = max(0, length - 2)
-        spare = max(0, last.bit_length() - 24)
-        return tirx.floor(tirx.min(tirx.Select(at > 0.0, at, self._number(0)), self._number(last >> spare << spare)))
+    def _start(self, at: Expr, length: Expr) -> Expr:
+        last = maximum(length - 2, 0)
+        if isinstance(last, int):
+            spare = max(0, last.bit_length() - 24)  # Past 2^24 the nearest float may lie outside the image.
+            last = last >> spare << spare
+        return tirx.floor(tirx.min(tirx.Select(at > 0.0, at, self._number(0)), cast(last, self._dtype)))
 
     def _tent(self, distance: Expr) -> Expr:
         share = self._number(1) - tirx.abs(distance)

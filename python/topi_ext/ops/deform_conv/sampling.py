@@ -22,7 +22,7 @@ def first_corner(packing: Packing, image: Expr, sample: Sample) -> Expr:
     return held(image * packing.volume + k.dot(sample.first, k.row_major(sample.size)))
 
 
-def load_corners(to: Array, at: Expr, image: Rows, size: Sequence[int], first: Expr, column: Expr, width: int) -> None:
+def load_corners(to: Array, at: Expr, image: Rows, size: Sequence[Expr], first: Expr, column: Expr, width: int) -> None:
     start = k.let(image.index(first, column))
     for corner, step in enumerate(corner_steps(size)):
         move(to, at + corner * width, image.array, start + k.cast(step, str(start.ty)) * image.width, width)
@@ -149,7 +149,7 @@ class WarpSampler:
 
     def run(
         self,
-        steps: int,
+        steps: Expr,
         work: Callable[[Expr], tuple[Callable[[Expr], Expr], Expr, Expr]],
         tile: Array,
         place: Callable[[Expr, Expr, Expr], Expr],

@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from tvm import te
 
-from ...runtime.workload import TensorSpec
+from ...kernels.builder import round_up
+from ...runtime.workload import INT32_ELEMENTS, TensorSpec
 from .. import arguments
 from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, ConvWorkload
 from . import compute, reference
@@ -105,6 +106,16 @@ class DeformWorkload(ConvWorkload):
         """Backward-data gives the gradients of the input, the offsets and the mask."""
         moved = self.motion if self.direction == BACKWARD_DATA else ()
         return (*super().outputs, *(spec._replace(name=f"{spec.name}_grad") for spec in moved))
+
+    def bucketed(self) -> Self:
+        """Shared kernels read two pixels an axis, at float32 positions, and index their scratch in 32 bits."""
+        run = math.gcd(self.in_channels, self.channels // self.offset_groups)
+        # Scratch pads each run of channels to a vector.
+        channels, filters = self.channels // run * round_up(run, 8), self.groups * round_up(self.out_channels, 8)
+        volume, pixels = math.prod(self.size), math.prod(self.out_size)
+        longest = max(self.batch * volume * channels, self.batch * pixels * filters, pixels * self.taps * channels)
+        fits = longest <= INT32_ELEMENTS and all(2 <= side <= 1 << 24 for side in self.size)
+        return super().bucketed() if fits else self
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
         if self.batch == 0:
