@@ -88,6 +88,14 @@ def test_stock_runs_while_kernels_build_and_a_failed_build_is_reported(tmp_path,
     assert re.match("the build failed: .*File exists", row.reason)
 
 
+def test_a_capture_waits_for_the_build(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path))
+    monkeypatch.setattr(route.Route, "_is_capturing", lambda _: True)
+    with ours.enable():
+        assert F.interpolate(torch.ones(1, 2, 5), 7).sum() == 14
+    assert ours.report()[0][3:5] == (1, 0)
+
+
 def test_enable_nests_and_reaches_other_threads():
     def is_rerouted():
         thread = threading.Thread(target=F.conv1d, args=(torch.ones(1, 1, 3), torch.ones(1, 1, 1)))

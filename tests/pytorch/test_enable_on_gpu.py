@@ -111,7 +111,6 @@ def test_a_cuda_graph_captures_our_kernels_even_at_their_first_launch(warm):
     static, graph = torch.zeros_like(x).requires_grad_(), torch.cuda.CUDAGraph()
     resize = functools.partial(F.interpolate, size=7, mode="bicubic")
     want = [*want, resize(x.detach())]  # Stock, while ours is built.
-    ours.wait()
     with torch.cuda.graph(graph):
         got = [*step(net, static, mixed(net)), resize(static.detach())]
     assert ours.report()[-1][3:5] == (1, 1), str(ours.report())

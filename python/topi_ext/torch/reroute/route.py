@@ -127,7 +127,8 @@ class Route:
                     self._specialise()
             except ValueError as error:  # No implementation fits, say within the workspace limit.
                 self.reason = self.reason if self._kernel else f"not supported: {error}"
-            self.collect_builds()
+            # A graph would keep the stock kernel for good.
+            self.collect_builds(wait=bool(self._building) and self._is_capturing())
 
     def _start(self) -> None:
         target = target_of(self.device)
@@ -185,10 +186,10 @@ class Route:
         if not self._kernel:
             self.reason = "ours is being built"
 
-    def collect_builds(self) -> None:
-        """Takes up the kernels whose builds have ended. A deterministic route waits for them."""
+    def collect_builds(self, wait: bool = False) -> None:
+        """Takes up the kernels whose builds have ended. A deterministic route always waits for them."""
         with _lock:
-            while self._building and (self.deterministic or self._building[0][1].done()):
+            while self._building and (wait or self.deterministic or self._building[0][1].done()):
                 selection, build = self._building[0]
                 error, later = build.exception(), self._building[1:]
                 if (error or not self._take(selection)) and not self._kernel:
