@@ -31,12 +31,8 @@ def is_exporting() -> bool:
 
 
 def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing. AOTInductor shares its machinery, but writes a package to ship."""
-    if torch._guards.CompileContext.try_get() is None or is_exporting():
-        return False
-    from torch._inductor.virtualized import V
-
-    return V.aot_compilation is not True
+    """Whether `torch.compile` is tracing. Strict export and AOTInductor share its machinery."""
+    return torch._guards.CompileContext.try_get() is not None and not is_exporting()
 
 
 class Overrides(contextlib.ExitStack):
