@@ -1,11 +1,19 @@
-"""Rewrites the tables of docs/performance.md and the README from what `topi-ext bench` stored in benchmarks/."""
+"""Rewrites the tables and the chart of the docs and the README from what `topi-ext bench` stored in benchmarks/."""
 
 import csv
+import functools
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from topi_ext.autotvm import record
+from topi_ext.autotvm.shipped import shipped_folder
+from topi_ext.cli.workload_file import Selection, read_rows
 
 ROOT = Path(__file__).parents[1]
 VARIANTS = [(dtype, layout) for dtype in ("float16", "float32") for layout in ("channels_first", "channels_last")]
@@ -20,6 +28,8 @@ FAMILIES = {
     "dense3d": "Dense conv3d",
     "transposed": "Transposed conv3d",
 }
+DEVICE = "NVIDIA H100 80GB HBM3"
+BESIDE_CUDNN = ("dense2d", "dense3d", "transposed")
 Row = dict[str, str]
 
 
@@ -52,12 +62,57 @@ def summary(families: dict[object, list[Row]]) -> str:
     return table(["Family", "Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor"], lines)
 
 
+def draw(families: dict[object, list[Row]], path: Path) -> None:
+    figure = Figure((9, 3.8), layout="constrained")
+    panels = {"Speed-up over the peer": ("peer", "ours"), "Time over the card's floor": ("ours", "floor")}
+    for axes, (title, columns) in zip(figure.subplots(1, 2, sharey=True), panels.items()):
+        for shift, half in ((-0.2, "backward"), (0.2, "forward")):
+            means = {
+                position + shift: statistics.geometric_mean(ratios(chosen, *columns))
+                for position, rows in enumerate(families.values())
+                if (chosen := [row for row in rows if (row["pass"] == "forward") == (half == "forward")])
+            }
+            axes.bar_label(axes.barh(list(means), list(means.values()), 0.4, label=half), fmt=" %.1fx", fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.6)
+        axes.set(title=title, xticks=[], xmargin=0.12, ylim=(len(families) - 0.5, -0.5))
+        axes.set_yticks(range(len(families)), [FAMILIES[family] for family in families])
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="lower right", frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):  # Small, and the same each time.
+        figure.savefig(path, metadata={"Date": None})
+
+
+def short(implementation: str) -> str:
+    return "cuDNN" if "cudnn" in implementation else re.sub(r"conv_|_weight|\.cuda", "", implementation)
+
+
+@functools.cache
+def own_best() -> dict[str, record.Record]:
+    """By a row's label, the fastest shipped record that is not cuDNN's."""
+    shipped = (one for log in shipped_folder(DEVICE).glob("conv*.jsonl") for one in record.load_from_file(log))
+    own = record.best_records(one for one in shipped if short(one.input.config.implementation) != "cuDNN")
+    by_key = {one.input.key[1]: one for one in own}
+    selection = Selection(
+        re.compile("|".join(BESIDE_CUDNN)), *(sorted(set(axis)) for axis in zip(*VARIANTS)), None, True
+    )
+    return {row.label: by_key[row.workloads[0].key] for row in read_rows(ROOT / "benchmarks/workloads.json", selection)}
+
+
+def cell(row: Row) -> str:
+    text = f"{float(row['ours_us']):.0f} / {float(row['peer_us']):.0f}"
+    if row["family"] not in BESIDE_CUDNN:
+        return text
+    if (winner := short(row["implementation"])) != "cuDNN":
+        return f"{text} {winner}"
+    inp, result = own_best()[" ".join(row[column] for column in ("name", "pass", "dtype", "layout"))]
+    return f"{text} cuDNN ({short(inp.config.implementation)} {result.seconds * 1e6:.0f})"
+
+
 def details(rows: list[Row]) -> str:
     lines = []
     for (name, pass_name), same in grouped(rows, lambda row: (row["name"], row["pass"])).items():
         found = {(row["dtype"], row["layout"]): row for row in same}
-        cells = [f"{float(found[v]['ours_us']):.0f} / {float(found[v]['peer_us']):.0f}" for v in VARIANTS]
-        lines.append([name, pass_name, *cells])
+        lines.append([name, pass_name, *(cell(found[variant]) for variant in VARIANTS)])
     return table(
         ["Layer", "Pass", *(f"{dtype} {layout.removeprefix('channels_')}" for dtype, layout in VARIANTS)], lines
     )
@@ -67,6 +122,7 @@ def main() -> None:
     rows = csv.DictReader((ROOT / "benchmarks/h100.csv").read_text().splitlines())
     measured = grouped(rows, lambda row: row["family"])
     families = {family: measured[family] for family in FAMILIES if family in measured}
+    draw(families, ROOT / "docs/families.svg")
     parts = {
         "summary": summary(families),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
