@@ -53,7 +53,7 @@ def resized(workload, batch, *size):
     return dataclasses.replace(workload, batch=batch, size=size)
 
 
-RESIZES = [(1, (1, 1), (7, 9)), (3, (20, 37), (33, 70)), (1, (9, 9), (4, 1))]
+RESIZES = [(1, (1, 1), (7, 9)), (3, (20, 37), (33, 70)), (1, (9, 9), (4, 1)), (1, (2, 8), (3, 1500))]
 DEFORMED = [(1, 2, 2), (3, 7, 14)]
 # An implementation, the workload whose stand-in is built, and others to run: workloads, or a batch and a size.
 CASES = [

@@ -288,15 +288,22 @@ class _ResizableKernel(_Kernel):
         if self.load == 8 and self.row_multiple % 8 != 0:
             self.load = 4
         tiles = k.maximum((2 * self.result[2] + self.tile[2]) // (2 * self.tile[2]), 1)
-        self.tile[2] = k.round_up(k.ceil_div(self.result[2], tiles), self.store // math.gcd(self.store, self.slice))
-        self.bands = ScratchBands(self.axes, self.transposed, self.tile, _ExactKernel(w.typical, cfg).bands)
-        self._lay_out_row()
+        like = _ExactKernel(w.typical, cfg).bands
         # A column's last read of weights may reach past its window. Those are zeros, and what they meet is ignored.
-        spare = (self._skewed(self.bands.per_read * self.slice) + 1) * self.stack
-        fitting = (_PLAIN_SHARED_BYTES // 4 - spare) // (self.rows // self.stack * self.pitch)
+        spare = (self._skewed(like.per_read * self.slice) + 1) * self.stack
+        room = max(1, (_PLAIN_SHARED_BYTES // 4 - spare) // (self.rows // self.stack))
+        self._cut_rows(tiles, like)
+        # Tiles that do not fit are cut further, with a margin since their overlap does not shrink.
+        self._cut_rows(tiles * (1 + k.minimum(self.pitch // room, 1) * (3 * self.pitch // (2 * room))), like)
+        fitting = room // self.pitch
         wanted, most = (min(n, _UNBOUNDED_THREADS) for n in (cfg["threads"].val, cfg["threads"].val * 4 // 3))
         self._lay_out_block(wanted, most // 32 * 32, k.minimum(self.planes, fitting))
         self.parked = (self.parked[0] + spare, "float32")
+
+    def _cut_rows(self, tiles: Expr, like: CompiledBands) -> None:
+        self.tile[2] = k.round_up(k.ceil_div(self.result[2], tiles), self.store // math.gcd(self.store, self.slice))
+        self.bands = ScratchBands(self.axes, self.transposed, self.tile, like)
+        self._lay_out_row()
 
     def emit_from(self, source: Array, table: Array, result: Array) -> None:
         self.bands.table = table
