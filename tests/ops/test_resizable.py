@@ -227,6 +227,15 @@ def test_a_logged_empty_or_huge_shape_gets_its_own_kernel():
     assert kernel_of(resized(logged, 63, 56, 56)) == kernel_of(resized(logged, 32, 64, 64))
 
 
+def test_a_logged_map_gets_its_own_kernel_whatever_its_boxes():
+    def box_head(batch):
+        options = dict(dtype="float16", boxes_dtype="float16")
+        return RoiAlignWorkload.create([(batch, 256, 200, 336)], 7, 0.25, 2, True, **options).timed_on(77, (3, 40))
+
+    assert strategy.select_kernel(box_head(2), TARGET)[0].workload == box_head(2)
+    assert strategy.select_kernel(box_head(3), TARGET)[0].workload == box_head(3).stand_in() != box_head(3)
+
+
 def test_a_template_that_is_not_resizable_gets_exact_shapes(monkeypatch):
     monkeypatch.setattr(Direct, "resizable", False)
     assert strategy.select_kernel(depthwise(2, 20, 20), TARGET)[0].workload == depthwise(2, 20, 20)

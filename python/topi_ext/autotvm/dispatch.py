@@ -101,6 +101,10 @@ class DispatchContext:
         return trials[0].input.config if trials else ConfigEntity()
 
     def is_logged(self, target: Target, workload: Workload) -> bool:
+        """Whether a log has a record of the same code, perhaps timed on other data."""
+        if workload.RUNTIME_FIELDS:
+            timed_on = {name: getattr(workload, name) for name in workload.RUNTIME_FIELDS}
+            return any(not workload.distance(inp.workload | timed_on) for inp, _ in self.winners(target, workload.op))
         device = device_model(target)
         return any(history.exact(device, workload) for history in self._histories(device))
 
