@@ -39,7 +39,7 @@ sys.exit(topi_ext.cli.main(["explain", "--only", "mobilenet", "--target", {str(c
     assert "nearest record, in the shipped logs" in done.stdout
 
 
-@pytest.mark.parametrize("family", ["grouped", "resize", "deform", "roi", "dense", "transposed"])
+@pytest.mark.parametrize("family", ["grouped", "resize", "deform", "repeatable", "roi", "dense", "transposed"])
 def test_the_shipped_logs_hold_a_legal_record_for_every_benchmark_row(family):
     selection = Selection(re.compile(family), ["float16", "float32"], LAYOUTS, None, True)
     for workload in distinct_workloads(read_rows(ROOT / "benchmarks/workloads.json", selection)):
