@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 import pytest
@@ -87,3 +88,12 @@ def test_a_bad_file_gets_one_line_naming_the_file_entry_and_field(text, message,
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"topi-ext: {path}: ")
     assert message in line
+
+
+def test_a_pipe_serves_as_a_file(capsys):
+    reading, writing = os.pipe()
+    with os.fdopen(writing, "w") as pipe:
+        pipe.write(CLEAN)
+    assert main(["explain", f"/dev/fd/{reading}", "--target", "llvm", "--only", "b"]) == 0
+    assert "resize_backward" in capsys.readouterr().out
+    os.close(reading)

@@ -15,6 +15,8 @@ def is_model_file(path: Path) -> bool:
     """An ONNX file, or a JSON object as `tvm.ir.save_json` writes. A workload file is a JSON list."""
     if path.suffix.lower() == ".onnx":
         return True
+    if path.is_fifo():  # Looking into a pipe would use it up.
+        return False
     with path.open("rb") as file:
         return b'"root_index"' in file.read(256)
 
