@@ -1,8 +1,12 @@
-"""Where `enable()` steps aside for the stock kernel."""
+"""How `enable()` chooses between our kernels and the stock ones."""
 
 import dataclasses
+import gc
+import weakref
 
 import pytest
+import torch
+from support.deform import layer
 
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm.record import MeasureInput, MeasureResult
@@ -32,3 +36,17 @@ def test_a_dense_layer_needs_a_close_record_of_ours_winning(winner, change, obje
     config = ours if winner == "ours" else ConfigEntity({}, "conv_cudnn.cuda")
     with autotvm.apply_history_best([(MeasureInput(DEVICE, DENSE.to_json(), config), MeasureResult.now([1e-5]))]):
         assert objection_to_workload(dataclasses.replace(DENSE, **change), TARGET, False) == objection
+
+
+@pytest.mark.parametrize("workload", [DENSE, layer([2, 8, 5, 6], [8, 8, 3, 3], 1, 1, 1, 1, dtype="float16")])
+def test_choosing_a_kernel_leaves_no_hold_on_the_callers_tensors(workload):
+    def forward():
+        activation = torch.ones(1)
+        strategy.select_kernel(workload, TARGET)
+        return weakref.ref(activation)
+
+    gc.disable()
+    try:
+        assert forward()() is None
+    finally:
+        gc.enable()

@@ -72,6 +72,6 @@ def set_default(
                 return
             legal.append(dict(cfg.values))
         except InstantiationError as error:
-            reason = error
+            reason = str(error)  # The exception would hold every caller's frame, and so its tensors.
     require(bool(legal), f"{reason}, even in its smallest config")
     cfg.values.update(legal[0])
