@@ -1,4 +1,4 @@
-"""How `enable()` chooses between our kernels and the stock ones."""
+"""How a call on the GPU gets its kernel: the stock one, a shared one of ours, or its own."""
 
 import dataclasses
 import gc
@@ -13,6 +13,7 @@ from topi_ext.autotvm.record import MeasureInput, MeasureResult
 from topi_ext.autotvm.space import ConfigEntity
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.runtime.target import cuda_target
+from topi_ext.torch import builds, launch
 from topi_ext.torch.reroute.policy import objection_to_workload
 
 DEVICE = "A GPU with no shipped log"
@@ -50,3 +51,16 @@ def test_choosing_a_kernel_leaves_no_hold_on_the_callers_tensors(workload):
         assert forward()() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_first_shape_gets_its_own_kernel_while_the_shared_one_is_built(deterministic, monkeypatch):
+    submitted = []
+    monkeypatch.setattr(builds, "submit", lambda task, config: submitted.append((task.workload, config)))
+    first = dataclasses.replace(DENSE, in_channels=1, out_channels=1, groups=64)
+    second = dataclasses.replace(first, batch=9, size=(30, 36))
+    with autotvm.apply_history_best([]), torch.backends.cudnn.flags(deterministic=deterministic):
+        chosen = [launch.choose(workload, TARGET) for workload in (first, second)]
+    shared = first.stand_in()
+    assert [task.workload for task, _ in chosen] == [shared if deterministic else first, shared]
+    assert submitted == ([] if deterministic else [(shared, chosen[1][1].config)])

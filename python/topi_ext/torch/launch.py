@@ -1,17 +1,18 @@
 """Runs a workload's chosen kernel on PyTorch tensors, in their memory and on the current stream."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from tvm.target import Target
 
 from .. import strategy
-from ..autotvm.dispatch import DispatchContext
+from ..autotvm.dispatch import Choice, DispatchContext
 from ..autotvm.space import ConfigEntity
 from ..autotvm.task import Task
 from ..runtime.target import local_target
 from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, Workload
+from . import builds
 
 _ALIGNMENT = 64  # TVM's kernels assume it, unchecked.
 _DTYPES = {getattr(torch, name) for name in FLOAT_DTYPES}
@@ -21,16 +22,11 @@ def target_of(device: torch.device) -> Target:
     return local_target("cuda", device.index) if device.type == "cuda" else local_target("llvm")
 
 
-def code_of(task: Task, config: ConfigEntity) -> Hashable:
-    """Equal for choices that build the same library."""
-    return task.workload.code_key, config, task.device
-
-
 class Kernel:
     """A library, which many shapes may share, ready to run one workload on one device."""
 
     def __init__(self, task: Task, config: ConfigEntity, workload: Workload, device: torch.device) -> None:
-        loaded, code = DispatchContext.current.kernels, code_of(task, config)
+        loaded, code = DispatchContext.current.kernels, builds.code_of(task, config)
         if code not in loaded:
             library = task.library(config)
             loaded[code] = library.load(), library.scratch
@@ -60,12 +56,26 @@ class Kernel:
         self._function(*map(_dense, inputs), *outputs, *scratch)
 
 
+def choose(workload: Workload, target: Target) -> tuple[Task, Choice]:
+    """Most layers only ever see one shape, so a bucket's first gets a kernel of its own, which is faster.
+
+    The shared one is built meanwhile. In deterministic mode the order of the calls must not matter.
+    """
+    shared, choice = strategy.select_kernel(workload, target)
+    if shared.workload == workload or wants_determinism():
+        return shared, choice
+    if DispatchContext.current.kernels.setdefault(("first shape", shared.workload), workload) != workload:
+        return shared, choice
+    builds.submit(shared, choice.config)
+    return strategy.select_implementation(workload, target)
+
+
 def launch(workload: Workload, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], **sizes: int) -> None:
     """Calls the workload's `Kernel`, which is built first if it has to be."""
     device, kernels = outputs[0].device, DispatchContext.current.kernels
     kernel = kernels.get((workload, device))
     if kernel is None:
-        task, choice = strategy.select_kernel(workload, target_of(device))
+        task, choice = choose(workload, target_of(device))
         kernel = kernels[workload, device] = Kernel(task, choice.config, workload, device)
     kernel(inputs, outputs, **sizes)
 

@@ -1,8 +1,7 @@
 """Gives our kernels to unmodified models, by overriding PyTorch's in its dispatcher."""
 
-from .builds import wait
 from .recording import record
 from .reporting import report
 from .switch import disable, enable
 
-__all__ = ["disable", "enable", "record", "report", "wait"]
+__all__ = ["disable", "enable", "record", "report"]

@@ -18,8 +18,9 @@ from ...ops.arguments import channels_first
 from ...ops.conv.workload import BACKWARD_WEIGHT
 from ...runtime.cache import CacheMissError, no_builds
 from ...runtime.workload import CHANNELS_LAST
+from .. import builds
 from ..launch import Kernel, role_layout, target_of, wants_determinism
-from . import builds, policy
+from . import policy
 
 SERVED_DEVICES = {"cuda"}  # Our CPU schedules are slower than PyTorch's.
 _RECURRING_CALLS = 3  # After this many calls a shape is worth a kernel of its own.

@@ -13,10 +13,9 @@ from pathlib import Path
 from tvm.support.popen_pool import PopenWorker
 from tvm.target import Target
 
-from ...autotvm.space import ConfigEntity
-from ...autotvm.task import Task
-from ...runtime.cache import cache_folder
-from ..launch import code_of
+from ..autotvm.space import ConfigEntity
+from ..autotvm.task import Task
+from ..runtime.cache import cache_folder
 
 Job = Callable[[], None]
 
@@ -33,6 +32,11 @@ import topi_ext
 from tvm.exec.popen_worker import main
 main()
 """
+
+
+def code_of(task: Task, config: ConfigEntity) -> Hashable:
+    """Equal for choices that build the same library."""
+    return task.workload.code_key, config, task.device
 
 
 class _Worker(PopenWorker):
