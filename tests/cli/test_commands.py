@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import re
 import signal
@@ -84,7 +85,11 @@ def test_explain_shows_cuda_source_and_why_a_template_declines_with_no_gpu(layer
 def test_stopping_keeps_the_trials_so_far_and_leaves_no_worker(stop, layer, tmp_path):
     log = tmp_path / "log.jsonl"
     command = [sys.executable, "-m", "topi_ext", "tune", *layer, "--passes", "forward", "data", "weight", "--log", log]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    # A shell starts background jobs with Ctrl-C ignored, which a child would inherit.
+    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+    ) as process:
         while process.poll() is None and not (log.exists() and log.stat().st_size):
             time.sleep(0.05)
         workers = psutil.Process(process.pid).children(recursive=True)
