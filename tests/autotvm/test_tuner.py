@@ -125,6 +125,22 @@ def test_xgboost_learns_the_implementation_and_the_knobs_faster_than_random_sear
     assert sum(tuner.best_seconds - 1 for tuner in learnt) < sum(tuner.best_seconds - 1 for tuner in drawn) / 2
 
 
+class Engines(Template):
+    name, is_extern = "engines", True
+
+    def define_knobs(self, cfg, workload, target):
+        cfg.define_knob("engine", range(6))
+
+
+@pytest.mark.parametrize(("lag", "engines"), [(0.9, [1, 2, 3, 4, 5]), (1.4, [1, 2, 3, 4, 5]), (3.0, [])])
+def test_an_externs_other_engines_come_next_unless_its_first_is_far_behind(lag, engines):
+    workload = ResizeWorkload.create([1, 1, 4], 8, "linear", dtype="float32")
+    tuner = autotvm.XGBTuner(Task(workload, local_target("llvm"), [Bowl("own", 1.0), Engines()]), seed=0)
+    for config in tuner.next_batch(2):
+        tuner.update(config, lag if config.implementation == "engines" else 1.0)
+    assert [config["engine"].val for config in tuner.next_batch(5) if config.implementation == "engines"] == engines
+
+
 def test_a_runner_changes_its_process_before_too_many_libraries_are_loaded(measure, monkeypatch):
     task = strategy.create_task(ResizeWorkload.create([1, 1, 64], 128, "linear", dtype="float32"), "llvm")
     before = measure.runner._call(60, os.getpid)

@@ -151,6 +151,7 @@ class XGBTuner(RandomTuner):
 
     POOL = 150  # Configs ranked for each batch.
     HOPELESS = 2.5  # An implementation this many times behind gets no more trials, while others have some left.
+    ENGINE_SPREAD = 1.5  # The most that another engine is expected to gain on the one that an extern suggests.
 
     def __init__(
         self,
@@ -191,7 +192,7 @@ class XGBTuner(RandomTuner):
         yield from borrowed[:2]
         # No feature tells an extern's engines apart, so each is tried if it has a chance.
         for name, space in self.task.config_space.spaces.items():
-            if self.task.templates[name].is_extern and self._lag(name) < 1.2:
+            if self.task.templates[name].is_extern and self._lag(name) < self.ENGINE_SPREAD:
                 yield from map(space.get, range(len(space)))
         mutants = self._mutants(self._parents(borrowed))
         drawn = super().candidates(self.POOL)
