@@ -27,6 +27,7 @@ _RECURRING_CALLS = 3  # After this many calls a shape is worth a kernel of its o
 _SHAPES_PER_LAYER = 8  # No more of a layer's shapes are looked up, or built, one by one.
 _SIZE_FIELDS = ("batch", "size", "sizes", "out_size", "steps", "rois")
 _MOST_ROUTES = 20_000
+_STOCK = "stock"
 
 Routes = TypeVar("Routes", "Route", tuple["Route", ...])
 
@@ -44,6 +45,7 @@ class Route:
     """`workload` is None where we have no operator for the call, and `reason` then says why."""
 
     enabled: ClassVar[bool] = False
+    _kernel: Kernel  # Never cleared: another thread may be between `is_ours` and `run`.
 
     def __init__(
         self,
@@ -58,8 +60,7 @@ class Route:
         self.memory_format = memory_format
         self.workload: Any = None
         self.our_calls = self.stock_calls = self.cleared_calls = 0
-        self.implementation, self.reason = "stock", ""
-        self._kernel: Kernel | None = None
+        self.implementation, self.reason = _STOCK, ""
         self._building: list[tuple[_Selection, Future[None]]] = []
         self._exact: _Selection | None = None
         self._may_specialise, self._settled, self._calls = False, True, 0
@@ -83,7 +84,7 @@ class Route:
         if Route.enabled:
             if not self._settled:
                 self._advance()
-            if self._kernel:
+            if self.implementation != _STOCK:
                 self.our_calls += 1
                 return True
             self.stock_calls += 1
@@ -104,7 +105,7 @@ class Route:
             for place, order in self._orders:
                 views[place] = views[place].permute(*order)
             tensors, outputs = views[: len(tensors)], views[len(tensors) :]
-        self._launch(tensors, outputs, **sizes)
+        self._kernel(tensors, outputs, **sizes)
 
     def _lay_out(self) -> None:
         w = self.workload
@@ -127,7 +128,7 @@ class Route:
                 elif self._may_specialise and self._calls >= _RECURRING_CALLS and not self._is_capturing():
                     self._specialise()
             except ValueError as error:  # No implementation fits, say within the workspace limit.
-                self.reason = self.reason if self._kernel else f"not supported: {error}"
+                self._explain_stock(f"not supported: {error}")
             # A graph would keep the stock kernel for good.
             self.collect_builds(wait=bool(self._building) and self._is_capturing())
 
@@ -170,22 +171,25 @@ class Route:
         task, (config, reason) = selection
         template = task.templates[config.implementation]
         if objection := policy.objection_to_template(template, self.workload, self.deterministic):
-            self._kernel, self.implementation, self.reason = None, "stock", objection
+            self.implementation, self.reason = _STOCK, objection
         else:
             try:
                 with no_builds():
-                    # `_launch` is never cleared: another thread may be between `is_ours` and `run`.
-                    self._launch = Kernel(task, config, self.workload, self.device)
+                    self._kernel = Kernel(task, config, self.workload, self.device)
             except CacheMissError:
                 return False
-            self._kernel, self.implementation, self.reason = self._launch, config.implementation, reason
+            self.implementation, self.reason = config.implementation, reason
         self._building = []
         return True
 
     def _build(self, selection: _Selection) -> None:
         self._building.append((selection, builds.submit(selection.task, selection.choice.config)))
-        if not self._kernel:
-            self.reason = "ours is being built"
+        self._explain_stock("ours is being built")
+
+    def _explain_stock(self, reason: str) -> None:
+        """A kernel of ours that already runs keeps its own reason."""
+        if self.implementation == _STOCK:
+            self.reason = reason
 
     def collect_builds(self, wait: bool = False) -> None:
         """Takes up the kernels whose builds have ended. A deterministic route always waits for them."""
@@ -193,8 +197,9 @@ class Route:
             while self._building and (wait or self.deterministic or self._building[0][1].done()):
                 selection, build = self._building[0]
                 error, later = build.exception(), self._building[1:]
-                if (error or not self._take(selection)) and not self._kernel:
-                    self.reason = f"the build failed: {last_line(error) if error else 'the cache lacks its result'}"
+                if error or not self._take(selection):
+                    cause = last_line(error) if error else "the cache lacks its result"
+                    self._explain_stock(f"the build failed: {cause}")
                 self._building = later
             if self._calls and not (self._building or self._may_specialise):
                 self._settled, self._exact = True, None
