@@ -44,6 +44,10 @@ def ratios(rows: Iterable[Row], above: str, below: str) -> list[float]:
     return [float(row[f"{above}_us"]) / float(row[f"{below}_us"]) for row in rows]
 
 
+def halves(rows: list[Row]) -> dict[object, list[Row]]:
+    return grouped(rows, lambda row: "forward" if row["pass"] == "forward" else "backward")
+
+
 def table(titles: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *lines))
 
@@ -57,8 +61,8 @@ def summary(families: dict[object, list[Row]]) -> str:
 
     lines = []
     for family, rows in families.items():
-        halves = grouped(rows, lambda row: row["pass"] == "forward")
-        lines.append([FAMILIES[family], *cells(halves[False]), *cells(halves[True])])
+        by_half = halves(rows)
+        lines.append([FAMILIES[family], *cells(by_half["backward"]), *cells(by_half["forward"])])
     return table(["Family", "Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor"], lines)
 
 
@@ -70,7 +74,7 @@ def draw(families: dict[object, list[Row]], path: Path) -> None:
             means = {
                 position + shift: statistics.geometric_mean(ratios(chosen, *columns))
                 for position, rows in enumerate(families.values())
-                if (chosen := [row for row in rows if (row["pass"] == "forward") == (half == "forward")])
+                if (chosen := halves(rows)[half])
             }
             axes.bar_label(axes.barh(list(means), list(means.values()), 0.4, label=half), fmt=" %.1fx", fontsize=8)
         axes.axvline(1, color="black", linewidth=0.6)

@@ -185,10 +185,11 @@ def _run_on(target: Target, args: argparse.Namespace) -> int:
         dtypes, layouts = ["float16" if is_cuda(target) else "float32"], [CHANNELS_LAST]
     chosen = (list(dict.fromkeys(values)) for values in (args.dtypes or dtypes, args.layouts or layouts))
     path = args.workloads or BUILT_IN
-    if is_model_file(path) and args.command == "bench":
+    is_model = is_model_file(path)
+    if is_model and args.command == "bench":
         raise ValueError(f"{path}: bench takes a list of layers, since a model has no PyTorch call to time beside")
     selection = Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target))
-    rows = (read_model if is_model_file(path) else read_rows)(path, selection)
+    rows = (read_model if is_model else read_rows)(path, selection)
     if args.command in ("check", "bench"):
         for workload, label in distinct_workloads(rows).items():
             require_memory(label, workload.nbytes, local_memory(target))

@@ -106,7 +106,7 @@ class Gather:
         with k.launch(blocks, _CROWD_THREADS, 2) as (block, thread):
             (stage,) = k.shared((width * _CROWD_THREADS // LANES, "float64"))
             items = k.let(self.starts[CROWDED_PIXELS] * self.vectors)
-            for turn in k.serial(k.let((items + (blocks - 1) - block) // blocks)):
+            for turn in k.serial(k.let(k.share_of(items, block, blocks))):
                 entry, vector = k.unravel(turn * blocks + block, [1, self.vectors])
                 n, group, *pixel = k.unravel(k.let(self.crowded[entry]), [sort.images, w.offset_groups, *self.size])
                 column = k.let(group * packing.group_width + vector * width)
