@@ -207,12 +207,12 @@ def test_compiled_autograd_keeps_one_graph():
     net, x = net_and_input("cpu")
     want = accumulated_step(net, x, net)
     torch.compiler.reset()
-    with (
-        at_once(),
-        torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True), dynamic=False),
-    ):
-        assert_same(accumulated_step(net, x, net), want)
-    assert ran_ours() == PASSES
+    with at_once():
+        for _ in range(3):  # The last records ROIAlign's native node, and the first its Python one.
+            with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True), False):
+                assert_same(accumulated_step(net, x, net), want)
+            assert ran_ours() == PASSES
+            ours.wait()
 
 
 class Traced(BaseException):

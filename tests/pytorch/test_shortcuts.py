@@ -1,6 +1,7 @@
 """The native kernels that repeat settled calls must do just what the Python ones did."""
 
 import concurrent.futures
+import itertools
 import sys
 
 import pytest
@@ -8,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from support.rerouting import assert_same, at_once, step
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.ops import roi_align
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
@@ -82,6 +85,62 @@ def test_other_logs_or_settings_or_a_bad_bias_go_back_to_python(device):
     ours.report(clear=True)
     step(net, x)
     assert not ours.report()
+
+
+def pooled_and_gradient(x, rois):
+    out = roi_align(x, rois, (3, 2), 0.5, sampling_ratio=2, aligned=True)
+    return [out.detach(), *torch.autograd.grad(out, x, out.detach())]
+
+
+def boxes(count, device):
+    corners = 4 * torch.rand(count, 4) + torch.tensor([0, 0, 5, 5])
+    return torch.hstack([torch.randint(2, (count, 1)), corners]).to(device)
+
+
+@pytest.mark.parametrize(
+    ("memory_format", "autocast"), [(torch.contiguous_format, False), (torch.channels_last, True)], ids=["nchw", "nhwc"]
+)
+def test_roi_align_needs_no_python_for_any_number_of_boxes(device, memory_format, autocast):
+    _, x = layers(device, memory_format)
+    some = [boxes(count, device) for count in (1, 7, 1025)]
+    some = [rois.bfloat16() if autocast else rois for rois in some]
+    with torch.autocast(device, enabled=autocast):
+        want = []
+        for rois in some:
+            with autotvm.apply_history_best([]):
+                want.append(pooled_and_gradient(x, rois))
+        for _ in range(2):
+            pooled_and_gradient(x, some[1])
+        ours.report(clear=True)
+        got, entered = with_python_calls(lambda: [pooled_and_gradient(x, rois) for rois in some])
+        assert entered == 0
+        assert_same([*itertools.chain(*got)], [*itertools.chain(*want)], tolerance=0)
+        assert [(row.our_calls, row.stock_calls) for row in ours.report()] == [(3, 0)] * 2
+        out, grad = pooled_and_gradient(x, some[0][:0])
+    assert out.shape == (0, 8, 3, 2)
+    assert not grad.any()
+
+
+def test_a_repeated_roi_align_still_has_second_derivatives_and_shows_in_a_dispatch_mode(device):
+    (_, x), rois, seen = layers(device, torch.contiguous_format), boxes(4, device), []
+
+    def penalty_gradient():
+        (grad,) = torch.autograd.grad(roi_align(x, rois, 2).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), x)
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.name())
+            return op(*args, **kwargs or {})
+
+    first = penalty_gradient()
+    assert_same(penalty_gradient(), first, tolerance=0)
+    with Watching():
+        for _ in range(2):
+            roi_align(x, rois, 2)
+    assert seen.count("topi_ext::roi_align") == 2
+    with torch.inference_mode():
+        assert_same([roi_align(x, rois, 2)], [roi_align(x, rois, 2)], tolerance=0)
 
 
 def test_a_failed_build_is_a_warning(serving_the_cpu, monkeypatch):

@@ -34,9 +34,8 @@ class Kernel:
         self._device, self._index, self._sizes = device, device.index, workload.runtime_sizes
         self._wanted = self._sized({})
 
-    @property
-    def scratch(self) -> list[TensorSpec]:
-        return [spec.sized(self._sizes) for spec in self._specs]
+    def scratch(self, workload: Workload) -> list[TensorSpec]:
+        return [spec.sized(workload.runtime_sizes) for spec in self._specs]
 
     def _sized(self, sizes: Mapping[str, int]) -> tuple[Mapping[str, int], list[tuple[tuple[int, ...], torch.dtype]]]:
         known = {**self._sizes, **sizes}

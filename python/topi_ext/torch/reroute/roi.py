@@ -1,4 +1,7 @@
-"""Torchvision's `roi_align`, rerouted. Its results are contiguous, as torchvision's are."""
+"""Torchvision's `roi_align`, rerouted. Its results are contiguous, as torchvision's are.
+
+`shortcuts.cpp` repeats what the kernels here do.
+"""
 
 import importlib
 from typing import Any
@@ -11,6 +14,7 @@ from ...ops.roi_align import RoiAlignWorkload
 from ...ops.roi_align.workload import BACKWARD, FORWARD
 from ...runtime.workload import CHANNELS_FIRST
 from ..launch import dtype_name, layout_of, wants_determinism
+from . import shortcuts
 from .overrides import Overrides
 from .route import Route, remember
 from .vision import Differentiable, override, run_stock, widened
@@ -20,7 +24,9 @@ _module: Any = importlib.import_module("torchvision.ops.roi_align")  # The funct
 
 
 def install(overrides: Overrides) -> None:
-    override(overrides, _FORWARD, _pool, lambda input, rois, *others: (input, widened(rois), *others))
+    for layer in override(overrides, _FORWARD, _pool, lambda input, rois, *others: (input, widened(rois), *others)):
+        shortcuts.offer(overrides, _FORWARD, overrides.device, layer)
+    shortcuts.offer(overrides, "topi_ext::roi_align_backward", overrides.device, "Autograd")
     # In deterministic mode torchvision leaves its operator for a slow decomposition, wherever this says it can.
     can_decompose, served = _module.is_compile_supported, overrides.device
     overrides.attribute(_module, "is_compile_supported", lambda device: device != served and can_decompose(device))
@@ -46,7 +52,8 @@ def _route(direction: str, image: Tensor, shape: tuple[int, ...], rois: Tensor, 
         )
         return workload.timed_on(len(rois), workload.box_pixels)
 
-    return remember(key, Route("roi_align", (image, rois), describe))
+    memory_format = torch.contiguous_format if layout == CHANNELS_FIRST else torch.channels_last
+    return remember(key, Route("roi_align", (image, rois), describe, memory_format))
 
 
 def _pooled(input: Tensor, rois: Tensor, scale: float, height: int, width: int, samples: int, aligned: bool) -> Tensor:
@@ -54,10 +61,10 @@ def _pooled(input: Tensor, rois: Tensor, scale: float, height: int, width: int, 
     if not rois.numel() or not (route := _route(FORWARD, input, input.shape, rois, *attributes)).is_ours():
         return run_stock(_FORWARD, input, rois, *attributes).to(input.dtype)
     boxes = rois.shape[0]
-    memory_format = torch.contiguous_format if route.workload.layout == CHANNELS_FIRST else torch.channels_last
     shape = boxes, input.shape[1], height, width
-    out = torch.empty(size=shape, dtype=route.dtype, device=route.device, memory_format=memory_format)
+    out = torch.empty(size=shape, dtype=route.dtype, device=route.device, memory_format=route.memory_format)
     route.run_into((input, rois), (out,), boxes=boxes)
+    shortcuts.settle(route)
     return out.contiguous()
 
 
@@ -75,7 +82,9 @@ def _scattered(
         return grad.new_zeros(shape)
     route = _route(BACKWARD, grad, tuple(shape), rois, scale, height, width, samples, aligned)
     if route.is_ours():
-        return route.run(grad, rois, boxes=rois.shape[0])[0]
+        (out,) = route.run(grad, rois, boxes=rois.shape[0])
+        shortcuts.settle(route)
+        return out
     return run_stock(_BACKWARD, grad, rois, scale, height, width, *shape, samples, aligned).to(grad.dtype)
 
 

@@ -3,6 +3,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/TracerMode.h>
+#include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/convolution_backward_native.h>
@@ -11,7 +12,9 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/accumulate.h>
 #include <c10/util/hash.h>
+#include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 #include <torch/library.h>
 #include <tvm/ffi/container/array.h>
@@ -33,7 +36,9 @@ using torch::jit::Stack;
 using Fields = ffi::Map<ffi::String, ffi::Any>;
 using Integers = std::vector<int64_t>;
 
-constexpr uintptr_t kAlignment = 64;  // TVM's kernels assume it, unchecked.
+constexpr uintptr_t kAlignment = 64;        // TVM's kernels assume it, unchecked.
+constexpr int64_t kScratchAlignment = 512;  // As PyTorch's allocator has it.
+constexpr char kScatter[] = "topi_ext::roi_align_backward";
 
 Integers integers(const Fields& fields, const char* name) {
   auto values = fields[name].cast<ffi::Array<int64_t>>();
@@ -46,11 +51,17 @@ struct Operand {
       : shape(integers(fields, "shape")),
         strides(integers(fields, "strides")),
         dtype(ffi::StringToDLDataType(fields["dtype"].cast<ffi::String>())),
-        offset(fields["offset"].cast<int64_t>()) {}
+        boxes_per_row(fields["boxes_per_row"].cast<int64_t>()) {}
+
+  at::DimVector sized(int64_t boxes) const {
+    at::DimVector lengths(shape.begin(), shape.end());
+    if (boxes_per_row) lengths[0] = at::ceil_div(boxes, boxes_per_row);
+    return lengths;
+  }
 
   Integers shape, strides;
   DLDataType dtype;
-  int64_t offset;  // Of scratch, in the bytes that hold all of it.
+  int64_t boxes_per_row;  // 0 unless the first axis grows with ROIAlign's boxes.
 };
 
 // A kernel of ours, from one or two tensors to one of their dtype and memory format.
@@ -60,7 +71,6 @@ class Kernel {
       : function_(fields["function"].cast<ffi::Function>()),
         shape_(integers(fields, "shape")),
         strides_(integers(fields, "strides")),
-        scratch_bytes_(fields["scratch_bytes"].cast<int64_t>()),
         format_(!fields["channels_last"].cast<bool>() ? at::MemoryFormat::Contiguous
                 : shape_.size() == 4                  ? at::MemoryFormat::ChannelsLast
                                                       : at::MemoryFormat::ChannelsLast3d) {
@@ -69,23 +79,34 @@ class Kernel {
 
   Tensor dense(const Tensor& tensor) const {
     bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
-    return is_aligned && tensor.is_contiguous(format_) ? tensor : tensor.clone(format_);
+    auto format = tensor.dim() > 2 ? format_ : at::MemoryFormat::Contiguous;
+    return is_aligned && tensor.is_contiguous(format) ? tensor : tensor.clone(format);
   }
 
-  Tensor operator()(at::TensorList inputs) const {
+  Tensor operator()(at::TensorList inputs, int64_t boxes = 0) const {
     auto options = inputs[0].options();
     c10::SmallVector<Tensor, 3> tensors;
     for (const Tensor& input : inputs) tensors.push_back(dense(input));
-    tensors.push_back(at::empty_strided(shape_, strides_, options));
-    Tensor scratch = scratch_bytes_ ? at::empty({scratch_bytes_}, options.dtype(at::kByte)) : Tensor();
+    c10::SmallVector<at::DimVector, 8> shapes;
+    for (const Operand& operand : operands_) shapes.push_back(operand.sized(boxes));
+    at::DimVector shape(shape_.begin(), shape_.end());
+    shape[0] = shapes[inputs.size()][0];
+    tensors.push_back(at::empty_strided(shape, strides_, options));
+
+    c10::SmallVector<int64_t, 8> offsets(tensors.size() + 1, 0);  // One allocation holds all the scratch.
+    for (size_t i = tensors.size(); i < operands_.size(); ++i) {
+      int64_t bytes = c10::multiply_integers(shapes[i]) * operands_[i].dtype.bits / 8;
+      offsets.push_back(offsets.back() + at::round_up(bytes, kScratchAlignment));
+    }
+    Tensor scratch = offsets.back() ? at::empty({offsets.back()}, options.dtype(at::kByte)) : Tensor();
 
     DLDevice device = inputs[0].is_cuda() ? DLDevice{kDLCUDA, options.device().index()} : DLDevice{kDLCPU, 0};
     c10::SmallVector<DLTensor, 8> views;
-    for (const Operand& operand : operands_) {
-      const Tensor& owner = views.size() < tensors.size() ? tensors[views.size()] : scratch;
-      views.push_back({static_cast<char*>(const_cast<void*>(owner.const_data_ptr())) + operand.offset, device,
-                       static_cast<int32_t>(operand.shape.size()), operand.dtype,
-                       const_cast<int64_t*>(operand.shape.data()), const_cast<int64_t*>(operand.strides.data()), 0});
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Tensor& owner = i < tensors.size() ? tensors[i] : scratch;
+      views.push_back({static_cast<char*>(const_cast<void*>(owner.const_data_ptr())) + offsets[i], device,
+                       static_cast<int32_t>(shapes[i].size()), operands_[i].dtype, shapes[i].data(),
+                       const_cast<int64_t*>(operands_[i].strides.data()), 0});
     }
     c10::SmallVector<ffi::AnyView, 8> arguments;
     for (DLTensor& view : views) arguments.emplace_back(&view);
@@ -105,7 +126,6 @@ class Kernel {
  private:
   ffi::Function function_;
   Integers shape_, strides_;  // Of the result.
-  int64_t scratch_bytes_;
   at::MemoryFormat format_;
   std::vector<Operand> operands_;  // The inputs, the result, then the scratch.
 };
@@ -161,11 +181,49 @@ void differentiate(const Plan& plan, Stack& stack) {
 
 void resize(const Plan& plan, Stack& stack) { stack = {(*plan.kernels[0])(stack[0].toTensor())}; }
 
-void describe(const c10::IValue& value, Integers& key) {
+// ROIAlign, or its gradient.
+void pool(const Plan& plan, Stack& stack) {
+  const Tensor& rois = stack[1].toTensor();
+  stack = {(*plan.kernels[0])({stack[0].toTensor(), rois}, rois.size(0)).contiguous()};
+}
+
+struct RoiAlign : torch::autograd::Function<RoiAlign> {
+  static constexpr bool is_traceable = true;  // By compiled autograd.
+  static constexpr const char* kAttributes[] = {"scale", "height", "width", "samples", "aligned"};
+
+  static Tensor forward(torch::autograd::AutogradContext* saved, const Tensor& input, const Plan* plan, Stack* stack) {
+    saved->save_for_backward({(*stack)[1].toTensor()});
+    saved->saved_data["shape"] = input.sizes();
+    for (size_t i = 0; i < std::size(kAttributes); ++i) saved->saved_data[kAttributes[i]] = (*stack)[2 + i];
+    pool(*plan, *stack);
+    return torch::jit::pop(*stack).toTensor();
+  }
+
+  static std::vector<Tensor> backward(torch::autograd::AutogradContext* saved, std::vector<Tensor> grads) {
+    static auto scatter = c10::Dispatcher::singleton().findSchemaOrThrow(kScatter, "");
+    Stack stack = {grads[0], saved->get_saved_variables()[0], saved->saved_data["shape"]};
+    for (const char* name : kAttributes) stack.push_back(saved->saved_data[name]);
+    scatter.callBoxed(stack);
+    return {stack[0].toTensor(), Tensor(), Tensor()};
+  }
+};
+
+void pool_under_autograd(const Plan& plan, Stack& stack) {
+  stack = {RoiAlign::apply(Tensor(stack[0].toTensor()), &plan, &stack)};
+}
+
+void pool_under_autocast(const Plan& plan, Stack& stack) {
+  if (stack[1].toTensor().element_size() == 2) stack[1] = stack[1].toTensor().to(at::kFloat);
+  pool_under_autograd(plan, stack);
+}
+
+// A plan serves any number of `boxes` but 0. They are given for a tensor with a row for each.
+void describe(const c10::IValue& value, Integers& key, std::optional<int64_t> boxes = std::nullopt) {
   if (value.isTensor() && value.toTensor().defined()) {
     const Tensor& tensor = value.toTensor();
     key.insert(key.end(), {tensor.dim(), static_cast<int64_t>(tensor.scalar_type()), tensor.get_device()});
-    key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    int64_t* lengths = &*key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
+    if (boxes && tensor.dim()) lengths[0] = *boxes && lengths[0] == *boxes;
     key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
   } else if (value.isList()) {
     key.push_back(value.toListRef().size());
@@ -185,33 +243,63 @@ auto& plans = *new std::unordered_map<Integers, std::shared_ptr<const Plan>, c10
 auto& registrations = *new std::vector<torch::Library>;
 thread_local const Integers* in_python = nullptr;  // The call that the Python kernel is serving.
 
+using Repeat = void (*)(const Plan&, Stack&);
+
+Repeat repeat_of(const std::string& name, c10::DispatchKey key) {
+  if (name == "aten::convolution") return convolve;
+  if (name == "aten::convolution_backward") return differentiate;
+  if (name.starts_with("aten::")) return resize;
+  if (name == kScatter || c10::isBackendDispatchKey(key)) return pool;
+  return c10::autograd_dispatch_keyset.has(c10::toFunctionalityKey(key)) ? pool_under_autograd : pool_under_autocast;
+}
+
+// Whether no subclass, mode or function transform waits below this kernel.
+bool is_plain(c10::DispatchKeySet keys) {
+  constexpr c10::DispatchKeySet usual({c10::DispatchKey::Dense, c10::DispatchKey::BackendSelect});
+  auto others = keys - usual - c10::autograd_dispatch_keyset_with_ADInplaceOrView - c10::autocast_dispatch_keyset;
+  return others.highestFunctionalityKey() == c10::DispatchKey::Undefined;
+}
+
 class Shortcut : public c10::OperatorKernel {
  public:
-  using Repeat = void (*)(const Plan&, Stack&);
-
-  Shortcut(c10::SafeKernelFunction python, Repeat repeat) : python_(std::move(python)), repeat_(repeat) {}
+  Shortcut(c10::SafeKernelFunction python, const std::string& name, c10::DispatchKey key)
+      : python_(std::move(python)),
+        repeat_(repeat_of(name, key)),
+        has_boxes_(!name.starts_with("aten::")),
+        is_scatter_(name == kScatter) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    // A second derivative needs the node that Python makes.
+    if (!is_plain(keys) || (is_scatter_ && at::GradMode::is_enabled())) return call_python(op, keys, stack, nullptr);
     // The interpreter of TorchScript keeps other values below the arguments.
     Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
     auto& context = at::globalContext();
     Integers key;
     key.reserve(96);
-    key.insert(key.end(), {reinterpret_cast<int64_t>(&op.schema()), at::tracer::impl::is_dispatch_enabled(),
+    key.insert(key.end(), {reinterpret_cast<int64_t>(&op.schema()), reinterpret_cast<int64_t>(repeat_),
+                           at::tracer::impl::is_dispatch_enabled(),
                            context.deterministicAlgorithms() || context.deterministicCuDNN(),
                            context.userEnabledCuDNN(), context.allowTF32CuDNN(at::Float32Op::CONV)});
-    for (const c10::IValue& argument : arguments) describe(argument, key);
+    std::optional<int64_t> boxes;
+    if (has_boxes_ && arguments[1].toTensor().dim()) boxes = arguments[1].toTensor().size(0);
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      describe(arguments[i], key, i == 1 || is_scatter_ ? boxes : std::nullopt);
+    }
     if (auto plan = counted_plan(key)) {
       c10::DeviceGuard device(arguments[0].toTensor().device());
       repeat_(*plan, arguments);
     } else {
-      auto restore = c10::make_scope_exit([outer = std::exchange(in_python, &key)] { in_python = outer; });
-      python_.callBoxed(op, keys, &arguments);
+      call_python(op, keys, &arguments, &key);
     }
     std::move(arguments.begin(), arguments.end(), std::back_inserter(*stack));
   }
 
  private:
+  void call_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, const Integers* key) const {
+    auto restore = c10::make_scope_exit([outer = std::exchange(in_python, key)] { in_python = outer; });
+    python_.callBoxed(op, keys, stack);
+  }
+
   static std::shared_ptr<const Plan> counted_plan(const Integers& key) {
     std::lock_guard guard(plans_lock);
     auto found = plans.find(key);
@@ -222,22 +310,20 @@ class Shortcut : public c10::OperatorKernel {
 
   c10::SafeKernelFunction python_;
   Repeat repeat_;
+  bool has_boxes_, is_scatter_;
 };
 
-// Goes in front of the kernel that an operator of ATen has now.
-void attach(ffi::String name, ffi::String key_name) {
+// Goes in front of the kernel that an operator has now.
+void attach(std::string name, ffi::String key_name) {
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;  // Overriding a kernel is meant.
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
   c10::DispatchKey key = c10::parseDispatchKey(key_name);
   auto python = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").getComputedKernelForDispatchKey(key);
-  Shortcut::Repeat repeat = name == "aten::convolution"            ? convolve
-                            : name == "aten::convolution_backward" ? differentiate
-                                                                   : resize;
-  registrations.emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__)
+  registrations.emplace_back(torch::Library::IMPL, name.substr(0, name.find(':')), key, __FILE__, __LINE__)
       .impl(name.c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Shortcut>(std::move(python), repeat)));
+            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Shortcut>(std::move(python), name, key)));
 }
 
 void detach() { registrations.clear(); }

@@ -6,8 +6,8 @@ the installed PyTorch, once, in the background.
 
 import array
 import contextlib
+import dataclasses
 import functools
-import itertools
 import subprocess
 import threading
 import warnings
@@ -22,14 +22,14 @@ from tvm_ffi import libinfo
 
 from ...autotvm import dispatch
 from ...autotvm.workers import last_line
-from ...kernels.builder import round_up, row_major
+from ...kernels.builder import row_major
 from ...runtime.cache import CacheMissError, Library, cached_file, no_builds
 from .. import builds
 from .route import SERVED_DEVICES, Route
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 _MOST_PLANS = 20_000
-_SCRATCH_ALIGNMENT = 512  # As PyTorch's allocator has it.
+_MANY_BOXES = 1 << 20
 
 _lock = threading.RLock()
 _native: Any = None
@@ -39,10 +39,10 @@ _attached = False
 _counters: list[array.array] = []  # The native plans write to these.
 
 
-def offer(undo: contextlib.ExitStack, name: str, device: str) -> None:
-    """Names an operator whose Python kernel has been registered, until `undo` is closed."""
+def offer(undo: contextlib.ExitStack, name: str, device: str, layer: str = "") -> None:
+    """Names a Python kernel that has been registered, as `Overrides.kernel` does, until `undo` is closed."""
     if device in SERVED_DEVICES:
-        _operators.append((name, device.upper()))
+        _operators.append((name, layer + device.upper()))
         undo.callback(_detach)
 
 
@@ -100,18 +100,23 @@ dispatch.on_new_choices.append(_forget)
 
 
 def _describe(route: Route) -> dict[str, Any]:
-    tensors, scratch = (*route.workload.inputs, *route.workload.outputs), route.kernel.scratch
-    *starts, total = itertools.accumulate((round_up(spec.nbytes, _SCRATCH_ALIGNMENT) for spec in scratch), initial=0)
+    w = route.workload
+    few, many = [dataclasses.replace(w, rois=n) for n in (1, _MANY_BOXES)] if "boxes" in w.runtime_sizes else (w, w)
+    specs = ([*one.inputs, *one.outputs, *route.kernel.scratch(one)] for one in (few, many))
     ((shape, strides, _),) = route.outputs
     return {
         "function": route.kernel.function,
         "shape": shape,
         "strides": strides,
         "channels_last": route.memory_format != torch.contiguous_format,
-        "scratch_bytes": total,
         "operands": [
-            {"shape": spec.shape, "strides": row_major(spec.shape), "dtype": spec.dtype, "offset": start}
-            for spec, start in zip((*tensors, *scratch), [0] * len(tensors) + starts)
+            {
+                "shape": spec.shape,
+                "strides": row_major(spec.shape),
+                "dtype": spec.dtype,
+                "boxes_per_row": 0 if spec.shape == grown.shape else _MANY_BOXES // grown.shape[0],
+            }
+            for spec, grown in zip(*specs)
         ],
     }
 

@@ -49,8 +49,11 @@ class Differentiable:
         return (self._apply if torch.is_grad_enabled() else self.function)(first, *others)
 
 
-def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> None:
-    """`ours` has the arguments of torchvision's operator, and `autocast` casts them to dtypes that it takes."""
+def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> list[str]:
+    """`ours` has the arguments of torchvision's operator, and `autocast` casts them to dtypes that it takes.
+
+    Returns the layers of the dispatcher that it overrode.
+    """
     key = overrides.device.upper()
     op = getattr(torch.ops.torchvision, name.partition("::")[2]).default
 
@@ -67,10 +70,12 @@ def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Ca
             return stock_kernel(name, f"Autograd{key}")(keys, *arguments)
         return ours(*arguments)
 
-    overrides.kernel(name, ours.function)
-    overrides.kernel(name, under_autograd, "Autograd")
+    kernels: dict[str, Callable[..., Any]] = {"": ours.function, "Autograd": under_autograd}
     if torch._C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{key}"):
-        overrides.kernel(name, under_autocast, "Autocast")
+        kernels["Autocast"] = under_autocast
+    for layer, kernel in kernels.items():
+        overrides.kernel(name, kernel, layer)
+    return list(kernels)
 
 
 def _must_be_stock(arguments: tuple) -> bool:
