@@ -26,7 +26,8 @@ def test_the_wheel_works_outside_the_checkout_with_its_logs_and_without_torch(tm
     )
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
-    assert (tmp_path / "site/topi_ext/torch/reroute/shortcuts.cpp").is_file()
+    native = tmp_path / "site/topi_ext/torch/reroute/native"
+    assert {path.suffix for path in native.iterdir()} == {".cpp", ".h"}
     script = f"""
 import sys
 sys.modules["torch"] = sys.modules["xgboost"] = None

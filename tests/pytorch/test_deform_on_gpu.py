@@ -1,7 +1,6 @@
 """Sizes, speed and memory, which only a GPU can show."""
 
 import math
-import statistics
 
 import pytest
 import torch
@@ -35,7 +34,7 @@ def backward_of(function, inputs):
 def milliseconds(function):
     function()
     times = []
-    for _ in range(3):
+    for _ in range(9):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(4_000_000)  # The host queues the launches meanwhile.
         start.record()
@@ -43,7 +42,7 @@ def milliseconds(function):
         end.record()
         end.synchronize()
         times.append(start.elapsed_time(end))
-    return statistics.median(times)
+    return min(times)  # Other tests may share the GPU.
 
 
 def peak_bytes(function):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from support.rerouting import assert_same, at_once, step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torchvision.ops import roi_align
+from torchvision.ops import deform_conv2d, roi_align
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
@@ -141,6 +141,43 @@ def test_a_repeated_roi_align_still_has_second_derivatives_and_shows_in_a_dispat
     assert seen.count("topi_ext::roi_align") == 2
     with torch.inference_mode():
         assert_same([roi_align(x, rois, 2)], [roi_align(x, rois, 2)], tolerance=0)
+
+
+@pytest.mark.parametrize(
+    ("memory_format", "autocast", "masked", "frozen"),
+    [(torch.channels_last, True, True, ()), (torch.contiguous_format, False, False, (0, 2))],
+    ids=["dcnv2-autocast", "dcnv1-partly-frozen"],
+)
+def test_a_repeated_deformable_layer_needs_no_python(device, memory_format, autocast, masked, frozen):
+    # Later torchvisions have no autocast rule for the CPU.
+    autocast &= torch._C._dispatch_has_kernel_for_dispatch_key(
+        "torchvision::deform_conv2d", f"Autocast{device.upper()}"
+    )
+    narrow = torch.bfloat16 if autocast else torch.float32
+    shapes = {(2, 8, 5, 6): narrow, (2, 27, 5, 6): narrow, (8, 8, 3, 3): torch.float32}
+    tensors = [torch.randn(shape).to(device, dtype, memory_format=memory_format) for shape, dtype in shapes.items()]
+    x, motion, weight, bias = tensors = [*tensors, torch.randn(8, device=device)]
+    leaves = [tensor.requires_grad_() for place, tensor in enumerate(tensors) if place not in frozen]
+
+    def call():
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            mask = motion[:, 18:].float().sigmoid() if masked else None
+            return deform_conv2d(x, motion[:, :18], weight, bias, padding=1, mask=mask)
+
+    def results():
+        out = call()
+        return [out.detach(), *torch.autograd.grad(out, leaves, out.detach())]
+
+    first = results()
+    results()
+    ours.report(clear=True)
+    again, entered = with_python_calls(results)
+    assert entered == 0
+    assert_same(again, first, tolerance=0)
+    assert [(row.our_calls, row.stock_calls) for row in ours.report()] == [(1, 0)] * (3 - bool(frozen))
+    (grad,) = torch.autograd.grad(call().sum(), motion, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        grad.sum().backward()
 
 
 def test_a_failed_build_is_a_warning(serving_the_cpu, monkeypatch):

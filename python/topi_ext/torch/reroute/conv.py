@@ -1,7 +1,7 @@
 """Convolution and transposed convolution, rerouted below autograd.
 
 Autocast, derivatives of any order and compiled graphs all come down to these two operators.
-`shortcuts.cpp` repeats what their kernels here do.
+`native/aten.h` repeats what their kernels here do.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """Torchvision's `deform_conv2d`, rerouted.
 
 Its result is contiguous, as torchvision's is, since a model may `view` it. Gradients have the input's memory format.
+`native/vision.h` repeats what the kernels here do.
 """
 
 from typing import Any
@@ -14,6 +15,7 @@ from ...ops.conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
 from ...ops.deform_conv import DeformWorkload
 from ...runtime.workload import CHANNELS_LAST
 from ..launch import allows_tf32, dtype_name, layout_of, wants_determinism
+from . import shortcuts
 from .overrides import Overrides
 from .route import Route, layouts, remember
 from .vision import Differentiable, override, run_stock, widened
@@ -84,6 +86,7 @@ def _convolved(
     if not route.is_ours():
         return run_stock(_FORWARD, *tensors, *attributes).to(input.dtype)
     (out,) = route.run(*tensors[: 3 + masked])
+    shortcuts.settle(route)
     return torch.add(out, bias.view(-1, 1, 1), out=out if out.is_contiguous() else out.new_empty(out.shape))
 
 
@@ -106,13 +109,17 @@ def _gradients(
     grad, input, *motion = [
         t.contiguous(memory_format=memory_format) for t in (grad, input, offset, mask)[: 3 + masked]
     ]
-    if wanted[1] and (route := _route(BACKWARD_WEIGHT, *layer)).is_ours():
-        (found[1],) = route.run(grad, input, *motion)
-    if (wanted[0] or wanted[2] or wanted[3]) and (route := _route(BACKWARD_DATA, *layer)).is_ours():
-        found.update(zip((0, 2, 3), route.run(grad, input, weight, *motion)))
+    to_data = _route(BACKWARD_DATA, *layer) if wanted[0] or wanted[2] or wanted[3] else None
+    to_weight = _route(BACKWARD_WEIGHT, *layer) if wanted[1] else None
+    if to_weight and to_weight.is_ours():
+        (found[1],) = to_weight.run(grad, input, *motion)
+    if to_data and to_data.is_ours():
+        found.update(zip((0, 2, 3), to_data.run(grad, input, weight, *motion)))
     if missing := [place for place in range(4) if wanted[place] and place not in found]:
         stock_grads = run_stock(_BACKWARD, grad, *tensors, *geometry, masked)
         found |= {place: _gradient_like(tensors[place], input).copy_(stock_grads[place]) for place in missing}
+    else:
+        shortcuts.settle(to_data, to_weight)
     return [found[place] for place in range(5) if wanted[place]]
 
 

@@ -1,6 +1,6 @@
 """Torchvision's `roi_align`, rerouted. Its results are contiguous, as torchvision's are.
 
-`shortcuts.cpp` repeats what the kernels here do.
+`native/vision.h` repeats what the kernels here do.
 """
 
 import importlib
@@ -24,9 +24,7 @@ _module: Any = importlib.import_module("torchvision.ops.roi_align")  # The funct
 
 
 def install(overrides: Overrides) -> None:
-    for layer in override(overrides, _FORWARD, _pool, lambda input, rois, *others: (input, widened(rois), *others)):
-        shortcuts.offer(overrides, _FORWARD, overrides.device, layer)
-    shortcuts.offer(overrides, "topi_ext::roi_align_backward", overrides.device, "Autograd")
+    override(overrides, _FORWARD, _pool, lambda input, rois, *others: (input, widened(rois), *others))
     # In deterministic mode torchvision leaves its operator for a slow decomposition, wherever this says it can.
     can_decompose, served = _module.is_compile_supported, overrides.device
     overrides.attribute(_module, "is_compile_supported", lambda device: device != served and can_decompose(device))

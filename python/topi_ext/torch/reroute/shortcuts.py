@@ -1,6 +1,6 @@
 """Native kernels in front of our Python ones, which repeat the calls whose routes have settled.
 
-In a real step, a trip through Python costs as much host time as cuDNN's whole call. `shortcuts.cpp` is compiled against
+In a real step, a trip through Python costs as much host time as cuDNN's whole call. `native/` is compiled against
 the installed PyTorch, once, in the background.
 """
 
@@ -27,7 +27,7 @@ from ...runtime.cache import CacheMissError, Library, cached_file, no_builds
 from .. import builds
 from .route import SERVED_DEVICES, Route
 
-_SOURCE = Path(__file__).with_suffix(".cpp")
+_SOURCE = Path(__file__).with_name("native") / "shortcuts.cpp"
 _MOST_PLANS = 20_000
 _MANY_BOXES = 1 << 20
 
@@ -103,11 +103,9 @@ def _describe(route: Route) -> dict[str, Any]:
     w = route.workload
     few, many = [dataclasses.replace(w, rois=n) for n in (1, _MANY_BOXES)] if "boxes" in w.runtime_sizes else (w, w)
     specs = ([*one.inputs, *one.outputs, *route.kernel.scratch(one)] for one in (few, many))
-    ((shape, strides, _),) = route.outputs
     return {
         "function": route.kernel.function,
-        "shape": shape,
-        "strides": strides,
+        "results": [{"shape": shape, "strides": strides} for shape, strides, _ in route.outputs],
         "channels_last": route.memory_format != torch.contiguous_format,
         "operands": [
             {
@@ -139,7 +137,8 @@ def _library() -> Callable[[], Library]:
             libinfo.find_libtvm_ffi(),
         ),
     ]
-    identity = [command, _SOURCE.read_text(), str(torch.__version__), torch.version.git_version, tvm_ffi.__version__]
+    sources = [path.read_text() for path in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
+    identity = [command, sources, str(torch.__version__), torch.version.git_version, tvm_ffi.__version__]
 
     def build(path: Path) -> Library:
         done = subprocess.run([*command, "-o", path], capture_output=True, text=True)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import shortcuts
 from .overrides import Overrides, is_compiling, is_exporting, stock, stock_kernel
 from .route import Route
 
@@ -49,13 +50,10 @@ class Differentiable:
         return (self._apply if torch.is_grad_enabled() else self.function)(first, *others)
 
 
-def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> list[str]:
-    """`ours` has the arguments of torchvision's operator, and `autocast` casts them to dtypes that it takes.
-
-    Returns the layers of the dispatcher that it overrode.
-    """
-    key = overrides.device.upper()
-    op = getattr(torch.ops.torchvision, name.partition("::")[2]).default
+def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Callable[..., tuple]) -> None:
+    """`ours` has the arguments of torchvision's operator, and `autocast` casts them to dtypes that it takes."""
+    key, short_name = overrides.device.upper(), name.partition("::")[2]
+    op = getattr(torch.ops.torchvision, short_name).default
 
     def under_autocast(*arguments: Any) -> Tensor:
         if Route.enabled and not _must_be_stock(arguments):
@@ -75,7 +73,8 @@ def override(overrides: Overrides, name: str, ours: Differentiable, autocast: Ca
         kernels["Autocast"] = under_autocast
     for layer, kernel in kernels.items():
         overrides.kernel(name, kernel, layer)
-    return list(kernels)
+        shortcuts.offer(overrides, name, overrides.device, layer)
+    shortcuts.offer(overrides, f"topi_ext::{short_name}_backward", overrides.device, "Autograd")
 
 
 def _must_be_stock(arguments: tuple) -> bool:

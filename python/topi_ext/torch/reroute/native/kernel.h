@@ -1,0 +1,140 @@
+// Runs a built kernel on PyTorch's tensors, as `Route.run` does.
+
+#pragma once
+
+#include <ATen/ceil_div.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/accumulate.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <tvm/ffi/container/array.h>
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+namespace topi_ext {
+
+namespace ffi = tvm::ffi;
+using at::Tensor;
+using Fields = ffi::Map<ffi::String, ffi::Any>;
+using Integers = std::vector<int64_t>;
+using Tensors = c10::SmallVector<Tensor, 8>;
+
+constexpr uintptr_t kAlignment = 64;        // TVM's kernels assume it, unchecked.
+constexpr int64_t kScratchAlignment = 512;  // As PyTorch's allocator has it.
+
+inline Integers integers(const Fields& fields, const char* name) {
+  auto values = fields[name].cast<ffi::Array<int64_t>>();
+  return {values.begin(), values.end()};
+}
+
+// A dense tensor, as a kernel sees it.
+struct Operand {
+  explicit Operand(const Fields& fields)
+      : shape(integers(fields, "shape")),
+        strides(integers(fields, "strides")),
+        dtype(ffi::StringToDLDataType(fields["dtype"].cast<ffi::String>())),
+        boxes_per_row(fields["boxes_per_row"].cast<int64_t>()) {}
+
+  at::DimVector sized(int64_t boxes) const {
+    at::DimVector lengths(shape.begin(), shape.end());
+    if (boxes_per_row) lengths[0] = at::ceil_div(boxes, boxes_per_row);
+    return lengths;
+  }
+
+  Integers shape, strides;
+  DLDataType dtype;
+  int64_t boxes_per_row;  // 0 unless the first axis grows with ROIAlign's boxes.
+};
+
+// An output, with its axes in PyTorch's order.
+struct Result {
+  explicit Result(const Fields& fields) : shape(integers(fields, "shape")), strides(integers(fields, "strides")) {}
+
+  Integers shape, strides;
+};
+
+inline at::ScalarType float_type(DLDataType dtype) {
+  if (dtype.bits == 16) return dtype.code == kDLBfloat ? at::kBFloat16 : at::kHalf;
+  return dtype.bits == 32 ? at::kFloat : at::kDouble;
+}
+
+// Its images all have one memory format.
+class Kernel {
+ public:
+  explicit Kernel(const Fields& fields) : function_(fields["function"].cast<ffi::Function>()) {
+    for (const Fields& result : fields["results"].cast<ffi::Array<Fields>>()) results_.emplace_back(result);
+    for (const Fields& operand : fields["operands"].cast<ffi::Array<Fields>>()) operands_.emplace_back(operand);
+    format = !fields["channels_last"].cast<bool>() ? at::MemoryFormat::Contiguous
+             : results_[0].shape.size() == 4       ? at::MemoryFormat::ChannelsLast
+                                                   : at::MemoryFormat::ChannelsLast3d;
+  }
+
+  Tensor dense(const Tensor& tensor) const {
+    bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
+    auto wanted = tensor.dim() > 2 ? format : at::MemoryFormat::Contiguous;
+    return is_aligned && tensor.is_contiguous(wanted) ? tensor : tensor.clone(wanted);
+  }
+
+  Tensors operator()(at::TensorList inputs, int64_t boxes = 0) const {
+    auto options = inputs[0].options();
+    c10::SmallVector<at::DimVector, 16> shapes;
+    for (const Operand& operand : operands_) shapes.push_back(operand.sized(boxes));
+    Tensors tensors;
+    for (const Tensor& input : inputs) tensors.push_back(dense(input));
+    for (const Result& result : results_) {
+      at::DimVector shape(result.shape.begin(), result.shape.end());
+      shape[0] = shapes[tensors.size()][0];
+      at::ScalarType dtype = float_type(operands_[tensors.size()].dtype);
+      tensors.push_back(at::empty_strided(shape, result.strides, options.dtype(dtype)));
+    }
+
+    c10::SmallVector<int64_t, 16> offsets(tensors.size() + 1, 0);  // One allocation holds all the scratch.
+    for (size_t i = tensors.size(); i < operands_.size(); ++i) {
+      int64_t bytes = c10::multiply_integers(shapes[i]) * operands_[i].dtype.bits / 8;
+      offsets.push_back(offsets.back() + at::round_up(bytes, kScratchAlignment));
+    }
+    Tensor scratch = offsets.back() ? at::empty({offsets.back()}, options.dtype(at::kByte)) : Tensor();
+
+    DLDevice device = inputs[0].is_cuda() ? DLDevice{kDLCUDA, options.device().index()} : DLDevice{kDLCPU, 0};
+    c10::SmallVector<DLTensor, 16> views;
+    for (size_t i = 0; i < operands_.size(); ++i) {
+      const Tensor& owner = i < tensors.size() ? tensors[i] : scratch;
+      views.push_back({static_cast<char*>(const_cast<void*>(owner.const_data_ptr())) + offsets[i], device,
+                       static_cast<int32_t>(shapes[i].size()), operands_[i].dtype, shapes[i].data(),
+                       const_cast<int64_t*>(operands_[i].strides.data()), 0});
+    }
+    c10::SmallVector<ffi::AnyView, 16> arguments;
+    for (DLTensor& view : views) arguments.emplace_back(&view);
+
+    void *stream = nullptr, *before = nullptr;
+#ifdef USE_CUDA
+    if (inputs[0].is_cuda()) aoti_torch_get_current_cuda_stream(device.device_id, &stream);
+#endif
+    TVMFFIEnvSetStream(device.device_type, device.device_id, stream, &before);
+    auto restore =
+        c10::make_scope_exit([&] { TVMFFIEnvSetStream(device.device_type, device.device_id, before, nullptr); });
+    ffi::Any nothing;
+    function_.CallPacked(arguments.data(), arguments.size(), &nothing);
+    return Tensors(tensors.begin() + inputs.size(), tensors.end());
+  }
+
+  at::MemoryFormat format;
+
+ private:
+  ffi::Function function_;
+  std::vector<Result> results_;
+  std::vector<Operand> operands_;  // The inputs, the results, then the scratch.
+};
+
+// What a call does for each of its passes. One with no kernel is left to PyTorch, or is not wanted.
+struct Plan {
+  std::vector<std::optional<Kernel>> kernels;
+  std::vector<int64_t*> counters;
+};
+
+}  // namespace topi_ext
