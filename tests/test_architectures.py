@@ -1,16 +1,18 @@
 """Every default compiles for each architecture, within its shared memory. No GPU is needed."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import tvm
+from support.deform import layer
 from tvm.backend.cuda import export_cuda_host
 
 from topi_ext import strategy
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
 from topi_ext.runtime import nvrtc
-from topi_ext.runtime.build import lowering_of
+from topi_ext.runtime.build import cuda_source, lowering_of
 from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import LAYOUTS
 
@@ -46,3 +48,16 @@ def test_every_default_compiles_within_the_shared_memory(capability):
         for name in re.findall(r"dynamicSmemBytes = (cuda_arg_\d+);", launcher):
             asked = re.search(rf" {name} = [^;]*?\b(\d+)\)*;", launcher)[1]
             assert 0 < int(asked) <= SHARED_KIB[capability] << 10, (task, config)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", ["deform_columns_wgmma.cuda", "deform_fused_wgmma.cuda"])
+def test_only_the_last_wgmma_of_a_tile_is_waited_for(name, layout, tmp_path):
+    """ptxas waits for each if it doubts that the sums are safe, and the kernel is then right but slow."""
+    cuobjdump = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
+    workload = layer([2, 512, 25, 42], [512, 512, 3, 3], 1, 1, dtype="float16", layout=layout)
+    task = strategy.create_task(workload, cuda_target(90))
+    source = cuda_source(task.program(task.config_space.spaces[name].default).func, task.target)
+    (tmp_path / "kernel").write_bytes(nvrtc.compile_cubin(source, "sm_90a"))
+    code = subprocess.check_output([cuobjdump, "-sass", tmp_path / "kernel"], text=True)
+    assert ["gsb0" in line for line in code.splitlines() if "HGMMA" in line] == [False, False, False, True]

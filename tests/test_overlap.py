@@ -1,9 +1,19 @@
+import re
+
 import pytest
+from support.deform import layer
 
 from topi_ext import strategy
 from topi_ext.ops.conv import ConvWorkload
+from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.runtime.build import cuda_source
 from topi_ext.runtime.target import cuda_target
+
+
+def kernels_of(task, config):
+    parts = cuda_source(task.program(config).func, task.target).split("__global__")[1:]
+    bodies = [part for part in parts if ") {" in part[: part.index("\n")]]
+    return sorted(bodies, key=lambda body: int(re.search(r"main_kernel_?(\d*)", body)[1] or 0))
 
 
 @pytest.mark.parametrize(
@@ -14,9 +24,34 @@ def test_every_kernel_that_may_start_early_waits_for_the_one_before(capability, 
     workload = ConvWorkload.create([2, 8, 9, 9], [8, 1, 3, 3], groups=8, direction=direction, dtype="float16")
     task = strategy.create_task(workload, cuda_target(capability))
     (config,) = (one for one in task.defaults() if one.implementation.startswith("conv_direct"))
-    bodies = [
-        part
-        for part in cuda_source(task.program(config).func, task.target).split("__global__")[1:]
-        if ") {" in part[: part.index("\n")]
-    ]
+    bodies = kernels_of(task, config)
     assert (len(bodies), sum("griddepcontrol" in body for body in bodies)) == (kernels, waiting)
+
+
+@pytest.mark.parametrize(
+    ("workload", "expected"),
+    [
+        # Clearing beside two copies, the count, the starts, the records beside the product, the gather, the rest.
+        (
+            layer([1, 64, 20, 20], [16, 64, 3, 3], direction="backward_data", dtype="float16"),
+            ["wait call", "call end", "end", "wait", "wait", "wait call", "end", "wait", "wait call", "end"],
+        ),
+        (
+            RoiAlignWorkload.create([(1, 8, 4, 4)], 2, dtype="float16", direction="backward"),
+            ["wait call", "end", "wait"],
+        ),
+    ],
+    ids=["deform", "roi_align"],
+)
+def test_the_first_of_a_group_waits_before_it_calls_the_others_which_wait_at_their_end(workload, expected):
+    task = strategy.create_task(workload, cuda_target(90))
+    steps = {
+        "wait": r"griddepcontrol_wait",
+        "call": r"griddepcontrol_launch",
+        "end": r"== 0\) {\s+\w*griddepcontrol_wait",
+    }
+    pattern = re.compile("|".join(f"(?P<{name}>{text})" for name, text in steps.items()))
+    found = [
+        " ".join(step.lastgroup for step in pattern.finditer(body)) for body in kernels_of(task, task.defaults()[0])
+    ]
+    assert found == expected

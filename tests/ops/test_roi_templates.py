@@ -65,6 +65,18 @@ def test_several_slices_of_channels_with_a_ragged_last(site, direction):
 
 
 @each_site
+@pytest.mark.parametrize(("dtype", "channels", "bins"), [("float16", 72, (4, 4)), ("float32", 20, (3, 5))])
+def test_a_channels_first_pyramid_read_from_channels_last_copies(site, dtype, channels, bins):
+    shapes = [(2, channels, 8, 12), (2, channels, 4, 5)]
+    workload = RoiAlignWorkload.create(shapes, bins, (0.25, 0.125), dtype=dtype, canonical_scale=16, canonical_level=3)
+    task = task_at(site, workload.timed_on(16, (4, 40)))
+    config = default_config(task, FAST["forward"])
+    config.values["copied"] = 1
+    assert len(task.program(config).scratch) == 2
+    check_on(site, task, config, awkward_inputs(task.workload))
+
+
+@each_site
 @pytest.mark.parametrize(("batch", "boxes", "bins"), [(34, 80, (2, 1)), (1, 1030, (1, 1)), (1, 3, (17, 18))])
 def test_tiles_with_many_images_boxes_or_bins(site, batch, boxes, bins):
     workload = RoiAlignWorkload.create([(batch, 3, 3, 5)], bins, 1, 1, dtype="float32", direction="backward")

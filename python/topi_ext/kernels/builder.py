@@ -4,7 +4,9 @@ Python's own `for` and `if` run while the kernel is built. `unrolled`, `serial` 
 """
 
 import contextlib
+import contextvars
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -14,11 +16,13 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
 from ..runtime.lengths import Length, combine, expression, naming
+from ..runtime.overlap import PLACE_IN_GROUP
 from ..runtime.schedule import stage
 from ..runtime.workload import INT32_ELEMENTS, INT32_LIMIT, TensorSpec, itemsize
 
 Expr: TypeAlias = Any  # A TVM expression, a `Length`, or a Python number or bool.
 TURN = Length("turn", 0)  # Counts the `turns` of an `extern`.
+_places: contextvars.ContextVar[Iterator[int] | None] = contextvars.ContextVar("places", default=None)
 
 
 def ceil_div(a: Expr, b: Expr) -> Expr:
@@ -136,12 +140,27 @@ def launch(blocks: Expr, threads: int, min_blocks_per_sm: int = 0) -> Iterator[t
     attributes = {"hand_threaded": 1, "pragma_unroll_explicit": 0}
     if min_blocks_per_sm:
         attributes["tirx.launch_bounds_min_blocks_per_sm"] = min_blocks_per_sm
+    if places := _places.get():
+        attributes[PLACE_IN_GROUP] = next(places)
     with (
         T.launch_thread("blockIdx.x", blocks) as block,
         T.launch_thread("threadIdx.x", threads) as thread,
         T.attr(attributes),
     ):
         yield block, thread
+
+
+@contextlib.contextmanager
+def side_by_side() -> Iterator[None]:
+    """The kernels launched within may run at once, so none may touch what another writes.
+
+    If there are several, the host must never skip the first.
+    """
+    token = _places.set(itertools.count())
+    try:
+        yield
+    finally:
+        _places.reset(token)
 
 
 def local(name: str, size: int, dtype: str) -> Array:

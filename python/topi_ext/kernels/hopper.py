@@ -56,6 +56,11 @@ def fence_shared_memory() -> None:
     ptx("fence.proxy.async.shared::cta")
 
 
+def wait_for_earlier_kernels() -> None:
+    """In a kernel launched `side_by_side` with others, their results can be read after this."""
+    ptx("griddepcontrol.wait")
+
+
 def set_registers(count: int, more: bool) -> None:
     """Gives up or claims registers for a warpgroup."""
     ptx(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32", count)

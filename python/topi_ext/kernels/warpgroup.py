@@ -1,6 +1,6 @@
 """Hopper's `wgmma`: four warps multiply 64 rows straight from shared memory, while they go on with other work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tvm import tirx
 from tvm.target import Target
@@ -10,6 +10,7 @@ from . import builder as k
 from . import hopper
 from .builder import Array, Expr
 from .matmul import BlockProduct, Tile
+from .memory import move
 from .registers import held
 from .tensor_core import TILE_ROWS, WARP
 
@@ -57,8 +58,32 @@ class WarpgroupProduct(BlockProduct):
             hopper.multiply_add_async(self.a.dtype, self.b.length, self._sums, 0, a_start, b_start, *turned[::-1])
         hopper.commit_products()
 
-    def barrier(self) -> None:
+    def multiply_fragments(self, a: Array, b: Array, b_at: Expr) -> None:
+        """The same with four registers of `a` for each step, which are in use until `wait`."""
+        start = k.let(hopper.describe(b, b_at, hopper.swizzled()))
+        hopper.pin(a)
+        hopper.begin_products()
+        for step in range(self.steps):
+            registers, b_start = [a[4 * step + i] for i in range(4)], start + tirx.const(2 * step, "uint64")
+            hopper.multiply_add_async(self.a.dtype, self.b.length, self._sums, 0, registers, b_start)
+        hopper.commit_products()
+
+    def wait(self, *operands: Array) -> None:
         hopper.wait_for_products()
-        hopper.pin(self._sums)
+        for registers in (self._sums, *operands):
+            hopper.pin(registers)
+
+    def _pairs(self, dtype: str) -> Iterable[tuple[Expr, Expr, Array]]:
+        """Rounded two at a time. Where sums are rounded one by one, ptxas makes each `wgmma` wait for the last."""
+        for row, column, pair in super()._pairs(dtype):
+            if itemsize(dtype) == 2:
+                word = k.local("word", 1, "uint32")
+                move(word, 0, pair, 0, 1)
+                hopper.pin(word)
+                move(pair, 0, word, 0, 2)
+            yield row, column, pair
+
+    def barrier(self) -> None:
+        self.wait()
         hopper.fence_shared_memory()
         k.barrier()

@@ -1,7 +1,7 @@
 """A counting sort of a chunk's samples by the cell between pixels in which they lie."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tvm import tirx
@@ -99,15 +99,30 @@ class CellSort:
         position = [words[2 + axis] for axis in range(len(self.packing.w.size))]
         return Record(tirx.reinterpret("int32", words[0]), words[1], position)
 
-    def run(self, chunk: Chunk, motion: Motion, scratch: dict[str, Array]) -> None:
+    def run(
+        self,
+        chunk: Chunk,
+        motion: Motion,
+        scratch: dict[str, Array],
+        first: Callable[[], object],
+        last: Callable[[], object],
+    ) -> None:
+        """`first` and `last` launch other work, to run beside the first and the last of the sort's kernels."""
         starts, ranks, members, records = (scratch[spec.name] for spec in self.scratch)
-        clear(starts)
+        with k.side_by_side():
+            clear(starts)
+            first()
         for found in self._each_sorted(chunk, motion):
             ranks[found.number] = take(starts, found.cell)
         self._counts_to_starts(starts)
         if self.ranked:
             for found in self._each_sorted(chunk, motion):
                 members[starts[found.cell] + ranks[found.number]] = found.number
+        with k.side_by_side():
+            self._place(chunk, motion, starts, ranks, members, records)
+            last()
+
+    def _place(self, chunk: Chunk, motion: Motion, starts: Array, ranks: Array, members: Array, records: Array) -> None:
         for found in self._each_sorted(chunk, motion):
             first, rank = k.let(starts[found.cell]), k.let(ranks[found.number])
             if self.ranked:

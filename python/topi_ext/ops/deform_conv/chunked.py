@@ -70,7 +70,7 @@ def columns_matrix(packing: Packing, columns: Array, images: Expr) -> Matrix:
 def weights_matrix(packing: Packing, weights: Array, by_column: bool = False) -> Matrix:
     """As (filter, column) for each bundle, and for each further set of weights in the array.
 
-    `by_column` says that they come from `Packing.weights_by_column`.
+    `by_column` says that they come from `weights.by_column`.
     """
     shape = (packing.depth, packing.filters.padded_run) if by_column else (packing.bundle_filters, packing.depth)
     stored = Matrix(weights, shape, lambda *at: weights.offset(at, [math.prod(shape), shape[1], 1]))
@@ -104,7 +104,7 @@ def define_product(
     kinds = [sorted(_WARPGROUP_TILES, key=cost) if kind else sorted(_TILES, key=cost)[:5] for kind in warpgroups]
     kinds = [ranked for ranked in kinds if cost(ranked[0]) <= 2 * cost(kinds[-1][0])]
     cfg.define_knob("tile", [tile for ranked in kinds for tile in ranked if cost(tile) <= 1.5 * cost(ranked[0])])
-    cfg.define_knob("slots", [4, 3, 6] if slabs > 16 else [3, 2] if slabs > 4 else [2])
+    cfg.define_knob("slots", [4, 3, 6, 8] if slabs > 16 else [3, 2] if slabs > 4 else [2])
 
 
 class Product:

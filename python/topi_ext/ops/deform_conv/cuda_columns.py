@@ -10,7 +10,7 @@ from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.hopper import is_hopper
-from ...kernels.memory import move, vector_width
+from ...kernels.memory import move, prefetch, vector_width
 from ...kernels.pixel_rows import Chunk, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
@@ -19,6 +19,7 @@ from .motion import Motion
 from .packing import LINE_VECTORS, Packing, stage
 from .patches import Patches
 from .sampling import sample_vector
+from .weights import Weights, by_filter
 from .workload import DeformWorkload
 
 _THREADS, _RESIDENT = 128, 5
@@ -31,8 +32,15 @@ def _taps_last(packing: Packing) -> bool:
 
 
 def _write_columns(
-    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, columns: Array, taps_last: bool
+    packing: Packing,
+    motion: Motion,
+    image: Rows,
+    chunk: Chunk,
+    columns: Array,
+    taps_last: bool,
+    needed_next: Array | None = None,
 ) -> None:
+    """It also calls `needed_next` into the L2, where the product finds it sooner than its pipeline could hide."""
     w, width = packing.w, packing.vector
     vectors = packing.channels.width // width
     lanes = math.gcd(vectors, LINE_VECTORS)
@@ -40,6 +48,8 @@ def _write_columns(
     grid, matrix = [patches.count, vectors // lanes], columns_matrix(packing, columns, chunk.count)
     with k.launch(math.prod(grid), _THREADS, _RESIDENT) as (block, thread):
         (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, lanes])
+        if needed_next:
+            prefetch(needed_next, block * _THREADS + thread, math.prod(grid) * _THREADS)
         exists, pixel = patches.pixel(patch, member)
         column = k.let((line * lanes + lane) * width)
         done = k.local("done", width * (w.taps if taps_last else 1), w.dtype)
@@ -91,20 +101,24 @@ class Columns(ChunkedTemplate):
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
         images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images))
+        packed = Weights(packing) if _taps_last(packing) else by_filter(packing)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            (data, weights, *motion), columns = inputs, scratch["columns"]
+            (data, kernel, *motion), columns = inputs, scratch["columns"]
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
-                _write_columns(packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing))
+                with k.side_by_side():
+                    unread = None if packed.scratch else kernel
+                    _write_columns(
+                        packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing), unread
+                    )
+                    weights = packed.pack(kernel, scratch, chunk.first <= 0)
                 product = self._product(cfg, packing, target, chunk.count)
                 operands = columns_matrix(packing, columns, chunk.count), weights_matrix(packing, weights)
                 out = packing.output(outputs[0], chunk)
                 product.matmul.launch(*operands, out, packing.output_width(), product.resident)
 
-        data, kernel, *motion = inputs
-        weights = kernel if _taps_last(packing) else packing.weights(kernel)
-        return stage(workload, [data, weights, *motion], self._scratch(packing, images), emit, images)
+        return stage(workload, inputs, [*self._scratch(packing, images), *packed.scratch], emit, images)
 
 
 class ColumnsWarpgroups(Columns):
@@ -161,10 +175,10 @@ class ColumnsWeight(ChunkedTemplate):
             sums = outputs[0] if direct else scratch["partial"]
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
-                _write_columns(
-                    packing, Motion(workload, *motion), image, chunk, columns, direct and _taps_last(packing)
-                )
-                grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
+                with k.side_by_side():
+                    grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
+                    taps_last = direct and _taps_last(packing)
+                    _write_columns(packing, Motion(workload, *motion), image, chunk, columns, taps_last)
                 operands = grads.transposed, columns_matrix(packing, columns, chunk.count).transposed
                 width, add = vector_width(sums.dtype, packing.depth), chunk.first > 0
                 product.matmul.launch(*operands, weights_matrix(packing, sums), width, product.resident, add)

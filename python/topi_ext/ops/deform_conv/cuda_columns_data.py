@@ -1,7 +1,8 @@
 """Backward-data: one product gives the columns' gradients, from which the other three follow."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvm import te
@@ -34,6 +35,7 @@ from .gather import Gather
 from .motion import Motion
 from .motion_gradient import MotionGradient, scatters_in_pairs
 from .packing import LINE_VECTORS, Packing, stage
+from .weights import by_column, by_filter
 from .window_gather import WindowGather
 from .workload import DeformWorkload
 
@@ -41,7 +43,7 @@ _LONGEST_RUN = 32
 
 
 class _Work(NamedTuple):
-    """A chunk whose columns' gradients are in `scratch`."""
+    """A chunk. `pack` launches copies of the product's operands, and `multiply` then puts it in `scratch`."""
 
     packing: Packing
     chunk: Chunk
@@ -49,6 +51,8 @@ class _Work(NamedTuple):
     motion: Motion
     outputs: Sequence[Array]
     scratch: dict[str, Array]
+    pack: Callable[[], None]
+    multiply: Callable[[], None]
 
 
 def _copies_by_column(cfg: ConfigEntity, packing: Packing) -> bool:
@@ -81,7 +85,7 @@ class _ColumnsData(ChunkedTemplate):
     def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
         return [columns_spec(packing, images), *packing.grad.scratch(images)]
 
-    def _finish(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
+    def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
         """Writes a chunk's three gradients."""
         raise NotImplementedError
 
@@ -90,21 +94,28 @@ class _ColumnsData(ChunkedTemplate):
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
         images = chunk_size(cfg, packing, lambda images: self._scratch(cfg, packing, images))
-        by_column = _copies_by_column(cfg, packing)
+        turned = _copies_by_column(cfg, packing)
+        weights = (by_column if turned else by_filter)(packing)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            grad, data, weights, *motion = inputs
-            matrix = weights_matrix(packing, weights, by_column).transposed
-            for chunk in chunks(workload.batch, images):
-                grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
+            grad, data, kernel, *motion = inputs
+
+            def pack(chunk: Chunk) -> None:
+                weights.pack(kernel, scratch, chunk.first <= 0)
+                packing.grad.pack(grad, scratch, chunk)
+
+            def multiply(chunk: Chunk) -> None:
+                grads = packing.grad_matrix(packing.grad.rows(grad, scratch, chunk), chunk)
+                matrix = weights_matrix(packing, weights.array(kernel, scratch), turned).transposed
                 product = self._product(cfg, packing, target, chunk.count)
                 out = columns_matrix(packing, scratch["columns"], chunk.count)
                 product.matmul.launch(grads, matrix, out, packing.vector, product.resident)
-                self._finish(cfg, target, _Work(packing, chunk, data, Motion(workload, *motion), outputs, scratch))
 
-        grad, data, kernel, *motion = inputs
-        weights = packing.weights_by_column(kernel) if by_column else packing.weights(kernel)
-        return stage(workload, [grad, data, weights, *motion], self._scratch(cfg, packing, images), emit, images)
+            for chunk in chunks(workload.batch, images):
+                steps = (functools.partial(step, chunk) for step in (pack, multiply))
+                self._run(cfg, target, _Work(packing, chunk, data, Motion(workload, *motion), outputs, scratch, *steps))
+
+        return stage(workload, inputs, [*self._scratch(cfg, packing, images), *weights.scratch], emit, images)
 
 
 class Windows(_ColumnsData):
@@ -138,8 +149,8 @@ class Windows(_ColumnsData):
         gather = WindowGather(self._sort(packing, images), cfg["vectors"].val, 1)
         return [*super()._scratch(cfg, packing, images), *gather.sort.scratch, gather.agreements]
 
-    def _finish(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        packing, chunk, data, motion, outputs, scratch = work
+    def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
+        packing, chunk, data, motion, outputs, scratch, pack, multiply = work
         sort = self._sort(packing, chunk.count)
         gather = WindowGather(sort, cfg["vectors"].val, cfg["run"].val)
         image = InPlace(data, packing.w.layout, packing.volume, packing.channels, chunk)
@@ -148,10 +159,11 @@ class Windows(_ColumnsData):
         def write(n: Expr, pixel: Expr, column: Expr, sums: Array) -> None:
             out.write(n, pixel, column, [sums[v] for v in range(sums.size)])
 
-        sort.run(chunk, motion, scratch)
+        sort.run(chunk, motion, scratch, pack, multiply)
         gather.launch(scratch, image, out, target)
-        Crowds(sort, scratch, write).launch()
-        finish_motion(gather, scratch, image, motion, outputs[1:])
+        with k.side_by_side():
+            Crowds(sort, scratch, write).launch()
+            finish_motion(gather, scratch, image, motion, outputs[1:])
 
 
 class _BySample(_ColumnsData):
@@ -178,17 +190,26 @@ class _BySample(_ColumnsData):
         sorting = [] if self.scatters else CellSort(packing, images).scratch
         return [*super()._scratch(cfg, packing, images), *copies, *sorting]
 
-    def _finish(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        packing, chunk, data, motion, outputs, scratch = work
+    def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
+        packing, chunk, data, motion, outputs, scratch, pack, multiply = work
         image_grad = self._image_grad(packing)
-        image, sums = packing.image.pack(data, scratch, chunk), image_grad.rows(outputs[0], scratch, chunk)
+        image, sums = packing.image.rows(data, scratch, chunk), image_grad.rows(outputs[0], scratch, chunk)
+
+        def pack_all() -> None:
+            pack()
+            packing.image.pack(data, scratch, chunk)
+
+        sort = CellSort(packing, chunk.count)
         if self.scatters:
-            clear(sums.array)
+            with k.side_by_side():
+                clear(sums.array)
+                pack_all()
+            multiply()
+        else:
+            sort.run(chunk, motion, scratch, pack_all, multiply)
         by_sample = MotionGradient(packing, target, cfg["lanes"].val, self.scatters)
         by_sample.launch(chunk, image, scratch["columns"], motion, outputs[1:], sums if self.scatters else None)
         if not self.scatters:
-            sort = CellSort(packing, chunk.count)
-            sort.run(chunk, motion, scratch)
             gather = Gather(sort, scratch, sums)
             gather.walk(cfg["run"].val)
             Crowds(sort, scratch, gather.write).launch()

@@ -1,7 +1,9 @@
 """Forward, with samples going through shared memory straight to the tensor cores. A block owns a patch of pixels."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tvm import te
 from tvm.target import Target
@@ -12,14 +14,14 @@ from ...kernels.builder import Array, Expr
 from ...kernels.matmul import BlockProduct, Tile
 from ...kernels.pixel_rows import Chunk
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
-from ...kernels.tensor_core import TILE_ROWS
-from ...kernels.warpgroup import WarpgroupProduct
+from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
 from .motion import Motion
 from .packing import Packing, stage
 from .patches import Patches
-from .sampling import WarpSampler, slab_lanes
+from .sampling import WarpSampler
 from .scheduled import DeformTemplate
+from .weights import by_filter
 from .workload import DeformWorkload
 
 
@@ -39,7 +41,6 @@ def fusing_pays(w: DeformWorkload) -> bool:
 class Fused(DeformTemplate):
     name = "deform_fused.cuda"
     resizable = True
-    warpgroups = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
@@ -47,7 +48,7 @@ class Fused(DeformTemplate):
         cfg.define_knob("filters", filter_tiles(packing, 128, 64))
         cfg.define_knob("warps", [8, 4, 16])
         cfg.define_knob("in_flight", [2, 1])  # Samples that a thread loads at once.
-        many = _has_many_patches(packing, cfg)
+        many = has_many_patches(packing, cfg)
         wishes = [
             {"pixels": 128 if many else 64, "warps": 8 if many else 4},
             {"in_flight": 1},
@@ -56,7 +57,7 @@ class Fused(DeformTemplate):
         set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
-        kernel = _Kernel(cfg, workload, target, self.warpgroups)
+        kernel = self.kernel(cfg, workload, target)
         product, sampler = kernel.product, kernel.sampler
         require(product.is_whole and sampler.is_whole, "has too many warps for its tile")
         require(sampler.in_flight == cfg["in_flight"].val, "has fewer samples than it would load at once")
@@ -64,7 +65,7 @@ class Fused(DeformTemplate):
         return {
             **launch_features(target, math.prod(kernel.grid), product.threads, kernel.shared_bytes, kernel.registers),
             "tile_use": kernel.patches.use,
-            "samples_per_step": sampler.parts * sampler.in_flight,
+            "samples_per_step": sampler.rounds,
             "samplings": kernel.grid[2],
             "results": product.sums_per_thread,
         }
@@ -72,98 +73,121 @@ class Fused(DeformTemplate):
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
-        kernel, (data, weights, *motion) = _Kernel(cfg, workload, target, self.warpgroups), inputs
-        scratch = kernel.packing.image.scratch(workload.batch)
-        return stage(workload, [data, kernel.packing.weights(weights), *motion], scratch, kernel.emit)
+        kernel = self.kernel(cfg, workload, target)
+        scratch = [*kernel.packing.image.scratch(workload.batch), *kernel.weights.scratch]
+        return stage(workload, inputs, scratch, kernel.emit)
+
+    def kernel(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> "FusedKernel":
+        return FusedKernel(cfg, workload, target)
 
 
-class FusedWarpgroups(Fused):
-    """With `wgmma`, whose products run while the warps sample, and which needs no registers for its operands."""
-
-    name = "deform_fused_wgmma.cuda"
-    warpgroups = True
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        packing = Packing(workload, target)
-        packing.require_warpgroups(slab_lanes(packing) * packing.vector, target)
-        cfg.define_knob("pixels", [128, 64])
-        cfg.define_knob("filters", filter_tiles(packing, 128, 64))
-        cfg.define_knob("in_flight", [2, 4, 1])
-        wishes = [
-            {"pixels": 128 if _has_many_patches(packing, cfg) else 64, "in_flight": 4},
-            {"in_flight": 2},
-            {"in_flight": 1},
-        ]
-        set_default(self, cfg, workload, target, wishes, resident=2)
-
-
-def _has_many_patches(packing: Packing, cfg: ConfigEntity) -> bool:
+def has_many_patches(packing: Packing, cfg: ConfigEntity) -> bool:
     tiles = packing.bundles * k.ceil_div(packing.bundle_filters, cfg["filters"].val)
     return packing.w.batch * packing.pixels * tiles >= 192 * MULTIPROCESSORS
 
 
-class _Kernel:
-    def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target, warpgroups: bool) -> None:
-        self.w, self.packing = w, Packing(w, target)
-        pixels, filters = cfg["pixels"].val, cfg["filters"].val
-        warps = pixels // TILE_ROWS if warpgroups else cfg["warps"].val
-        self.patches = Patches(w.batch, w.out_size, pixels)
-        self.sampler = WarpSampler(self.packing, pixels // warps, warps, cfg["in_flight"].val)
-        if warpgroups:
-            self.product: BlockProduct = WarpgroupProduct(pixels, filters, w.dtype)
-        else:
-            a, b = (Tile(length, self.sampler.slab, w.dtype, False) for length in (pixels, filters))
-            across = max(1, min(warps * 32 // pixels, filters // 16))
-            self.product = BlockProduct(a, b, (warps // across, across), self.packing.tensor_cores)
-        self.grid = [self.packing.bundles, self.patches.count, k.ceil_div(self.packing.bundle_filters, filters)]
-        self.by_column = w.layout == CHANNELS_FIRST
-        self.shared = [*((2 * tile.size, w.dtype) for tile in (self.product.a, self.product.b)), *self.sampler.shared]
-        self.staging = self.product.staging(self.packing.out_dtype, self.by_column)
+class Place(NamedTuple):
+    """A block's, in the grid."""
+
+    bundle: Expr
+    patch: Expr
+    filter_block: Expr
+
+
+class FusedKernel:
+    waits_for_copies = False  # Itself, and so it can start beside the kernels that copy the image and the weights.
+
+    def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target) -> None:
+        self.w, self.packing, self.by_column = w, Packing(w, target), w.layout == CHANNELS_FIRST
+        self.patches = Patches(w.batch, w.out_size, cfg["pixels"].val)
+        self._arrange(cfg)
+        product, self.steps = self.product, self.sampler.slabs * w.taps
+        self.grid = [
+            self.packing.bundles,
+            self.patches.count,
+            k.ceil_div(self.packing.bundle_filters, product.b.length),
+        ]
+        self.shared = [*self.stages, *self.sampler.shared]
+        self.staging = product.staging(self.packing.out_dtype, self.by_column) if self.is_staged else self.stages[0]
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.staging))
-        self.registers = self.product.sums_per_thread + self.sampler.registers + 28
-        self.resident = resident_blocks(target, self.product.threads, self.shared_bytes, self.registers)
+        self.registers = product.sums_per_thread + self.sampler.registers + 28
+        self.resident = resident_blocks(target, product.threads, self.shared_bytes, self.registers)
+
+    def _arrange(self, cfg: ConfigEntity) -> None:
+        """Chooses how a block samples and multiplies."""
+        pixels, filters, warps = (cfg[name].val for name in ("pixels", "filters", "warps"))
+        self.sampler = WarpSampler(self.packing, pixels // warps, warps, cfg["in_flight"].val)
+        a, b = (Tile(length, self.sampler.slab, self.w.dtype, False) for length in (pixels, filters))
+        across = max(1, min(warps * WARP // pixels, filters // 16))
+        self.product = BlockProduct(a, b, (warps // across, across), self.packing.tensor_cores)
+        self.stages = [(2 * tile.size, self.w.dtype) for tile in (a, b)]
+        self.weights, self.is_staged = by_filter(self.packing), True
+
+    def _slab_and_tap(self, step: Expr) -> list[Expr]:
+        """A slab's taps come together, as they read the same cache lines."""
+        return k.unravel(step, [self.sampler.slabs, self.w.taps])
+
+    def _filter(self, place: Place, member: Expr) -> tuple[Expr, Expr]:
+        """Whether the bundle has this filter of a block, and its number there."""
+        count, length = self.packing.bundle_filters, self.product.b.length
+        number = place.filter_block * length + member
+        return k.any_of(count % length == 0, number < count), number
 
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-        w, packing, product, sampler = self.w, self.packing, self.product, self.sampler
-        (data, weights, *motion), batch = inputs, Chunk(0, w.batch)
-        image = packing.image.pack(data, scratch, batch)
-        with k.launch(math.prod(self.grid), product.threads, self.resident) as (block, thread):
-            samples, filters, *table, staging = k.shared(*self.shared, reused_as=self.staging)
-            bundle, patch, filter_block = k.unravel(block, self.grid)
-            first_filter, first_pixel = filter_block * product.b.length, k.let(thread // 32 * sampler.pixels)
-
-            def has_filter(member: Expr) -> Expr:
-                whole = packing.bundle_filters % product.b.length == 0
-                return k.any_of(whole, first_filter + member < packing.bundle_filters)
+        w, packing, product = self.w, self.packing, self.product
+        (data, kernel, *motion), batch = inputs, Chunk(0, w.batch)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(k.side_by_side())
+            weights, image = self.weights.pack(kernel, scratch), packing.image.pack(data, scratch, batch)
+            if not self.waits_for_copies:
+                stack.close()
+            block, thread = stack.enter_context(k.launch(math.prod(self.grid), product.threads, self.resident))
+            *arrays, staging = k.shared(*self.shared, reused_as=self.staging)
+            stages, table = arrays[: len(self.stages)], arrays[len(self.stages) :]
+            place, first_pixel = Place(*k.unravel(block, self.grid)), k.let(thread // WARP * self.sampler.pixels)
 
             def work(step: Expr) -> tuple[Callable[[Expr], Expr], Expr, Expr]:
-                slab, tap = k.unravel(step, [sampler.slabs, w.taps])  # A slab's taps read the same cache lines.
-                return lambda row: self.patches.pixel(patch, first_pixel + row)[1], tap, slab
-
-            def fill(step: Expr, slot: Expr) -> None:
-                _, tap, slab = work(step)
-
-                def place(member: Expr, deep: Expr) -> tuple[Expr, Expr]:
-                    column, row = slab * sampler.slab + deep, bundle * packing.bundle_filters + first_filter + member
-                    exists = k.any_of(packing.bundle_width % sampler.slab == 0, column < packing.bundle_width)
-                    index = weights.offset([row, tap, column], [packing.depth, packing.bundle_width, 1])
-                    return k.all_of(exists, has_filter(member)), index
-
-                product.b.fill(filters, slot * product.b.size, weights, place, thread, product.threads)
-
-            def multiply(slot: Expr) -> None:
-                product.multiply(samples, slot * product.a.size, filters, slot * product.b.size)
-
-            def sample_at(slot: Expr, row: Expr, channel: Expr) -> Expr:
-                return slot * product.a.size + product.a.index(first_pixel + row, channel)
+                slab, tap = self._slab_and_tap(step)
+                return lambda row: self.patches.pixel(place.patch, first_pixel + row)[1], tap, slab
 
             def result(row: Expr, member: Expr) -> tuple[Expr, Expr]:
-                exists, pixel = self.patches.pixel(patch, row)
-                index = packing.output(outputs[0], batch).index(bundle, pixel, first_filter + member)
-                return k.all_of(exists, has_filter(member)), index
+                (has_pixel, pixel), (has_filter, number) = (
+                    self.patches.pixel(place.patch, row),
+                    self._filter(place, member),
+                )
+                index = packing.output(outputs[0], batch).index(place.bundle, pixel, number)
+                return k.all_of(has_pixel, has_filter), index
 
             product.begin(thread)
-            sampler.begin(table, image, Motion(w, *motion), bundle, thread)
-            sampler.run(sampler.slabs * w.taps, work, samples, sample_at, fill, multiply, product.barrier)
+            self.sampler.begin(table, image, Motion(w, *motion), place.bundle, thread, self.steps, work)
+            self._sum(stages, weights, place, thread)
             width = packing.output_width(self.patches.width, w.out_size[-1])
-            product.store(staging, outputs[0], result, width, self.by_column)
+            if self.is_staged:
+                product.store(staging, outputs[0], result, width, self.by_column)
+            elif self.by_column or width == 1:
+                product.store_directly(outputs[0], lambda member, row: result(row, member), transposed=True)
+            else:
+                product.store_directly(outputs[0], result, transposed=False)
+
+    def _sum(self, stages: Sequence[Array], weights: Array, place: Place, thread: Expr) -> None:
+        (samples, filters), packing, product, sampler = stages, self.packing, self.product, self.sampler
+        first_pixel = k.let(thread // WARP * sampler.pixels)
+
+        def fill(step: Expr, slot: Expr) -> None:
+            slab, tap = self._slab_and_tap(step)
+
+            def source(member: Expr, deep: Expr) -> tuple[Expr, Expr]:
+                column, (has_filter, number) = slab * sampler.slab + deep, self._filter(place, member)
+                exists = k.any_of(packing.bundle_width % sampler.slab == 0, column < packing.bundle_width)
+                at = [place.bundle * packing.bundle_filters + number, tap, column]
+                return k.all_of(exists, has_filter), weights.offset(at, [packing.depth, packing.bundle_width, 1])
+
+            product.b.fill(filters, slot * product.b.size, weights, source, thread, product.threads)
+
+        def multiply(slot: Expr) -> None:
+            product.multiply(samples, slot * product.a.size, filters, slot * product.b.size)
+
+        def sample_at(slot: Expr, row: Expr, channel: Expr) -> Expr:
+            return slot * product.a.size + product.a.index(first_pixel + row, channel)
+
+        sampler.run(samples, sample_at, fill, multiply, product.barrier)

@@ -58,7 +58,7 @@ class FusedWeight(DeformTemplate):
             "tile_use": kernel.patches.use,
             "samplings": kernel.grid[-1],
             "results": product.sums_per_thread,
-            "samples_per_step": sampler.parts * sampler.in_flight,
+            "samples_per_step": sampler.rounds,
             "partial_bytes": kernel.packing.partial(kernel.grid[0]).nbytes,
         }
 
@@ -117,7 +117,8 @@ class _Kernel:
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
         w, packing, product, sampler = self.w, self.packing, self.product, self.sampler
         (grad, data, *motion), batch, partial = inputs, Chunk(0, w.batch), scratch["partial"]
-        grad_rows, image = packing.grad.pack(grad, scratch, batch), packing.image.pack(data, scratch, batch)
+        with k.side_by_side():
+            grad_rows, image = packing.grad.pack(grad, scratch, batch), packing.image.pack(data, scratch, batch)
         with k.launch(math.prod(self.grid), product.threads, self.resident) as (block, thread):
             grads, samples, *table = k.shared(*self.shared)
             split, bundle, slab, tap_block, filter_block = k.unravel(block, self.grid)
@@ -158,7 +159,7 @@ class _Kernel:
                 return exists, partial.offset(at, k.row_major(lengths))
 
             product.begin(thread)
-            sampler.begin(table, image, Motion(w, *motion), bundle, thread)
-            sampler.run(self.steps, work, samples, sample_at, fill, multiply, product.barrier)
+            sampler.begin(table, image, Motion(w, *motion), bundle, thread, self.steps, work)
+            sampler.run(samples, sample_at, fill, multiply, product.barrier)
             product.store_directly(partial, result, transposed=self.warpgroups)
         packing.finish_weights(partial, self.grid[0], outputs[0])

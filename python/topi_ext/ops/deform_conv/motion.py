@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
+from ...kernels.memory import move
 from ...kernels.registers import held
 from ...runtime.workload import CHANNELS_FIRST, accumulator
 from .sample import origin
@@ -33,6 +34,15 @@ class Motion:
         rank, number = len(self.w.size), held(group * self.w.taps + tap)
         values = [self.offset[self.index(self.offset, rank, image, pixel, number * rank + i)] for i in range(rank)]
         return values if self.mask is None else [*values, self.mask[self.index(self.mask, 1, image, pixel, number)]]
+
+    def load(self, to: Array, image: Expr, pixel: Expr, group: Expr, tap: Expr) -> None:
+        """The same into registers, with one load for offsets that are neighbours."""
+        values = self.stored(image, pixel, group, tap)
+        paired = 2 * (self.w.layout != CHANNELS_FIRST and len(self.w.size) == 2)
+        if paired:
+            move(to, 0, self.offset, self.index(self.offset, 2, image, pixel, 2 * (group * self.w.taps + tap)), 2)
+        for i in range(paired, len(values)):
+            to[i] = values[i]
 
     def origin(self, pixel: Expr, tap: Expr) -> list[Expr]:
         return origin(self.w, k.unravel(pixel, self.w.out_size), k.unravel(tap, self.w.kernel))

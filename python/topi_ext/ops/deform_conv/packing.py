@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 from tvm.target import Target
 
 from ...autotvm.space import require
@@ -66,36 +65,12 @@ class Packing:
         """A float32 value on its way to the tensor cores."""
         return round_to_tf32(value) if self.w.tf32 else value
 
-    def _source(self, out_channel: Expr, tap: Expr, column: Expr) -> tuple[Expr, tuple[Expr, ...]]:
-        """Whether an element of a bundle's matrix is a weight, and its index in the kernel."""
+    def weight_index(self, kernel: Array, out_channel: Expr, tap: Expr, column: Expr) -> tuple[Expr, Expr]:
+        """Whether an element of a bundle's matrix is a weight, and its index in the kernel or its gradient."""
         w, (exists, channel) = self.w, self.channels.unpacked(column)
         own = self.members == 1 or k.equal(channel // w.in_channels, out_channel // w.out_channels % self.members)
-        return k.all_of(exists, own), weight_at(w, out_channel, channel % w.in_channels, tap)
-
-    def weights(self, kernel: te.Tensor) -> te.Tensor:
-        """As [filter, tap, channel of the bundle]."""
-        w = self.w
-        if self.is_plain and w.kernel_layout == "OKI":
-            return kernel
-
-        def element(out_channel: Any, tap: Any, column: Any) -> Any:
-            return self._weight(kernel, True, out_channel, tap, column)
-
-        return te.compute((w.filters, w.taps, self.bundle_width), element, f"{w.op}_weights")
-
-    def weights_by_column(self, kernel: te.Tensor) -> te.Tensor:
-        """As [bundle, tap, channel of the bundle, filter of the bundle], with the filters padded."""
-
-        def element(bundle: Any, tap: Any, column: Any, member: Any) -> Any:
-            exists, out_channel = self.filters.unpacked(bundle * self.filters.padded_run + member)
-            return self._weight(kernel, exists, out_channel, tap, column)
-
-        shape = (self.bundles, self.w.taps, self.bundle_width, self.filters.padded_run)
-        return te.compute(shape, element, f"{self.w.op}_weights")
-
-    def _weight(self, kernel: te.Tensor, wanted: Expr, out_channel: Expr, tap: Expr, column: Expr) -> Expr:
-        exists, at = self._source(out_channel, tap, column)
-        return k.select(k.all_of(wanted, exists), self.operand(kernel(*at)), tirx.const(0, self.w.dtype))
+        at = weight_at(w, out_channel, channel % w.in_channels, tap)
+        return k.all_of(exists, own), kernel.offset(at, k.row_major(w._specs()[1].shape))
 
     def output(self, out: Array, chunk: Chunk) -> Matrix:
         """The forward pass's result, as (pixel of the chunk, filter) for each bundle."""
@@ -130,15 +105,14 @@ class Packing:
         return k.dot(k.unravel(column, [self.bundles, self.bundle_width]), [self.depth, 1])
 
     def partial(self, parts: Expr) -> TensorSpec:
-        """Parts of the weights' gradient, laid out as `weights` are."""
+        """Parts of the weights' gradient, as [filter, tap, channel of the bundle]."""
         return TensorSpec("partial", (parts, self.w.filters, self.depth), "float32")
 
     def finish_weights(self, partial: Array, parts: Expr, out: Array) -> None:
         w = self.w
 
         def place(index: Expr) -> tuple[Expr, Expr]:
-            exists, at = self._source(*k.unravel(index, [w.filters, w.taps, self.bundle_width]))
-            return exists, out.offset(at, k.row_major(w.outputs[0].shape))
+            return self.weight_index(out, *k.unravel(index, [w.filters, w.taps, self.bundle_width]))
 
         sum_parts(partial, parts, out, place, w.filters * self.depth)
 

@@ -7,18 +7,21 @@ from ...kernels.builder import Expr
 from ...kernels.registers import held
 from ...runtime.lengths import typical
 
-_SQUARE = 64  # A larger patch is several of these, which leaves fewer pixels over at the edges.
+_SQUARE, _LEAST = 64, 16  # A patch is pieces of such a size side by side, which leaves fewer pixels over at the edges.
 
 
 class Patches:
     """Patches of `size` pixels, a power of two. Lines are counted through all the images."""
 
     def __init__(self, images: Expr, out_size: tuple[Expr, ...], size: int) -> None:
-        self.size, self._piece = size, min(size, _SQUARE)
+        self.size = size
         self._lengths = (images * math.prod(out_size[:-1]), out_size[-1])
         self.width, row = min(size, 8), typical(out_size[-1])
         while k.round_up(row, self.width) > (1.04 if self.width > 4 else 1.2) * row:
             self.width //= 2
+        lines, self._piece = typical(self._lengths[0]), min(size, _SQUARE)
+        while self._piece > max(_LEAST, 2 * self.width) and k.round_up(lines, self._piece // self.width) > 1.03 * lines:
+            self._piece //= 2
         self._shape = (self._piece // self.width, self.width)
         self._grid = [k.ceil_div(length, side) for length, side in zip(self._lengths, self._shape)]
         self.count = k.ceil_div(math.prod(self._grid) * self._piece, size)

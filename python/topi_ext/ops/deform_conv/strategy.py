@@ -7,8 +7,9 @@ from ..conv.workload import BACKWARD_DATA, FORWARD
 from .cuda_columns import Columns, ColumnsWarpgroups, ColumnsWeight
 from .cuda_columns_data import Atomic, Sorted, Windows
 from .cuda_direct import Direct, DirectWeight
-from .cuda_fused import Fused, FusedWarpgroups, fusing_pays
+from .cuda_fused import Fused, fusing_pays
 from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
+from .cuda_fused_wgmma import FusedWarpgroups
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
 

@@ -4,6 +4,7 @@ The block first merges each bin's samples into one weight for each pixel along e
 the map across its column once, and keeps the last two such sums, which the next bin shares.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,9 +15,10 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, store, vector_width
+from ...kernels.pixel_rows import Channels, Chunk, Repacker
 from ...kernels.registers import cleared, held
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
-from ...runtime.workload import CHANNELS_LAST, itemsize
+from ...runtime.workload import CHANNELS_LAST, INT32_ELEMENTS, itemsize
 from .compute import box_fields, strides
 from .general import RoiTemplate
 from .geometry import Box, Span, beats, blend, read_box, sample_index, taps, window
@@ -43,6 +45,7 @@ class Columns(RoiTemplate):
         cfg.define_knob("taps", [4, 3] if workload.mode == "avg" else [4])  # Pixels of a row loaded together.
         cfg.define_knob("order", [0, 1])  # 1 takes a slice through all boxes before the next slice.
         cfg.define_knob("staged", [0] if last or workload.mode == "max" else [1, 0])
+        cfg.define_knob("copied", [0] if last or workload.mode == "max" else [0, 1])  # 1 reads channels-last copies.
         image_bytes = sum(spec.nbytes for spec in workload.maps("data")) // workload.batch
         first = {
             "vector": 4 if workload.mode == "max" else full,
@@ -56,6 +59,8 @@ class Columns(RoiTemplate):
     def features(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(workload, cfg, target)
         require(kernel.turns == 1 or kernel.turns * kernel.slice <= workload.channels, "has idle turns")
+        fits = sum(spec.size for spec in workload.maps("data")) <= INT32_ELEMENTS
+        require(not kernel.copies or (kernel.staged and fits), "copies only maps of 32-bit size, for a staged result")
         # Legality is that of one box. The features count as many as are timed.
         found = launch_features(target, kernel.groups, kernel.threads, kernel.shared_bytes, kernel.registers)
         waves = workload.rois * kernel.groups / (MULTIPROCESSORS * kernel.resident)
@@ -76,12 +81,20 @@ class Columns(RoiTemplate):
     ) -> list[te.Tensor]:
         kernel, boxes = _Kernel(workload, cfg, target), inputs[-1].shape[0]
         outputs = workload.pooled(workload.op, boxes)
-        return k.extern(workload.op, inputs, outputs, lambda *arrays: kernel.emit(k.cast(boxes, "int32"), arrays))
+        written = [*outputs, *(spec for copy in kernel.copies for spec in copy.scratch(workload.batch))]
+        made = k.extern(workload.op, inputs, written, lambda *arrays: kernel.emit(k.cast(boxes, "int32"), arrays))
+        return made[: len(outputs)]
 
 
 class _Kernel:
     def __init__(self, w: RoiAlignWorkload, cfg: ConfigEntity, target: Target) -> None:
-        self.w, self.last = w, w.layout == CHANNELS_LAST
+        channels = Channels(w.channels, w.channels, w.channels)
+        self.copies = [
+            Repacker(f"rows{level}", w.layout, math.prod(size), channels, w.dtype)
+            for level, size in enumerate(w.sizes if cfg["copied"].val else ())
+        ]
+        self.w, self.read = w, dataclasses.replace(w, layout=CHANNELS_LAST) if self.copies else w
+        self.last = self.read.layout == CHANNELS_LAST
         self.vector, self.lanes, self.parts, self.turns, self.taps, self.slice_major, self.staged = (
             cfg[name].val for name in ("vector", "lanes", "parts", "turns", "taps", "order", "staged")
         )
@@ -95,7 +108,13 @@ class _Kernel:
         self.capacity = min(longest, 62) + 2 if w.adaptive else 2 * max(w.samples)
         lists = height + width
         self.shared = [(2 * lists * self.capacity, "float32"), (lists, "int32")] if w.mode == "avg" else []
-        self.shared += [(self.slice * height * width, w.dtype)] * self.staged
+        # A lane's part of the result. With lanes side by side, it is an odd number of stores long, against conflicts.
+        self.run = self.vector * height * width
+        self.store_width = vector_width(
+            w.dtype, self.run if self.copies else self.lanes * self.run, w.channels * height * width
+        )
+        self.pitch = (self.run // self.store_width | 1) * self.store_width if self.copies else self.run
+        self.shared += [(self.lanes * self.pitch, w.dtype)] * self.staged
         self.shared_bytes = k.shared_bytes(*self.shared)
         loaded = self.taps * self.vector * (itemsize(w.dtype) if self.last else 4) // 4
         self.registers = (
@@ -105,7 +124,11 @@ class _Kernel:
 
     def emit(self, boxes: Expr, arrays: Sequence[Array]) -> None:
         w, levels = self.w, len(self.w.sizes)
-        self.maps, rois, self.outputs = arrays[:levels], arrays[levels], arrays[levels + 1 :]
+        self.maps, rois = list(arrays[:levels]), arrays[levels]
+        self.outputs, scratch = arrays[levels + 1 :][: len(w.outputs)], arrays[levels + 1 + len(w.outputs) :]
+        with k.side_by_side():
+            for level, (copy, rows) in enumerate(zip(self.copies, scratch)):
+                self.maps[level] = copy.pack(self.maps[level], {copy.name: rows}, Chunk(0, w.batch)).array
         with (
             k.launch(boxes * self.groups, self.threads, self.resident) as (block, thread),
             k.when(boxes > 0),
@@ -232,8 +255,8 @@ class _Kernel:
 
     def _load(self, raw: Array, pixels: Sequence[tuple[Expr, Expr]], count: Expr) -> None:
         """This thread's channels of the first `count` pixels, all in flight at once."""
-        for level, (array, spec) in enumerate(zip(self.maps, self.w.maps("data"))):
-            steps = strides(self.w.layout, spec.shape)
+        for level, (array, spec) in enumerate(zip(self.maps, self.read.maps("data"))):
+            steps = strides(self.read.layout, spec.shape)
             with k.when(k.equal(self.box.level, level)):
                 for i, pixel in enumerate(pixels):
                     at = held(array.offset([self.box.image, self.channel, *pixel], steps))
@@ -278,13 +301,13 @@ class _Kernel:
         steps = strides(self.w.layout, self.w.outputs[0].shape)
         for out, result in zip(self.outputs, results):
             if self.staged:
-                out, at = self.staging[0], k.dot([self.lane * self.vector, row, self.column], steps[1:])
+                out, at = self.staging[0], k.dot([self.lane, row, self.column], [self.pitch, *steps[2:]])
             else:
                 at = held(out.offset([self.number, self.channel, row, self.column], steps))
             narrow = k.local("narrow", self.vector, out.dtype)
             for v in k.unrolled(self.vector):
                 narrow[v] = result[v]
-            if self.last:
+            if self.w.layout == CHANNELS_LAST:
                 store(out, at, narrow, 0, self.vector)
             else:
                 for v in k.unrolled(self.vector):
@@ -293,13 +316,14 @@ class _Kernel:
     def _write_staged(self, first_channel: Expr, thread: Expr) -> None:
         """With channels first, a slice of a box's output is one run of memory."""
         (out,), bins, channels = self.outputs, math.prod(self.w.out_size), self.w.channels
-        width = vector_width(out.dtype, self.slice * bins, channels * bins)
+        width, padding = self.store_width, self.pitch - self.run
         start = held(out.offset([self.number, first_channel], [channels * bins, bins]))
         whole = channels % (self.slice * self.turns) == 0
         turns = self.slice * bins // width
         for item in k.shared_out(turns, thread, self.threads, unroll=turns <= 8 * self.threads):
             with k.when(k.any_of(whole, item * width < k.minimum(channels - first_channel, self.slice) * bins)):
-                move(out, start + item * width, self.staging[0], item * width, width)
+                skipped = k.unravel(item, [self.lanes, self.run // width])[0] * padding if padding else 0
+                move(out, start + item * width, self.staging[0], item * width + skipped, width)
 
 
 def _gather(to: Array, to_index: int, source: Array, index: Expr, count: int, stride: Expr) -> None:

@@ -73,9 +73,11 @@ class Tiles(RoiTemplate):
     ) -> list[te.Tensor]:
         *pooled, rois = inputs
         kernel, boxes = _Kernel(workload, cfg, target), k.cast(rois.shape[0], "int32")
-        if workload.layout != CHANNELS_LAST:
-            pooled = [to_channels_last(tensor) for tensor in pooled]
-        needed = [*pooled, rois, *kernel.strips.tabulate(rois)]
+        with k.side_by_side():
+            tables = kernel.strips.tabulate(rois)
+            if workload.layout != CHANNELS_LAST:
+                pooled = [to_channels_last(tensor) for tensor in pooled]
+        needed = [*tables, *pooled, rois]  # Stages are launched in this order, which must be that of the group.
         return k.extern(workload.op, needed, workload.outputs, lambda *arrays: kernel.emit(boxes, arrays))
 
 
@@ -106,9 +108,9 @@ class _Kernel:
         self.resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
 
     def emit(self, boxes: Expr, arrays: Sequence[Array]) -> None:
-        count = len(self.w.inputs)
-        *self.pooled, self.rois = arrays[:count]
-        self.tables, self.outputs = Tables(*arrays[count : count + 3]), arrays[count + 3 :]
+        count = 3 + len(self.w.inputs)
+        *self.pooled, self.rois = arrays[3:count]
+        self.tables, self.outputs = Tables(*arrays[:3]), arrays[count:]
         with k.launch(self.blocks, self.threads, self.resident) as (block, thread):
             self.entries, self.addresses, self.hits, self.exchanged = k.shared(*self.shared, reused_as=self.exchange)
             self._locate(block, thread)
