@@ -2,7 +2,7 @@
 
 step_ms          The median wall-clock time of a step, with autocast and cudnn.benchmark on.
 peak_mib         The most memory that a step takes beyond the weights and the input.
-gradient_error   The distance of all gradients from stock's in float32, relative to their norm.
+gradient_error   The distance of all gradients from those in float32 without cuDNN, relative to their norm.
 first_step_s     A step that has to choose every kernel and load it from a warm cache, beside a steady stock step.
 same_bits        1 if two deterministic runs give the same gradients. Stock has no such mode for these models.
 forward_us       The host's time for a call on tiny tensors, in the rows named host-*.
@@ -91,7 +91,7 @@ class Model:
         return step_ms, (torch.cuda.max_memory_allocated() - before) / 2**20, error
 
     def measure(self) -> Iterator[Measure]:
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with torch.backends.cudnn.flags(enabled=False):
             exact = self.gradients(reference=True)
         with ops.enable():
             ops.report(clear=True)

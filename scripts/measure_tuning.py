@@ -1,5 +1,6 @@
 """Measures how much tuning a layer needs. Every step resumes from the logs in FOLDER.
 
+python scripts/measure_tuning.py fresh FOLDER      # No trials against 32, by family.
 python scripts/measure_tuning.py transfer FOLDER   # No trials and 32 against 200, and XGBoost against random search.
 python scripts/measure_tuning.py short FOLDER      # Two minutes on a ResNeXt-50 step,
 python scripts/measure_tuning.py long FOLDER       # eight more,
@@ -16,6 +17,7 @@ import os
 import re
 import shutil
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -35,6 +37,7 @@ class Experiment:
     def __init__(self, args: argparse.Namespace, rows: list) -> None:
         self.folder, self.target = args.folder, resolve_target(args.target)
         self.labels, self.counts = distinct_workloads(rows), workload_counts(rows)
+        self.families = {workload: row.layer["family"] for row in rows for workload in row.workloads}
         self.measure = autotvm.measure_option()
 
     def search(self, log: str, trials: int | None = None, seconds: float | None = None, kind: str = "xgboost") -> None:
@@ -73,13 +76,31 @@ def microseconds(measure: MeasureOption, task: autotvm.task.Task, configs: dict)
     return {name: round(timed[config].seconds * 1e6, 3) for name, config in configs.items()}
 
 
+def search_briefly(experiment: Experiment, args: argparse.Namespace) -> None:
+    """All get their few trials before any goes on, as they learn from each other."""
+    if not (experiment.folder / "few.jsonl").exists():
+        experiment.search("xgboost.jsonl", args.few)
+        experiment.snapshot("xgboost.jsonl", "few.jsonl")
+
+
+def fresh(experiment: Experiment, args: argparse.Namespace) -> None:
+    search_briefly(experiment, args)
+    by_family = defaultdict(list)
+    for workload, row in zip(
+        experiment.labels, experiment.compare("fresh.csv", {"no trials": [], "tuned": ["few.jsonl"]})
+    ):
+        by_family[experiment.families[workload]].append(row["no trials"] / row["tuned"])
+    for family, ratios in by_family.items():
+        print(
+            f"{family}: {statistics.geometric_mean(ratios):.3f} x tuned (geometric mean of {len(ratios)}; worst {max(ratios):.2f})"
+        )
+
+
 def transfer(experiment: Experiment, args: argparse.Namespace) -> None:
     from topi_ext.cli.plots import draw
 
     folder = experiment.folder
-    if not (folder / "few.jsonl").exists():  # All get their few before any goes on, as they learn from each other.
-        experiment.search("xgboost.jsonl", args.few)
-        experiment.snapshot("xgboost.jsonl", "few.jsonl")
+    search_briefly(experiment, args)
     experiment.search("random.jsonl", args.random, kind="random")
     experiment.search("xgboost.jsonl", args.many)
     logs = {"no trials": [], f"{args.few} trials": ["few.jsonl"], "best": ["xgboost.jsonl", "random.jsonl"]}
@@ -111,18 +132,18 @@ def gain(experiment: Experiment, args: argparse.Namespace) -> None:
 
 
 def chosen_rows(args: argparse.Namespace) -> Iterator:
-    on_gpu, fresh = is_cuda(resolve_target(args.target)), args.step == "transfer"
-    path = args.workloads or BENCHMARKS / ("fresh_layers.json" if fresh else "resnext50_step.json")
+    on_gpu, unseen = is_cuda(resolve_target(args.target)), args.step in ("fresh", "transfer")
+    path = args.workloads or BENCHMARKS / ("fresh_layers.json" if unseen else "resnext50_step.json")
     # The fresh layers take the two layouts in turn.
     by_layout = [
         read_rows(path, Selection(re.compile(""), [args.dtype], [layout], None, on_gpu))
-        for layout in (LAYOUTS if fresh else [CHANNELS_LAST])
+        for layout in (LAYOUTS if unseen else [CHANNELS_LAST])
     ]
     return (rows[position % len(rows)] for position, rows in enumerate(zip(*by_layout)))
 
 
 def main() -> None:
-    steps = {step.__name__: step for step in (transfer, short, long, gain)}
+    steps = {step.__name__: step for step in (fresh, transfer, short, long, gain)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("step", choices=steps)
     parser.add_argument("folder", type=Path)

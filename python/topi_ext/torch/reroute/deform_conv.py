@@ -28,11 +28,11 @@ def install(overrides: Overrides) -> None:
 
 
 def _autocast(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *attributes: Any) -> tuple:
-    """The result has the input's dtype, so that is the one to compute in."""
+    """The result has the input's dtype, so that is the one to compute in. A float32 bias is added as it is."""
     if offset.dtype != input.dtype or mask.dtype != input.dtype:
         offset, mask = widened(offset), widened(mask)
     weight = weight.to(input.dtype, memory_format=_format_of(input, weight))
-    return input, weight, offset, mask, bias.to(input.dtype), *attributes
+    return input, weight, offset, mask, bias, *attributes
 
 
 def _format_of(input: Tensor, *others: Tensor) -> torch.memory_format:
@@ -50,7 +50,7 @@ def _route(direction: str, tensors: tuple[Tensor, ...], attributes: tuple, memor
     groups, offset_groups, masked = attributes[6:]
 
     def describe() -> DeformWorkload:
-        if {weight.dtype, bias.dtype} != {input.dtype} or (masked and mask.dtype != offset.dtype):
+        if weight.dtype != input.dtype or not bias.is_floating_point() or (masked and mask.dtype != offset.dtype):
             raise TypeError("tensors of different dtypes")
         options: dict[str, Any] = dict(dtype=dtype_name(input), tf32=tf32, **layouts(weight, memory_format))
         plain = DeformWorkload.create(

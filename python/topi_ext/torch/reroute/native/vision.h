@@ -139,7 +139,6 @@ inline void deform_under_autocast(const Plan& plan, Stack& stack) {
     for (int place : {kOffset, kMask}) stack[place] = widened(stack[place]);
   }
   stack[kWeight] = stack[kWeight].toTensor().to(dtype, false, false, plan.kernels[0]->format);
-  stack[kBias] = stack[kBias].toTensor().to(dtype);
   deform_under_autograd(plan, stack);
 }
 
