@@ -91,9 +91,8 @@ def fresh(experiment: Experiment, args: argparse.Namespace) -> None:
     ):
         by_family[experiment.families[workload]].append(row["no trials"] / row["tuned"])
     for family, ratios in by_family.items():
-        print(
-            f"{family}: {statistics.geometric_mean(ratios):.3f} x tuned (geometric mean of {len(ratios)}; worst {max(ratios):.2f})"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"{family}: {mean:.3f} x tuned (geometric mean of {len(ratios)}; worst {max(ratios):.2f})")
 
 
 def transfer(experiment: Experiment, args: argparse.Namespace) -> None:

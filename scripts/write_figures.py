@@ -1,4 +1,4 @@
-"""Rewrites the tables and the chart of the docs and the README from what `topi-ext bench` stored in benchmarks/."""
+"""Rewrites the tables and the chart of the docs and the README from the results stored in benchmarks/."""
 
 import csv
 import functools
@@ -30,6 +30,11 @@ FAMILIES = {
 }
 DEVICE = "NVIDIA H100 80GB HBM3"
 BESIDE_CUDNN = ("dense2d", "dense3d", "transposed")
+STEP_VARIANTS = {
+    "float16, channels last": ("float16", "channels_last"),
+    "float16, channels first": ("float16", "channels_first"),
+    "bfloat16, channels last": ("bfloat16", "channels_last"),
+}
 Row = dict[str, str]
 
 
@@ -122,12 +127,59 @@ def details(rows: list[Row]) -> str:
     )
 
 
+def step_tables(rows: list[Row]) -> dict[str, str]:
+    """From what `measure_models.py` stored. All but the times are those of the first variant."""
+    eager = [row for row in rows if row["compiled"] == "False"]
+    found = {(row["name"], row["measure"], row["dtype"], row["layout"]): row for row in eager}
+    models, calls = (
+        [name for name, measure, *variant in found if (measure, *variant) == (wanted, *VARIANTS[1])]
+        for wanted in ("step_ms", "forward_us")
+    )
+
+    def pair(name: str, measure: str, variant: tuple[str, str] = VARIANTS[1]) -> tuple[float, float]:
+        row = found[name, measure, *variant]
+        return float(row["ours"]), float(row["stock"])
+
+    def by_variant(text: Callable[[float, float], str]) -> str:
+        lines = ([name, *(text(*pair(name, "step_ms", one)) for one in STEP_VARIANTS.values())] for name in models)
+        return table(["Model", *STEP_VARIANTS], lines)
+
+    def by_measure(title: str, names: list[str], columns: dict[str, tuple[str, str]]) -> str:
+        lines = (
+            [
+                name.removeprefix("host-"),
+                *(
+                    " / ".join(format(value, spec) for value in pair(name, measure))
+                    for measure, spec in columns.values()
+                ),
+            ]
+            for name in names
+        )
+        return table([title, *columns], lines)
+
+    costs = {
+        "Peak MiB": ("peak_mib", ".0f"),
+        "First step, s": ("first_step_s", ".2f"),
+        "Gradients' error": ("gradient_error", ".3g"),
+    }
+    return {
+        "models": by_variant(lambda ours, stock: f"{stock / ours:.2f}x"),
+        "steps": by_variant(lambda ours, stock: f"{ours:.1f} / {stock:.1f}"),
+        "costs": by_measure("Model", models, costs),
+        "calls": by_measure("Call", calls, {"Forward": ("forward_us", ".0f"), "Backward": ("backward_us", ".0f")}),
+    }
+
+
+def stored(name: str) -> list[Row]:
+    return list(csv.DictReader((ROOT / "benchmarks" / name).read_text().splitlines()))
+
+
 def main() -> None:
-    rows = csv.DictReader((ROOT / "benchmarks/h100.csv").read_text().splitlines())
-    measured = grouped(rows, lambda row: row["family"])
+    measured = grouped(stored("h100.csv"), lambda row: row["family"])
     families = {family: measured[family] for family in FAMILIES if family in measured}
     draw(families, ROOT / "docs/families.svg")
     parts = {
+        **step_tables(stored("h100_steps.csv")),
         "summary": summary(families),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
     }
