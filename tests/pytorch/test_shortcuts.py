@@ -139,6 +139,7 @@ def test_a_repeated_roi_align_still_has_second_derivatives_and_shows_in_a_dispat
         for _ in range(2):
             roi_align(x, rois, 2)
     assert seen.count("topi_ext::roi_align") == 2
+    assert all(roi_align(x.detach(), rois.clone().requires_grad_(), 2).requires_grad for _ in range(2))
     with torch.inference_mode():
         assert_same([roi_align(x, rois, 2)], [roi_align(x, rois, 2)], tolerance=0)
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from ..runtime.lengths import known_factor
 from ..runtime.workload import itemsize
-from .builder import Array, Expr, barrier, cast, helper, let, ptx, select, serial, share_of, when
+from .builder import Array, Expr, barrier, cast, helper, ptx, select, serial, when
 
 VECTOR_BYTES = 16
-_FETCH_BYTES, _CACHED_BYTES = 64, 12 << 20
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 
 
@@ -61,13 +60,6 @@ def copy_async(to: Array, to_index: Expr, source: Array, index: Expr, count: int
     instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
     read = cast(select(valid, size, 0), "uint32")
     ptx(instruction, to.at(to_index), source.at(index), size, read)
-
-
-def prefetch(array: Array, thread: Expr, threads: Expr) -> None:
-    """A grid's threads call an array into the L2, or as much of it as may stay there."""
-    step = _FETCH_BYTES // itemsize(array.dtype)
-    for turn in serial(let(share_of(min(array.size // step, _CACHED_BYTES // _FETCH_BYTES), thread, threads))):
-        ptx("prefetch.global.L2", array.at((turn * threads + thread) * step))
 
 
 def commit_copies() -> None:

@@ -10,7 +10,7 @@ from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.hopper import is_hopper
-from ...kernels.memory import move, prefetch, vector_width
+from ...kernels.memory import move, vector_width
 from ...kernels.pixel_rows import Chunk, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
@@ -32,15 +32,8 @@ def _taps_last(packing: Packing) -> bool:
 
 
 def _write_columns(
-    packing: Packing,
-    motion: Motion,
-    image: Rows,
-    chunk: Chunk,
-    columns: Array,
-    taps_last: bool,
-    needed_next: Array | None = None,
+    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, columns: Array, taps_last: bool
 ) -> None:
-    """It also calls `needed_next` into the L2, where the product finds it sooner than its pipeline could hide."""
     w, width = packing.w, packing.vector
     vectors = packing.channels.width // width
     lanes = math.gcd(vectors, LINE_VECTORS)
@@ -48,8 +41,6 @@ def _write_columns(
     grid, matrix = [patches.count, vectors // lanes], columns_matrix(packing, columns, chunk.count)
     with k.launch(math.prod(grid), _THREADS, _RESIDENT) as (block, thread):
         (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, lanes])
-        if needed_next:
-            prefetch(needed_next, block * _THREADS + thread, math.prod(grid) * _THREADS)
         exists, pixel = patches.pixel(patch, member)
         column = k.let((line * lanes + lane) * width)
         done = k.local("done", width * (w.taps if taps_last else 1), w.dtype)
@@ -108,10 +99,7 @@ class Columns(ChunkedTemplate):
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
                 with k.side_by_side():
-                    unread = None if packed.scratch else kernel
-                    _write_columns(
-                        packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing), unread
-                    )
+                    _write_columns(packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing))
                     weights = packed.pack(kernel, scratch, chunk.first <= 0)
                 product = self._product(cfg, packing, target, chunk.count)
                 operands = columns_matrix(packing, columns, chunk.count), weights_matrix(packing, weights)

@@ -37,10 +37,7 @@ class FusedWarpgroups(Fused):
         cfg.define_knob("pixels", [128, 64, 256])
         cfg.define_knob("filters", filter_tiles(packing, 128, 64))
         cfg.define_knob("in_flight", [2, 4, 1])
-        wishes = [
-            {"pixels": 128 if has_many_patches(packing, cfg) else 64},
-            {"in_flight": 1},
-        ]
+        wishes = [{"pixels": 128 if has_many_patches(packing, cfg) else 64}, {"in_flight": 1}]
         set_default(self, cfg, workload, target, wishes, resident=2)
 
     def kernel(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> FusedKernel:

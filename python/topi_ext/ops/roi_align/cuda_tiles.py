@@ -75,9 +75,9 @@ class Tiles(RoiTemplate):
         kernel, boxes = _Kernel(workload, cfg, target), k.cast(rois.shape[0], "int32")
         with k.side_by_side():
             tables = kernel.strips.tabulate(rois)
-            if workload.layout != CHANNELS_LAST:
-                pooled = [to_channels_last(tensor) for tensor in pooled]
-        needed = [*tables, *pooled, rois]  # Stages are launched in this order, which must be that of the group.
+            copies = [to_channels_last(tensor) for tensor in pooled if workload.layout != CHANNELS_LAST]
+        # Stages are launched in this order, so that none which makes an input comes between those of the group.
+        needed = [*inputs, *tables, *copies]
         return k.extern(workload.op, needed, workload.outputs, lambda *arrays: kernel.emit(boxes, arrays))
 
 
@@ -108,9 +108,10 @@ class _Kernel:
         self.resident = resident_blocks(target, self.threads, self.shared_bytes, self.registers)
 
     def emit(self, boxes: Expr, arrays: Sequence[Array]) -> None:
-        count = 3 + len(self.w.inputs)
-        *self.pooled, self.rois = arrays[3:count]
-        self.tables, self.outputs = Tables(*arrays[:3]), arrays[count:]
+        count, levels = len(self.w.inputs), len(self.w.outputs)
+        *pooled, self.rois = arrays[:count]
+        self.tables, self.outputs = Tables(*arrays[count : count + 3]), arrays[-levels:]
+        self.pooled = arrays[count + 3 : -levels] or pooled
         with k.launch(self.blocks, self.threads, self.resident) as (block, thread):
             self.entries, self.addresses, self.hits, self.exchanged = k.shared(*self.shared, reused_as=self.exchange)
             self._locate(block, thread)

@@ -30,8 +30,8 @@ struct RoiAlign : torch::autograd::Function<RoiAlign> {
   static constexpr bool is_traceable = true;  // By compiled autograd.
   static constexpr const char* kAttributes[] = {"scale", "height", "width", "samples", "aligned"};
 
-  static Tensor forward(AutogradContext* saved, const Tensor& input, const Plan* plan, Stack* stack) {
-    saved->save_for_backward({(*stack)[1].toTensor()});
+  static Tensor forward(AutogradContext* saved, Tensor input, Tensor rois, const Plan* plan, Stack* stack) {
+    saved->save_for_backward({rois});
     saved->saved_data["shape"] = input.sizes();
     for (size_t i = 0; i < std::size(kAttributes); ++i) saved->saved_data[kAttributes[i]] = (*stack)[2 + i];
     pool(*plan, *stack);
@@ -43,12 +43,12 @@ struct RoiAlign : torch::autograd::Function<RoiAlign> {
     Stack stack = {grads[0], saved->get_saved_variables()[0], saved->saved_data["shape"]};
     for (const char* name : kAttributes) stack.push_back(saved->saved_data[name]);
     scatter.callBoxed(stack);
-    return {stack[0].toTensor(), Tensor(), Tensor()};
+    return {stack[0].toTensor(), Tensor(), Tensor(), Tensor()};
   }
 };
 
 inline void pool_under_autograd(const Plan& plan, Stack& stack) {
-  stack = {RoiAlign::apply(Tensor(stack[0].toTensor()), &plan, &stack)};
+  stack = {RoiAlign::apply(Tensor(stack[0].toTensor()), Tensor(stack[1].toTensor()), &plan, &stack)};
 }
 
 inline void pool_under_autocast(const Plan& plan, Stack& stack) {
