@@ -85,10 +85,9 @@ def search_briefly(experiment: Experiment, args: argparse.Namespace) -> None:
 
 def fresh(experiment: Experiment, args: argparse.Namespace) -> None:
     search_briefly(experiment, args)
+    rows = experiment.compare("fresh.csv", {"no trials": [], "tuned": ["few.jsonl"]})
     by_family = defaultdict(list)
-    for workload, row in zip(
-        experiment.labels, experiment.compare("fresh.csv", {"no trials": [], "tuned": ["few.jsonl"]})
-    ):
+    for workload, row in zip(experiment.labels, rows):
         by_family[experiment.families[workload]].append(row["no trials"] / row["tuned"])
     for family, ratios in by_family.items():
         mean = statistics.geometric_mean(ratios)

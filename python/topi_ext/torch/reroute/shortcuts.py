@@ -29,7 +29,7 @@ from .route import SERVED_DEVICES, Route
 
 _SOURCE = Path(__file__).with_name("native") / "shortcuts.cpp"
 _MOST_PLANS = 20_000
-_MANY_BOXES = 1 << 20
+_MANY_BOXES = 1 << 20  # Shapes for one box and for these show which first axes grow with the boxes, and how fast.
 
 _lock = threading.RLock()
 _native: Any = None
