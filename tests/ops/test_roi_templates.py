@@ -60,7 +60,7 @@ def test_several_slices_of_channels_with_a_ragged_last(site, direction):
     workload = RoiAlignWorkload.create([(2, 132, 5, 7)], (6, 3), 0.25, dtype="float32", direction=direction)
     task = task_at(site, workload.timed_on(16, (2, 30)))
     config = default_config(task, FAST[direction])
-    config.values.update({"turns": 2, "parts": 2} if direction == "forward" else {"splits": 4, "tiles": 2})
+    config.values.update({"parts": 2} if direction == "forward" else {"splits": 4, "tiles": 2})
     check_on(site, task, config, awkward_inputs(task.workload))
 
 

@@ -36,7 +36,6 @@ class Mma(Template):
         cfg.define_knob("width", gather.axes[2].tile_choices(2, 4, 7, 8, 14))
         cfg.define_knob("row_tiles", up_to(row_tiles, 1, 2, 4))  # Of 16 channels, in one warp.
         cfg.define_knob("row_warps", up_to(row_tiles, 1, 2, 4))
-        cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
         cfg.define_knob("cell_warps", [1, 2, 4, 7, 8])
         cfg.define_knob("slab", up_to(steps, 1, 2, 4))  # Steps of 32 bytes of source channels staged at once.
         cfg.define_knob("slots", [2, 1, 3] if steps > 2 else [1])
@@ -84,21 +83,18 @@ class _Kernel:
         self.gather, self.bundles = gather, Bundles(gather, target)
         self.tile = [gather.axes[0].phases, cfg["height"].val, cfg["width"].val]
         self.row_tiles, self.slab = cfg["row_tiles"].val, cfg["slab"].val
-        self.warps = [cfg[name].val for name in ("bundle_warps", "row_warps", "cell_warps")]
+        self.warps = [cfg["row_warps"].val, cfg["cell_warps"].val]
         self.threads = math.prod(self.warps) * WARP
-        self.cells = Cells(gather, self.tile, TILE_COLUMNS * self.warps[2])
+        self.cells = Cells(gather, self.tile, TILE_COLUMNS * self.warps[1])
         self.step = 32 // itemsize(gather.dtype)  # Source channels in one `mma`.
         self.slabs = k.ceil_div(self.bundles.source_width, self.slab * self.step)
         self.slots = min(cfg["slots"].val, self.slabs)
         reach, staged = self.cells.source_reach(), self.slab * self.step
-        self.stage = Stage(gather.source, reach, self.bundles.source_width, self.warps[0], staged)
-        self.block_rows = self.warps[1] * self.row_tiles * TILE_ROWS
-        self.owners = [
-            k.ceil_div(self.bundles.count, self.warps[0]),
-            k.ceil_div(self.bundles.result_width, self.block_rows),
-        ]
+        self.stage = Stage(gather.source, reach, self.bundles.source_width, staged)
+        self.block_rows = self.warps[0] * self.row_tiles * TILE_ROWS
+        self.owners = [self.bundles.count, k.ceil_div(self.bundles.result_width, self.block_rows)]
         self.grid = [*self.cells.blocks, *self.owners]
-        self.slab_shape = [*self.warps[:2], self.slab, gather.taps, self.row_tiles, WARP, self.stage.chunk]
+        self.slab_shape = [self.warps[0], self.slab, gather.taps, self.row_tiles, WARP, self.stage.chunk]
         self.slab_size = math.prod(self.slab_shape)
         self.shared = [
             (self.slots * self.stage.size, gather.dtype),
@@ -114,14 +110,12 @@ class _Kernel:
         w, per_register = self.gather.workload, self.stage.chunk // 4
 
         def element(*index: Any) -> Any:
-            bundle_block, row_block, slab, bundle, warp, step, tap, row_tile, lane, part = index
+            bundle, row_block, slab, warp, step, tap, row_tile, lane, part = index
             register = part // per_register
             row = ((warp * 8 + lane // 4) * self.row_tiles + row_tile) * 2 + register % 2
             column = (register // 2 * 4 + lane % 4) * per_register + part % per_register
             exists, source, result = self.bundles.weight(
-                bundle_block * self.warps[0] + bundle,
-                (slab * self.slab + step) * self.step + column,
-                row_block * self.block_rows + row,
+                bundle, (slab * self.slab + step) * self.step + column, row_block * self.block_rows + row
             )
             taps = [tap // stride % count for stride, count in zip(k.row_major(w.kernel), w.kernel)]
             weight = kernel(*compute.weight_index(w, source, result, taps))
@@ -132,39 +126,34 @@ class _Kernel:
     def emit(self, source: Array, fragments: Array, result: Array) -> None:
         with k.launch(math.prod(self.grid), self.threads, self.resident) as (block, thread):
             pixels, weights = k.shared(*self.shared)
-            *place, bundle_block, row_block = k.unravel(block, self.grid)
-            bundle, row_warp, cell_warp, lane = k.unravel(thread, [*self.warps, WARP])
+            *place, bundle, row_block = k.unravel(block, self.grid)
+            row_warp, cell_warp, lane = k.unravel(thread, [*self.warps, WARP])
             chunk = self.stage.chunk
 
             def fill(slab: Expr, slot: Expr) -> None:
-                start = ((bundle_block * self.owners[1] + row_block) * self.slabs + slab) * self.slab_size
+                start = ((bundle * self.owners[1] + row_block) * self.slabs + slab) * self.slab_size
                 for item in k.shared_out(self.slab_size // chunk, thread, self.threads, unroll=True):
                     copy_async(
-                        weights,
-                        slot * self.slab_size + item * chunk,
-                        fragments,
-                        start + item * chunk,
-                        chunk,
-                        True,
+                        weights, slot * self.slab_size + item * chunk, fragments, start + item * chunk, chunk, True
                     )
-                first = (bundle_block * self.warps[0], slab * self.slab * self.step)
+                first = (bundle, slab * self.slab * self.step)
                 self.stage.fill(pixels, slot * self.stage.size, source, place, first, (thread, self.threads))
 
             # Column 2t + e is cell 4e + t, so that one store of a warp covers neighbouring cells.
             cell = cell_warp * TILE_COLUMNS + lane % 2 * 4 + lane % 8 // 2
-            own_pixels = k.let(self.stage.cell(cell, bundle * self.stage.planes_per_bundle + lane // 8 % 2))
+            own_pixels = k.let(self.stage.cell(cell, lane // 8 % 2))
             strides = k.row_major(self.slab_shape)
-            own_weights = k.let(bundle * strides[0] + row_warp * strides[1] + lane * chunk)
+            own_weights = k.let(row_warp * strides[0] + lane * chunk)
             sums = k.local("sums", math.prod(self.tile) * self.row_tiles * 4, "float32")
             sums.clear()
             for _, slot in pipelined(self.slabs, self.slots, fill):
                 for step in k.serial(self.slab):
                     first_pixel = own_pixels + slot * self.stage.size + self.stage.offset_of_planes(2 * step)
-                    first_weight = own_weights + slot * self.slab_size + step * strides[2]
+                    first_weight = own_weights + slot * self.slab_size + step * strides[1]
                     self._multiply(sums, pixels, first_pixel, weights, first_weight)
             row = row_block * self.block_rows + (row_warp * 8 + lane // 4) * 2 * self.row_tiles
             first_cell = cell_warp * TILE_COLUMNS + lane % 4
-            self._store(result, sums, place, first_cell, bundle_block * self.warps[0] + bundle, row)
+            self._store(result, sums, place, first_cell, bundle, row)
 
     def _sums_at(self, pixel: list[Expr], row_tile: Expr) -> Expr:
         return (k.dot(pixel, k.row_major(self.tile)) * self.row_tiles + row_tile) * 4
@@ -194,7 +183,7 @@ class _Kernel:
     ) -> None:
         width, channels = self.bundles.result_width, self.gather.result.channels
         channel = k.let(bundle * width + member)
-        full = width % self.block_rows == 0 and channels % (width * self.warps[0]) == 0
+        full = width % self.block_rows == 0 and channels % width == 0
         run = Run(channel, 2 * self.row_tiles, width, None if full else k.minimum(width - member, channels - channel))
         for half in k.unrolled(2):
 

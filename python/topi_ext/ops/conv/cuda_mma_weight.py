@@ -35,7 +35,6 @@ class MmaWeight(Template):
         cfg.define_knob("row_tiles", up_to(rows, 1, 2, 4))  # Of 16 output channels, in one warp.
         cfg.define_knob("row_warps", up_to(rows, 1, 2, 4))
         cfg.define_knob("column_warps", up_to(columns, 1, 2, 4))
-        cfg.define_knob("bundle_warps", up_to(bundles.count, 1, 2, 4, 8))
         cfg.define_knob("cell_warps", [1, 2, 4, 8])
         cfg.define_knob("slots", [2, 1, 3] if gather.source.channels_last and rows > 1 else [1, 2])
         cfg.define_knob("register_cap", [168, 255, 128, 96])
@@ -88,22 +87,19 @@ class _Kernel:
         self.row_tiles, self.slots, replicas = cfg["row_tiles"].val, cfg["slots"].val, cfg["cell_warps"].val
         depth, height, across = gather.axes
         self.held = [cfg["height_taps"].val, across.taps]
-        channel_warps = [cfg[name].val for name in ("bundle_warps", "row_warps", "column_warps")]
-        self.warps = [*channel_warps, depth.taps, height.taps // self.held[0]]
+        self.warps = [cfg["row_warps"].val, cfg["column_warps"].val, depth.taps, height.taps // self.held[0]]
         self.threads = replicas * math.prod(self.warps) * WARP
         self.step = 32 // itemsize(gather.dtype)  # Cells in one `mma`.
         self.cells = Cells(gather, self.tile, self.step * replicas)
-        self.block_channels = [self.warps[1] * self.row_tiles * TILE_ROWS, self.warps[2] * TILE_ROWS]
+        self.block_channels = [self.warps[0] * self.row_tiles * TILE_ROWS, self.warps[1] * TILE_ROWS]
         widths = [self.bundles.result_width, self.bundles.source_width]
         operands = zip((gather.result, gather.source), (self.cells.result_reach(), self.cells.source_reach()), widths)
         self.stages = [
-            Stage(*operand, self.warps[0], channels, odd_planes=gather.workload.tf32)
+            Stage(*operand, channels, odd_planes=gather.workload.tf32)
             for operand, channels in zip(operands, self.block_channels)
         ]
         self.shared = [(self.slots * stage.size, gather.dtype) for stage in self.stages]
-        self.owners = [
-            k.ceil_div(*pair) for pair in zip([self.bundles.count, *widths], [self.warps[0], *self.block_channels])
-        ]
+        self.owners = [self.bundles.count, *map(k.ceil_div, widths, self.block_channels)]
         self.items = math.prod(self.cells.blocks)
         self.halves = 1 if widths[1] <= TILE_COLUMNS else 2  # Of 16 input channels.
         self.values = [*self.held, self.row_tiles, self.halves, 4]
@@ -116,20 +112,20 @@ class _Kernel:
     def emit(self, grad: Array, data: Array, partial: Array) -> None:
         with k.launch(self.total.splits * self.total.tiles, self.threads, self.resident) as (block, thread):
             *tiles, staging = k.shared(*self.shared, reused_as=self.total.staging)
-            split, bundle_block, *channel_blocks = k.unravel(block, [self.total.splits, *self.owners])
-            replica, bundle, row_warp, column_warp, kd, tap_group, lane = k.unravel(
+            split, bundle, *channel_blocks = k.unravel(block, [self.total.splits, *self.owners])
+            replica, row_warp, column_warp, kd, tap_group, lane = k.unravel(
                 thread, [self.total.replicas, *self.warps, WARP]
             )
 
             def fill(turn: Expr, slot: Expr) -> None:
                 place = k.unravel(turn * self.total.splits + split, self.cells.blocks)
                 for i, (stage, array) in enumerate(zip(self.stages, (grad, data))):
-                    first = (bundle_block * self.warps[0], channel_blocks[i] * self.block_channels[i])
+                    first = (bundle, channel_blocks[i] * self.block_channels[i])
                     stage.fill(tiles[i], slot * stage.size, array, place, first, (thread, self.threads))
 
             warp_channels = [row_warp * self.row_tiles * TILE_ROWS, column_warp * TILE_ROWS]
             readers = [
-                _Reader(stage, tile, bundle, channel, replica * self.step, lane, is_b=bool(i))
+                _Reader(stage, tile, channel, replica * self.step, lane, is_b=bool(i))
                 for i, (stage, tile, channel) in enumerate(zip(self.stages, tiles, warp_channels))
             ]
             sums = k.local("sums", self.total.values, "float32")
@@ -163,15 +159,13 @@ class _Kernel:
 
     def finish(self, partial: Array, result: Array) -> None:
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
-            bundle_block, row_block, column_block = k.unravel(owner, self.owners)
-            bundle, row_warp, column_warp, kd, tap_group, lane = k.unravel(thread, [*self.warps, WARP])
+            bundle, row_block, column_block = k.unravel(owner, self.owners)
+            row_warp, column_warp, kd, tap_group, lane = k.unravel(thread, [*self.warps, WARP])
             kh, kw, tile, half, part = k.unravel(value, self.values)
             row = (row_warp * self.row_tiles + tile) * TILE_ROWS + part // 2 * 8 + lane // 4
             column = column_warp * TILE_ROWS + half * 8 + lane % 4 * 2 + part % 2
             exists, source, channel = self.bundles.weight(
-                bundle_block * self.warps[0] + bundle,
-                column_block * self.block_channels[1] + column,
-                row_block * self.block_channels[0] + row,
+                bundle, column_block * self.block_channels[1] + column, row_block * self.block_channels[0] + row
             )
             return exists, self.gather.weight_offset(source, channel, [kd, tap_group * self.held[0] + kh, kw])
 
@@ -181,11 +175,9 @@ class _Kernel:
 class _Reader:
     """Loads fragments of 16 channels by one step of cells. A's registers go by channels first, and B's by cells."""
 
-    def __init__(
-        self, stage: Stage, tile: Array, bundle: Expr, channel: Expr, cell: Expr, lane: Expr, is_b: bool
-    ) -> None:
+    def __init__(self, stage: Stage, tile: Array, channel: Expr, cell: Expr, lane: Expr, is_b: bool) -> None:
         self.stage, self.tile, self.is_b = stage, tile, is_b
-        plane = bundle * stage.planes_per_bundle + channel // stage.chunk
+        plane = channel // stage.chunk
         if stage.chunk == 8:
             channel_half, cell_half = self._halves(lane // 8)
             self.starts = [k.let(stage.cell(cell + cell_half * 8 + lane % 8, plane + channel_half))]

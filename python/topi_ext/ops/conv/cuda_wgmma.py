@@ -83,7 +83,7 @@ class _Kernel:
         self.cells = Cells(gather, self.tile, _TEAMS * WARPGROUP // WARP * TILE_ROWS)
         self.step = 32 // itemsize(gather.dtype)  # Source channels in one `wgmma`.
         self.slabs = k.ceil_div(gather.source_width, self.slab * self.step)
-        self.stage = Stage(gather.source, self.cells.source_reach(), gather.source_width, 1, self.slab * self.step)
+        self.stage = Stage(gather.source, self.cells.source_reach(), gather.source_width, self.slab * self.step)
         self.stage.bytes_in_flight = 192  # Few threads stage, so each must do more.
         self.slab_shape = [self.slab, gather.taps, self.columns // 8, 2, 8, self.stage.chunk]
         self.slab_size = math.prod(self.slab_shape)

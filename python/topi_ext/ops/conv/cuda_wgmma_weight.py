@@ -57,7 +57,6 @@ class WgmmaWeight(Template):
         cfg.define_knob("columns", up_to(gather.result_width, 64, 32, 128, 256))  # Output channels in a block.
         cfg.define_knob("channel_tiles", up_to(tiles, 1, 2, 3, 4, 5, 8, 9, 16))  # Of 16 input channels, in a block.
         cfg.define_knob("depth_taps", divisors_among(depth.taps, *range(1, depth.taps + 1)))
-        cfg.define_knob("warp_tiles", [1, 2])
         # Of 32 bytes of pixels, in a step. Those that leave the fewest past the end of a row.
         fitting = [n for n in range(1, min(spans, 8) + 1) if k.round_up(spans, n) <= 1.15 * spans]
         cfg.define_knob("spans", fitting)
@@ -129,10 +128,10 @@ def _flattened(w: ConvWorkload) -> Gather:
 class _Kernel:
     def __init__(self, workload: ConvWorkload, cfg: ConfigEntity) -> None:
         self.gather = gather = _flattened(workload)
-        self.columns, self.slots, self.warp_tiles = (cfg[name].val for name in ("columns", "slots", "warp_tiles"))
+        self.columns, self.slots = cfg["columns"].val, cfg["slots"].val
         depth, height, across = gather.axes
         self.tiles = [cfg["depth_taps"].val, cfg["channel_tiles"].val, across.taps]
-        self.teams = k.ceil_div(math.prod(self.tiles), self.warp_tiles * WARPGROUP // WARP)
+        self.teams = k.ceil_div(math.prod(self.tiles), WARPGROUP // WARP)
         require(self.teams <= _MOST_TEAMS, "needs too many warps")
         self.threads = (1 + self.teams) * WARPGROUP
         self.resident = 2 if self.teams == 1 else 1  # The tensor cores need other work while a team loads.
@@ -147,12 +146,12 @@ class _Kernel:
             (self.slots * self.input.size, gather.dtype),
             (2 * self.slots, "uint64"),
         ]
-        self.values = [self.warp_tiles, height.taps, self.columns // 2]
+        self.values = [height.taps, self.columns // 2]
         self.even_registers = REGISTER_FILE // (self.resident * self.threads) // 8 * 8
         spare = self.even_registers * (1 + self.teams) - _STAGING_REGISTERS
         self.team_registers = spare // self.teams // 8 * 8
         free = self.team_registers - math.prod(self.values) - _ADDRESS_REGISTERS
-        self.spans_at_once = min(4, free // (6 * self.warp_tiles * len(walk.phases)))
+        self.spans_at_once = min(4, free // (6 * len(walk.phases)))
         require(self.spans_at_once > 0 and self.columns // 2 + 32 <= self.even_registers, "needs too many registers")
         self.owners = [
             depth.taps // self.tiles[0],
@@ -187,14 +186,14 @@ class _Kernel:
                 wait_for_copies()  # A thread must outlive its copies.
             with k.when(team < self.teams):
                 hopper.set_registers(self.team_registers, more=True)
-                origins, sums = self._origins(thread), k.local("sums", self.total.values, "float32")
+                origin, sums = self._origin(thread), k.local("sums", self.total.values, "float32")
                 sums.clear()
                 for turn, step, slot, lap in self._steps(split):
                     barriers.wait(slot, lap)
                     hopper.fence_shared_memory()
                     with k.when(self._counts(turn, step)):
                         rows = [self.gradient.describe(gradients, self._kept(turn, lag)) for lag, _ in self.walk.taps]
-                        self._multiply(sums, inputs, slot, origins, rows)
+                        self._multiply(sums, inputs, slot, origin, rows)
                     barriers.arrive(self.slots + slot)
                 self.total.write(sums, partial, block, thread)
 
@@ -213,28 +212,27 @@ class _Kernel:
         """The slot of the gradient's row from `lag` turns ago."""
         return k.unravel(turn + -lag % self.gradient_slots, [1, self.gradient_slots])[1]
 
-    def _origins(self, thread: Expr) -> list[Expr]:
+    def _origin(self, thread: Expr) -> Expr:
         """Warps beyond the last tile repeat it."""
         warp, lane = k.unravel(thread, [1, WARP])
-        numbers = (k.minimum(warp * self.warp_tiles + i, math.prod(self.tiles) - 1) for i in range(self.warp_tiles))
-        tiles = [k.unravel(number, self.tiles) for number in numbers]
-        return [held(self.input.origin(kd, tile * TILE_ROWS, kw, lane)) for kd, tile, kw in tiles]
+        kd, tile, kw = k.unravel(k.minimum(warp, math.prod(self.tiles) - 1), self.tiles)
+        return held(self.input.origin(kd, tile * TILE_ROWS, kw, lane))
 
-    def _multiply(self, sums: Array, inputs: Array, slot: Expr, origins: list[Expr], rows: list[Expr]) -> None:
+    def _multiply(self, sums: Array, inputs: Array, slot: Expr, origin: Expr, rows: list[Expr]) -> None:
         count, phases = self.walk.images * self.walk.spans, len(self.walk.phases)
         at_once = k.ceil_div(count, k.ceil_div(count, self.spans_at_once))
         for first in range(0, count, at_once):
             spans = range(first, min(count, first + at_once))
-            fragments = list(itertools.product(spans, range(self.warp_tiles), range(phases)))
+            fragments = list(itertools.product(spans, range(phases)))
             a = k.local("a", 4 * len(fragments), "uint32")
-            for position, (span, tile, phase) in enumerate(fragments):
-                self.input.load(a, 4 * position, inputs, slot, origins[tile], phase, span)
+            for position, (span, phase) in enumerate(fragments):
+                self.input.load(a, 4 * position, inputs, slot, origin, phase, span)
             hopper.pin(a)
             hopper.pin(sums)
             hopper.begin_products()
-            for position, (span, tile, phase) in enumerate(fragments):
+            for position, (span, phase) in enumerate(fragments):
                 for kh in (kh for kh, (_, taken) in enumerate(self.walk.taps) if taken == phase):
-                    at, b = k.dot([tile, kh, 0], k.row_major(self.values)), self.gradient.moved(rows[kh], span)
+                    at, b = kh * self.values[1], self.gradient.moved(rows[kh], span)
                     operands = [a[4 * position + i] for i in range(4)], b
                     hopper.multiply_add_async(
                         self.gather.dtype, self.columns, sums, at, *operands, self.gradient.is_transposed
@@ -247,8 +245,8 @@ class _Kernel:
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
             depth_block, source_block, result_block = k.unravel(owner, self.owners)
             warp, row, pair = k.unravel(thread, [1, 8, 4])
-            held_tile, kh, eight, half, part = k.unravel(value, [*self.values[:2], self.columns // 8, 2, 2])
-            kd, tile, kw = k.unravel(warp * self.warp_tiles + held_tile, self.tiles)
+            kh, eight, half, part = k.unravel(value, [self.values[0], self.columns // 8, 2, 2])
+            kd, tile, kw = k.unravel(warp, self.tiles)
             source = source_block * self.input.channels + tile * TILE_ROWS + half * 8 + row
             channel = result_block * self.columns + eight * 8 + pair * 2 + part
             exists = k.all_of(kd < self.tiles[0], source < self.gather.source_width, channel < self.gather.result_width)

@@ -144,19 +144,12 @@ class Stage:
     bytes_in_flight = 128  # What a thread loads before it starts to transpose.
 
     def __init__(
-        self,
-        image: Image,
-        reach: Sequence[Reach],
-        width: int,
-        bundles: int,
-        channels: int,
-        odd_planes: bool = False,
+        self, image: Image, reach: Sequence[Reach], width: int, channels: int, odd_planes: bool = False
     ) -> None:
-        """Holds `channels` channels from each of `bundles` bundles, which are `width` channels wide."""
+        """Holds `channels` channels of a bundle, which is `width` channels wide."""
         self.image, self.width = image, width
         self.chunk = VECTOR_BYTES // itemsize(image.dtype)
-        self.planes_per_bundle = channels // self.chunk
-        self.planes = bundles * self.planes_per_bundle
+        self.planes = channels // self.chunk
         self._whole_chunks = width % self.chunk == 0 and image.channels % self.chunk == 0
         self.is_async = image.channels_last and self._whole_chunks
         across = reach[-1]
@@ -216,9 +209,8 @@ class Stage:
         self, array: Array, corner: Sequence[Expr], first: tuple[Expr, Expr], plane: Expr, pixel: Sequence[Expr]
     ) -> tuple[Expr, list[Expr], Expr]:
         """A chunk's index in the image, whether it is inside along each axis, and the channels left from it."""
-        bundle, part = k.unravel(plane, [self.planes // self.planes_per_bundle, self.planes_per_bundle])
-        member = first[1] + part * self.chunk
-        channel = (first[0] + bundle) * self.width + member
+        member = first[1] + plane * self.chunk
+        channel = first[0] * self.width + member
         image, *at = (base + offset for base, offset in zip(corner, pixel))
         inside = [image < self.image.batch, *(k.within(*pair) for pair in zip(at, self.image.size))]
         left = k.minimum(self.width - member, self.image.channels - channel)

@@ -41,7 +41,6 @@ class Columns(RoiTemplate):
         lanes = [n for n in (8, 16, 32, 4) if n < 2 * channels // min(vectors) and n * width <= 512]
         cfg.define_knob("lanes", lanes or [1])  # Threads that share a column.
         cfg.define_knob("parts", [n for n in (1, 2, 4) if n == 1 or 3 * n <= height])  # Pieces of a column.
-        cfg.define_knob("turns", [1, 2])  # Slices of the channels that a block takes with one set of tables.
         cfg.define_knob("taps", [4, 3] if workload.mode == "avg" else [4])  # Pixels of a row loaded together.
         cfg.define_knob("order", [0, 1])  # 1 takes a slice through all boxes before the next slice.
         cfg.define_knob("staged", [0] if last or workload.mode == "max" else [1, 0])
@@ -51,14 +50,12 @@ class Columns(RoiTemplate):
             "vector": 4 if workload.mode == "max" else full,
             "lanes": 16 if width <= 8 or (last and channels >= 512) else 8,
             "parts": 1 if height <= 8 or (last and channels >= 512) else 2,
-            "turns": 2 if channels >= 512 else 1,
             "order": int(image_bytes > _CACHED_BYTES),
         }
-        set_default(self, cfg, workload, target, [first, {"turns": 1}, {"lanes": 1, "parts": 1}, {"staged": 0}])
+        set_default(self, cfg, workload, target, [first, {"lanes": 1, "parts": 1}, {"staged": 0}])
 
     def features(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(workload, cfg, target)
-        require(kernel.turns == 1 or kernel.turns * kernel.slice <= workload.channels, "has idle turns")
         fits = sum(spec.size for spec in workload.maps("data")) <= INT32_ELEMENTS
         require(not kernel.copies or (kernel.staged and fits), "copies only maps of 32-bit size, for a staged result")
         # Legality is that of one box. The features count as many as are timed.
@@ -71,9 +68,9 @@ class Columns(RoiTemplate):
             "resident_threads": kernel.resident * kernel.threads * min(1.0, waves),
             "resident_shared_bytes": kernel.resident * kernel.shared_bytes,
             "thread_use": kernel.lanes * workload.out_size[1] / kernel.team,
-            "channel_use": workload.channels / (kernel.groups * kernel.turns * kernel.slice),
+            "channel_use": workload.channels / (kernel.groups * kernel.slice),
             "slice_bytes": kernel.slice * itemsize(workload.dtype),
-            "bins_per_thread": kernel.rows * kernel.turns,
+            "bins_per_thread": kernel.rows,
         }
 
     def compute(
@@ -95,12 +92,12 @@ class _Kernel:
         ]
         self.w, self.read = w, dataclasses.replace(w, layout=CHANNELS_LAST) if self.copies else w
         self.last = self.read.layout == CHANNELS_LAST
-        self.vector, self.lanes, self.parts, self.turns, self.taps, self.slice_major, self.staged = (
-            cfg[name].val for name in ("vector", "lanes", "parts", "turns", "taps", "order", "staged")
+        self.vector, self.lanes, self.parts, self.taps, self.slice_major, self.staged = (
+            cfg[name].val for name in ("vector", "lanes", "parts", "taps", "order", "staged")
         )
         height, width = w.out_size
         self.slice, self.rows = self.lanes * self.vector, k.ceil_div(height, self.parts)
-        self.groups = k.ceil_div(w.channels, self.slice * self.turns)
+        self.groups = k.ceil_div(w.channels, self.slice)
         self.team = k.round_up(self.lanes * width, 32)  # Whole warps, so that each follows one list of rows.
         self.threads = self.team * self.parts
         # Room for the pixels of a bin, of a box up to half as large again as the map. Larger ones go sample by sample.
@@ -150,16 +147,13 @@ class _Kernel:
             self.first_row = held(part * self.rows)
             self.row_count = held(k.minimum(self.rows, w.out_size[0] - self.first_row))
             for pool_column in self._methods():
-                for turn in k.serial(self.turns):
-                    first_channel = held((group * self.turns + turn) * self.slice)
-                    self.channel = held(first_channel + self.lane * self.vector)
-                    with k.when(k.all_of(member < self.lanes * w.out_size[1], self.channel < w.channels)):
-                        pool_column()
-                    if self.staged:
-                        k.barrier()
-                        self._write_staged(first_channel, thread)
-                        if self.turns > 1:
-                            k.barrier()
+                first_channel = held(group * self.slice)
+                self.channel = held(first_channel + self.lane * self.vector)
+                with k.when(k.all_of(member < self.lanes * w.out_size[1], self.channel < w.channels)):
+                    pool_column()
+                if self.staged:
+                    k.barrier()
+                    self._write_staged(first_channel, thread)
 
     def _methods(self) -> Iterator[Callable[[], None]]:
         """Each way to pool a column, under the condition on the box that chooses it."""
@@ -318,7 +312,7 @@ class _Kernel:
         (out,), bins, channels = self.outputs, math.prod(self.w.out_size), self.w.channels
         width, padding = self.store_width, self.pitch - self.run
         start = held(out.offset([self.number, first_channel], [channels * bins, bins]))
-        whole = channels % (self.slice * self.turns) == 0
+        whole = channels % self.slice == 0
         turns = self.slice * bins // width
         for item in k.shared_out(turns, thread, self.threads, unroll=turns <= 8 * self.threads):
             with k.when(k.any_of(whole, item * width < k.minimum(channels - first_channel, self.slice) * bins)):
