@@ -61,6 +61,8 @@ class Model:
         for module in self.net.modules():
             if isinstance(module, torch.nn.Dropout):
                 module.p = 0.0  # Its draws depend on the dtype and on the compiler.
+            if isinstance(module, torchvision.models.resnet.Bottleneck):
+                torch.nn.init.constant_(module.bn3.weight, 0.1)  # At 1, rounding grows until it swamps the gradients.
         self.call = torch.compile(self.net) if args.compile and name != "mask-rcnn" else self.net
 
     def step(self, reference: bool = False) -> None:
