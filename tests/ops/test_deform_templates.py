@@ -42,6 +42,12 @@ def test_cpu(direction, seed):
     check("cpu", task, random_config(task, "deform.cpu", seed))
 
 
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_cpu_reads_bfloat16_offsets_and_masks(direction):
+    task = task_at("cpu", layer([2, 4, 5, 6], [4, 4, 3, 3], 1, 1, direction=direction, dtype="bfloat16"))
+    check("cpu", task, task.defaults()[0])
+
+
 @each_site
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_general(site, direction):
@@ -170,6 +176,14 @@ def test_defaults_suit_the_layer(weight, groups, offset_groups, size, chosen):
     workload = layer(*shapes, 1, 1, 1, groups, offset_groups=offset_groups, dtype="float16")
     for direction, name in zip(DIRECTIONS, chosen):
         assert task_at("emulated", workload.turned(direction)).defaults()[0].implementation == f"deform_{name}.cuda"
+
+
+@pytest.mark.parametrize(("dtype", "chunk"), [("float16", 2), ("float32", 1)])
+def test_a_copy_of_the_weights_counts_against_the_chunk(dtype, chunk):
+    """Only float32 needs one, and beside it two images' columns would take more memory than torchvision does."""
+    options = dict(dtype=dtype, layout="channels_last", kernel_layout="OKI", tf32=True, masked=False)
+    workload = layer([2, 512, 25, 42], [512, 512, 3, 3], 1, 1, direction="backward_data", **options)
+    assert task_at("emulated", workload).defaults()[0]["chunk"].val == chunk
 
 
 def test_a_deterministic_workload_declines_atomics():

@@ -150,19 +150,19 @@ def test_a_repeated_roi_align_still_has_second_derivatives_and_shows_in_a_dispat
     ids=["dcnv2-autocast", "dcnv1-partly-frozen"],
 )
 def test_a_repeated_deformable_layer_needs_no_python(device, memory_format, autocast, masked, frozen):
-    # Later torchvisions have no autocast rule for the CPU.
+    narrow = torch.bfloat16 if autocast else torch.float32
+    # Later torchvisions have no autocast rule for the CPU, so its casts are made here. The bias stays float32.
     autocast &= torch._C._dispatch_has_kernel_for_dispatch_key(
         "torchvision::deform_conv2d", f"Autocast{device.upper()}"
     )
-    narrow = torch.bfloat16 if autocast else torch.float32
-    shapes = {(2, 8, 5, 6): narrow, (2, 27, 5, 6): narrow, (8, 8, 3, 3): torch.float32}
+    shapes = {(2, 8, 5, 6): narrow, (2, 27, 5, 6): narrow, (8, 8, 3, 3): torch.float32 if autocast else narrow}
     tensors = [torch.randn(shape).to(device, dtype, memory_format=memory_format) for shape, dtype in shapes.items()]
     x, motion, weight, bias = tensors = [*tensors, torch.randn(8, device=device)]
     leaves = [tensor.requires_grad_() for place, tensor in enumerate(tensors) if place not in frozen]
 
     def call():
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            mask = motion[:, 18:].float().sigmoid() if masked else None
+            mask = motion[:, 18:].to(weight.dtype).sigmoid() if masked else None
             return deform_conv2d(x, motion[:, :18], weight, bias, padding=1, mask=mask)
 
     def results():

@@ -47,12 +47,18 @@ class ChunkedTemplate(DeformTemplate):
         return ({"chunk": size, **splits} for size in declared.knobs["chunk"] if size <= cfg["chunk"].val)
 
 
-def chunk_size(cfg: ConfigEntity, packing: Packing, scratch: Callable[[int], Sequence[TensorSpec]]) -> Expr:
+def chunk_size(
+    cfg: ConfigEntity,
+    packing: Packing,
+    scratch: Callable[[int], Sequence[TensorSpec]],
+    fixed: Sequence[TensorSpec] = (),
+) -> Expr:
     """A run-time batch is cut into as many chunks as the typical one, or more if the allowance asks for it."""
     batch = packing.w.batch
     if not isinstance(batch, Length):
         return cfg["chunk"].val
-    affordable = k.maximum(packing.allowance // sum(spec.nbytes for spec in scratch(1)), 1)
+    room = k.maximum(packing.allowance - sum(spec.nbytes for spec in fixed), 0)
+    affordable = k.maximum(room // sum(spec.nbytes for spec in scratch(1)), 1)
     parts = k.maximum(k.ceil_div(batch, affordable), k.ceil_div(batch.typical, cfg["chunk"].val))
     return k.ceil_div(batch, parts)
 

@@ -17,6 +17,7 @@ from ...kernels.builder import Array, Expr
 from ...runtime.target import is_cuda
 from ...runtime.workload import TensorSpec, accumulator
 from ..arguments import lay_out, take_apart
+from ..casts import without_bfloat16
 from ..conv.compute import stage_name
 from .motion import Motion
 from .sample import Corner, Sample, corner_steps, corners, counts, origin, total
@@ -113,11 +114,12 @@ def backward_data(
 def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.Tensor]) -> te.Tensor:
     """One thread adds up each channel of each image, so the order of the sums is fixed."""
     volume, wide, target = math.prod(w.size), accumulator(w.dtype), Target.current(allow_none=True)
+    on_gpu = target is not None and is_cuda(target)
 
     def emit(columns: Array, *arrays: Array) -> None:
         *given, out = arrays
         moved = Motion(w, *given)
-        with _in_parallel(w.batch * w.channels, target is not None and is_cuda(target)) as plane:
+        with _in_parallel(w.batch * w.channels, on_gpu) as plane:
             n, channel = k.let(plane // w.channels), k.let(plane % w.channels)
 
             def at(pixel: Expr) -> Expr:
@@ -137,6 +139,7 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.T
                             out[at(first + step)] += sample.weight(corner) * value
 
     spec = TensorSpec("scattered", (w.batch, *w.size, w.channels), wide)
+    motion = motion if on_gpu else without_bfloat16(motion)
     return k.extern(stage_name(w, "scatter"), [column_grads, *motion], [spec], emit)[0]
 
 

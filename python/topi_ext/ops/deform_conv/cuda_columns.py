@@ -65,13 +65,19 @@ def _write_columns(
                     move(columns, matrix.index(bundle, pixel, own * w.taps + part * width), swap, start, width)
 
 
+def _weights(packing: Packing) -> Weights:
+    return Weights(packing) if _taps_last(packing) else by_filter(packing)
+
+
 class Columns(ChunkedTemplate):
     name = "deform_columns.cuda"
     warpgroups = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
-        cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(packing, images)))
+        cfg.define_knob(
+            "chunk", packing.chunk_choices(lambda images: self._scratch(packing, images), _weights(packing).scratch)
+        )
         define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), warpgroups=[self.warpgroups])
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
@@ -91,8 +97,8 @@ class Columns(ChunkedTemplate):
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
-        images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images))
-        packed = Weights(packing) if _taps_last(packing) else by_filter(packing)
+        packed = _weights(packing)
+        images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images), packed.scratch)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             (data, kernel, *motion), columns = inputs, scratch["columns"]

@@ -35,7 +35,7 @@ from .gather import Gather
 from .motion import Motion
 from .motion_gradient import MotionGradient, scatters_in_pairs
 from .packing import LINE_VECTORS, Packing, stage
-from .weights import by_column, by_filter
+from .weights import Weights, by_column, by_filter
 from .window_gather import WindowGather
 from .workload import DeformWorkload
 
@@ -55,16 +55,21 @@ class _Work(NamedTuple):
     multiply: Callable[[], None]
 
 
-def _copies_by_column(cfg: ConfigEntity, packing: Packing) -> bool:
+def _copies_by_column(packing: Packing, warpgroups: bool) -> bool:
     """Warpgroups cannot transpose float32, so they need the weights with their filters innermost."""
-    return packing.w.dtype == "float32" and takes_warpgroups(cfg)
+    return packing.w.dtype == "float32" and warpgroups
+
+
+def _weights(packing: Packing, warpgroups: bool) -> Weights:
+    return (by_column if _copies_by_column(packing, warpgroups) else by_filter)(packing)
 
 
 class _ColumnsData(ChunkedTemplate):
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
-        cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(cfg, packing, images)))
         kinds = [True] * (is_hopper(target) and packing.tensor_cores) + [False]
+        copy = _weights(packing, kinds[0]).scratch
+        cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(cfg, packing, images), copy))
         define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), warpgroups=kinds)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
@@ -79,7 +84,7 @@ class _ColumnsData(ChunkedTemplate):
         return images * packing.pixels, packing.depth, packing.bundle_filters
 
     def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: Expr) -> Product:
-        depth_first = False, not _copies_by_column(cfg, packing)
+        depth_first = False, not _copies_by_column(packing, takes_warpgroups(cfg))
         return Product(cfg, packing, target, self._shape(packing, images), depth_first, packing.w.dtype)
 
     def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
@@ -93,9 +98,8 @@ class _ColumnsData(ChunkedTemplate):
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
-        images = chunk_size(cfg, packing, lambda images: self._scratch(cfg, packing, images))
-        turned = _copies_by_column(cfg, packing)
-        weights = (by_column if turned else by_filter)(packing)
+        turned, weights = _copies_by_column(packing, takes_warpgroups(cfg)), _weights(packing, takes_warpgroups(cfg))
+        images = chunk_size(cfg, packing, lambda images: self._scratch(cfg, packing, images), weights.scratch)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             grad, data, kernel, *motion = inputs
@@ -138,8 +142,8 @@ class Windows(_ColumnsData):
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         packing, images = Packing(workload, target), cfg["chunk"].val
-        fits = packing.affords(images, self._scratch(cfg, packing, images))
-        require(fits, "has too many slabs' agreements for its chunk")
+        scratch = [*self._scratch(cfg, packing, images), *_weights(packing, takes_warpgroups(cfg)).scratch]
+        require(packing.affords(images, scratch), "has too many slabs' agreements for its chunk")
         return super().features(cfg, workload, target)
 
     def _sort(self, packing: Packing, images: Expr) -> CellSort:

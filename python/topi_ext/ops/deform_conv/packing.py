@@ -132,12 +132,14 @@ class Packing:
         """Whether a chunk of so many images may take this scratch. One image always may."""
         return images == 1 or sum(spec.nbytes for spec in scratch) <= self.allowance
 
-    def chunk_choices(self, scratch: Callable[[int], Sequence[TensorSpec]]) -> list[int]:
-        """Images in a chunk, largest first, from the most whose scratch the allowance holds."""
+    def chunk_choices(
+        self, scratch: Callable[[int], Sequence[TensorSpec]], fixed: Sequence[TensorSpec] = ()
+    ) -> list[int]:
+        """Images in a chunk, largest first, from the most whose scratch the allowance holds beside the `fixed`."""
         batch = self.w.batch
         sizes = sorted({k.ceil_div(batch, parts) for parts in (3, *(1 << n for n in range(32)))}, reverse=True)
         require(max(spec.size for spec in scratch(1)) <= INT32_LIMIT // 2, "has too many columns in one image")
-        return [size for size in sizes if self.affords(size, scratch(size))]
+        return [size for size in sizes if self.affords(size, [*scratch(size), *fixed])]
 
 
 def largest_divisor(number: int, limit: int) -> int:

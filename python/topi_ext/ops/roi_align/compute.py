@@ -14,6 +14,7 @@ from ...kernels.builder import Array, Expr
 from ...kernels.registers import held
 from ...runtime.workload import TensorSpec
 from ..arguments import channels_first, lay_out, take_apart
+from ..casts import converted, without_bfloat16
 from .geometry import Box, Span, Window, beats, blend, indexed_sample, pick, read_box, sample_index, taps, window
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class _Boxes:
 
 
 def pool(w: "RoiAlignWorkload", inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
-    *maps, rois = _without_bfloat16(inputs) if w.mode == "max" else inputs
+    *maps, rois = without_bfloat16(inputs) if w.mode == "max" else inputs
     boxes, specs = _Boxes(w, rois), w.pooled(w.op, rois.shape[0])
 
     def bins_along(axis: int) -> Callable[[Expr, Expr], tuple[Span, Window]]:
@@ -112,22 +113,13 @@ _first_maximum = te.comm_reducer(
 
 def scatter(w: "RoiAlignWorkload", inputs: Sequence[te.Tensor], spread: Spread = k.serial) -> list[te.Tensor]:
     """Each plane of each map has one owner, which takes the boxes in order."""
-    inputs, results = _without_bfloat16(inputs), []
+    inputs, results = without_bfloat16(inputs), []
     for level, spec in enumerate(w.outputs):
         wide = spec if w.dtype == w.real else TensorSpec(f"{spec.name}_sums", spec.shape, w.real)
         body = functools.partial(_scatter_level, w, level, inputs[-1].shape[0], spread)
         (sums,) = k.extern(wide.name, inputs, [wide], body)
-        results.append(sums if wide is spec else _converted(sums, spec.dtype, spec.name))
+        results.append(sums if wide is spec else converted(sums, spec.dtype, spec.name))
     return results
-
-
-def _without_bfloat16(tensors: Sequence[te.Tensor]) -> list[te.Tensor]:
-    """TVM's CPU back end misreads it in an extern stage, and in a reduction to two values."""
-    return [_converted(one, "float32", f"{one.name}_wide") if one.dtype == "bfloat16" else one for one in tensors]
-
-
-def _converted(tensor: te.Tensor, dtype: str, name: str) -> te.Tensor:
-    return te.compute(tensor.shape, lambda *index: tensor(*index).astype(dtype), name)
 
 
 def _scatter_level(w: "RoiAlignWorkload", level: int, boxes: Expr, spread: Spread, *arrays: Array) -> None:

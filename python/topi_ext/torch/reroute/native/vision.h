@@ -73,7 +73,7 @@ inline void deform_backward(const Plan& plan, Stack& stack) {
   const Tensor &grad = stack[0].toTensor(), &weight = stack[1 + kWeight].toTensor();
   auto wanted = stack[8].to<std::array<bool, 5>>();
   std::array<Tensor, 5> found;
-  if (wanted[kBias]) found[kBias] = grad.sum(at::IntArrayRef{0, 2, 3}, false, grad.scalar_type());
+  if (wanted[kBias]) found[kBias] = grad.sum(at::IntArrayRef{0, 2, 3}, false, stack[1 + kBias].toTensor().scalar_type());
   if (to_data || to_weight) {
     const Kernel& either = to_data ? *to_data : *to_weight;
     Tensors inputs = {either.dense(grad)};
