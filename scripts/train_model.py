@@ -10,11 +10,12 @@ import lzma
 import math
 import re
 import statistics
+import zlib
 from collections import defaultdict
 from pathlib import Path
 
 from topi_ext.autotvm import record
-from topi_ext.autotvm.model import Describer, Model
+from topi_ext.autotvm.model import Describer, Model, Times
 from topi_ext.autotvm.shipped import MODEL_FILE, shipped_devices, shipped_folder
 from topi_ext.cli.logs import task_of
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
@@ -37,11 +38,12 @@ def layer_of(logged: dict) -> str:
     return json.dumps({name: value for name, value in logged.items() if name not in variants}, sort_keys=True)
 
 
-def examples(trials: list[record.Record]) -> tuple[list[tuple[Describer, dict]], list[record.Record]]:
+def examples(trials: list[record.Record]) -> tuple[list[Times], list[record.Record]]:
     """Each workload's times, and the records behind them: those of our own kernels that are legal today."""
     rows = read_rows(HELD_OUT, Selection(re.compile(""), FLOAT_DTYPES[:1], LAYOUTS[:1], None, True))
     held_out = {layer_of(workload.to_json()) for workload in distinct_workloads(rows)}
-    found, used = [], []
+    found: list[Times] = []
+    used = []
     for key, group in sorted(record.by_workload(trials).items()):
         try:
             task = task_of(key)
@@ -58,14 +60,17 @@ def examples(trials: list[record.Record]) -> tuple[list[tuple[Describer, dict]],
     return found, used
 
 
-def evaluate(workloads: list[tuple[Describer, dict]]) -> None:
+def fold_of(describer: Describer) -> int:
+    return zlib.crc32(layer_of(describer.task.workload.to_json()).encode()) % FOLDS
+
+
+def evaluate(workloads: list[Times], borrowed: list[Times]) -> None:
     """Only measured configs can be scored, so this ranks the trials of each layer's own search."""
-    layers = sorted({layer_of(describer.task.workload.to_json()) for describer, _ in workloads})
-    folds = [layers.index(layer_of(describer.task.workload.to_json())) % FOLDS for describer, _ in workloads]
+    layers = {layer_of(describer.task.workload.to_json()) for describer, _ in workloads}
     slowdowns = defaultdict(list)
     for fold in range(FOLDS):
-        model = Model.train(one for one, its in zip(workloads, folds) if its != fold)
-        for describer, times in (one for one, its in zip(workloads, folds) if its == fold):
+        model = Model.train(*([one for one in group if fold_of(one[0]) != fold] for group in (workloads, borrowed)))
+        for describer, times in (one for one in workloads if fold_of(one[0]) == fold):
             right = {config: seconds / min(times.values()) for config, seconds in times.items() if seconds < math.inf}
             if default := next((config for config in describer.task.defaults() if config in right), None):
                 speeds = model.speeds([describer.row(config) for config in right])
@@ -90,14 +95,18 @@ def main() -> None:
     keys = {trial.input.key for trial in fresh}
     if unknown := {device for device, _ in keys} - set(shipped_devices()):
         parser.error(f"{min(unknown)} needs a line in tuning_logs/devices.json, and its folder from ship_logs.py")
-    for device in shipped_devices():
+    devices, found = shipped_devices(), {}
+    for device in devices:
         kept = [trial for trial in stored_trials(device) if not (args.replace and trial.input.key in keys)]
-        workloads, used = examples([*kept, *(trial for trial in fresh if trial.input.device == device)])
+        found[device] = examples([*kept, *(trial for trial in fresh if trial.input.device == device)])
+    for device, (workloads, used) in found.items():
+        alike = [other for other in devices if other != device and devices[other] == devices[device]]
+        borrowed = [one for other in alike for one in found[other][0]]
         print(f"{device}: {len(used)} trials of {len(workloads)} workloads")
         if workloads and args.evaluate:
-            evaluate(workloads)
+            evaluate(workloads, borrowed)
         elif workloads:
-            Model.train(workloads).save(shipped_folder(device) / MODEL_FILE)
+            Model.train(workloads, borrowed).save(shipped_folder(device) / MODEL_FILE)
             text = "".join(record.encode(*trial) + "\n" for trial in used)
             (shipped_folder(device) / TRIALS_FILE).write_bytes(lzma.compress(text.encode(), preset=9))
 

@@ -40,6 +40,14 @@ def test_a_saved_model_predicts_what_xgboost_does(searches, tmp_path, monkeypatc
     assert Model.load(tmp_path / "model").speeds(rows) == pytest.approx(np.exp(booster.predict(data)), rel=2e-3)
 
 
+def test_a_gpus_own_trials_outweigh_borrowed_ones(searches):
+    describer, times = searches[0]
+    first, second = list(times)[:2]
+    own, borrowed = ([(describer, {fast: 1.0, slow: 2.0})] * 50 for fast, slow in ((first, second), (second, first)))
+    speeds = Model.train(own, borrowed).speeds([describer.row(first), describer.row(second)])
+    assert speeds == pytest.approx([0.5 ** (1 / 3), 0.5 ** (2 / 3)], rel=0.03)
+
+
 def test_the_shipped_model_still_fits_the_templates_features(searches):
     """If not, run scripts/train_model.py."""
     model, _ = shipped.shipped_model(H100)

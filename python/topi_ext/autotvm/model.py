@@ -13,10 +13,12 @@ from .space import ConfigEntity, InstantiationError
 from .task import Task
 
 Row = dict[str, float]
+Times = tuple["Describer", Mapping[ConfigEntity, float]]  # A workload's legal configs and their seconds.
 _MISSING = -1.0
-_DEPTH, _TREES = 6, 300
-_PARAMETERS = {"eta": 0.05, "subsample": 0.8, "colsample_bytree": 0.3, "min_child_weight": 4, "max_bin": 32}
+_DEPTH, _TREES = 7, 500
+_PARAMETERS = {"eta": 0.06, "subsample": 0.8, "colsample_bytree": 0.3, "min_child_weight": 8, "max_bin": 32}
 _SLOWEST = 0.2  # Below this fraction of the best speed, the order does not matter.
+_BORROWED = 0.5  # The weight of another GPU's trial.
 
 
 class Describer:
@@ -101,20 +103,23 @@ class Model(NamedTuple):
         return cls(columns.tolist(), implementations.tolist(), *trees)
 
     @classmethod
-    def train(cls, workloads: Iterable[tuple[Describer, Mapping[ConfigEntity, float]]]) -> Self:
-        """Learns from each workload's legal configs and their seconds."""
+    def train(cls, workloads: Iterable[Times], borrowed: Iterable[Times] = ()) -> Self:
+        """Learns from a GPU's own trials, and less from the `borrowed` ones of GPUs like it."""
         import xgboost  # It is slow to import, and a look-up does not need it.
 
-        rows, speeds, implementations = [], [], set()
-        for describer, times in workloads:
-            best = min(times.values())
-            for config, seconds in times.items():
-                rows.append(describer.row(config))
-                speeds.append(math.log(max(_SLOWEST, best / seconds if seconds < math.inf else 0.0)))
-                implementations.add(_lineage(config))
+        rows, speeds, weights, implementations = [], [], [], set()
+        for weight, group in ((1.0, workloads), (_BORROWED, borrowed)):
+            for describer, times in group:
+                best = min(times.values())
+                for config, seconds in times.items():
+                    rows.append(describer.row(config))
+                    speeds.append(math.log(max(_SLOWEST, best / seconds if seconds < math.inf else 0.0)))
+                    weights.append(weight)
+                    implementations.add(_lineage(config))
         columns = sorted({name for row in rows for name in row})
         parameters = {**_PARAMETERS, "max_depth": _DEPTH, "base_score": 0.0, "nthread": 1}
-        booster = xgboost.train(parameters, xgboost.DMatrix(_matrix(rows, columns), speeds, nthread=1), _TREES)
+        data = xgboost.DMatrix(_matrix(rows, columns), speeds, weight=weights, nthread=1)
+        booster = xgboost.train(parameters, data, _TREES)
         trees = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]["model"]["trees"]
         return cls(columns, sorted(implementations), *map(np.stack, zip(*map(_full_tree, trees))))
 

@@ -48,9 +48,15 @@ class Direct(Template):
         kernel = _Kernel(gather_of(workload), cfg, target)
         values = math.prod(kernel.tile) * kernel.vector + kernel.weights_held + len(kernel.source_row.accesses)
         registers = values * itemsize(kernel.wide) // 4 + 24
-        require(registers <= (cfg["register_cap"].val or 255) + 24, "would spill under its register cap")
+        spare = (cfg["register_cap"].val or 255) - registers
+        require(spare >= -24, "would spill under its register cap")
         launch = launch_features(target, kernel.blocks, kernel.threads, 0, registers, kernel.resident)
-        return {**launch, **kernel.features(kernel.sweeps), "lane_bytes": kernel.lanes * kernel.vector}
+        return {
+            **launch,
+            **kernel.features(kernel.sweeps, launch["resident_threads"]),
+            "lane_bytes": kernel.lanes * kernel.vector,
+            "spare_registers": spare,
+        }
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         source, weights = inputs

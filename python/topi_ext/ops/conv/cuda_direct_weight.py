@@ -56,12 +56,14 @@ class DirectWeight(Template):
         total = kernel.total
         values = math.prod(kernel.tile) * kernel.vector + total.values + len(kernel.source_row.accesses)
         registers = values * itemsize(kernel.wide) // 4 + 28
-        require(registers <= cfg["register_cap"].val + 24, "would spill under its register cap")
+        spare = cfg["register_cap"].val - registers
+        require(spare >= -24, "would spill under its register cap")
         launch = launch_features(target, kernel.blocks, kernel.threads, kernel.shared, registers, kernel.resident)
         return {
             **launch,
-            **kernel.features(kernel.sweeps),
+            **kernel.features(kernel.sweeps, launch["resident_threads"]),
             "lane_bytes": kernel.lanes * kernel.vector,
+            "spare_registers": spare,
             "rereads": math.prod(kernel.owners[1:]),
             "turns": kernel.turns,
             "turn_use": math.prod(kernel.items) / (kernel.turns * total.splits * total.replicas),

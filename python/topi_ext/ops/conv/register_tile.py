@@ -12,6 +12,7 @@ from .geometry import Gather, Sweep
 from .workload import BACKWARD_WEIGHT
 
 MOST_UNROLLED = 4200  # Multiply-adds in a loop body. More overflow the instruction cache and compile slowly.
+_SET_UP = 60  # About the instructions that find a tile's place.
 
 
 class RegisterTile:
@@ -77,7 +78,7 @@ class RegisterTile:
     def result_index(self, pixel: list[Expr], v: Expr) -> Expr:
         return (pixel[0] * self.tile[1] + pixel[1]) * self.result_row.size + self.result_row.index(pixel[2], v)
 
-    def features(self, sweeps: list[Sweep]) -> dict[str, float]:
+    def features(self, sweeps: list[Sweep], resident_threads: float) -> dict[str, float]:
         """Counts instructions for each useful result. Raises `InstantiationError` if the body is too long."""
         results = math.prod(self.tile) * self.vector
         taps = sweeps[0].taps_held * sweeps[1].taps_held * self.gather.axes[-1].taps
@@ -86,7 +87,8 @@ class RegisterTile:
         rows = sweeps[0].rows_unrolled * sweeps[1].rows_unrolled
         require(rows <= 100 and rows * len(self.source_row.accesses) <= 400, "unrolls too many loads")
         use = math.prod(self.gather.result.size) / math.prod(self.counts) / math.prod(self.tile)
-        loads = sweeps[0].rows_read * sweeps[1].rows_read * len(self.source_row.accesses)
+        rows_read, item = sweeps[0].rows_read * sweeps[1].rows_read, itemsize(self.gather.dtype)
+        loads, widened = rows_read * len(self.source_row.accesses), rows_read * self.source_row.size * (item == 2)
         products = results * sweeps[0].axis.taps * sweeps[1].axis.taps * self.gather.axes[-1].taps / phases
         return {
             "tile_use": use,
@@ -94,8 +96,11 @@ class RegisterTile:
             "body": results * taps / phases,
             "loads_per_result": loads / results / use,
             "products_per_load": products / loads,
-            "load_bytes": max(count for *_, count in self.source_row.accesses) * itemsize(self.gather.dtype),
-            "result_bytes": self.result_row.accesses[0][2] * itemsize(self.gather.dtype),
+            "instructions_per_product": (products + 3 * loads + widened + results + _SET_UP) / products / use,
+            "reads_per_result": rows_read * self.source_row.size / results / use,
+            "bytes_in_flight": self.source_row.size * item * resident_threads,
+            "load_bytes": max(count for *_, count in self.source_row.accesses) * item,
+            "result_bytes": self.result_row.accesses[0][2] * item,
         }
 
 
