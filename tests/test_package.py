@@ -42,11 +42,12 @@ sys.exit(topi_ext.cli.main(["explain", "--only", "mobilenet", "--target", {str(c
     assert "nearest record, in the shipped logs" in done.stdout
 
 
+@pytest.mark.parametrize("device", [H100, "NVIDIA H200"])
 @pytest.mark.parametrize("family", ["grouped", "resize", "deform", "repeatable", "roi", "dense", "transposed"])
-def test_the_shipped_logs_hold_a_legal_record_for_every_benchmark_row(family):
+def test_the_shipped_logs_hold_a_legal_record_for_every_benchmark_row(family, device):
     selection = Selection(re.compile(family), ["float16", "bfloat16", "float32"], LAYOUTS, None, True)
     for workload in distinct_workloads(read_rows(ROOT / "benchmarks/workloads.json", selection)):
-        task, (config, reason) = strategy.select_implementation(workload, cuda_target(90, H100))
+        task, (config, reason) = strategy.select_implementation(workload, cuda_target(90, device))
         assert reason.startswith("recorded in the shipped logs"), workload
         assert family not in ("grouped", "resize") or task.workspace(config) <= workload.nbytes
 

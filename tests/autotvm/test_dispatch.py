@@ -26,11 +26,11 @@ def choice(workload, target=H100):
 def test_look_up_goes_from_own_log_to_the_shipped_one_to_a_near_record_to_the_model_to_the_default():
     with autotvm.apply_history_best([logged(layer())]):
         assert choice(layer()).config.implementation == "conv_general.cuda"
-    shipped = choice(layer())
-    assert shipped.reason.startswith("recorded in the shipped logs")
-    for near in (layer(batch=48), layer(batch=48, dtype="bfloat16")):
-        assert choice(near).reason.startswith("adapted from the nearest record")
-        assert choice(near).config == shipped.config
+    for dtype in ("float16", "bfloat16"):
+        shipped, near = (choice(layer(batch, dtype)) for batch in (64, 48))
+        assert shipped.reason.startswith("recorded in the shipped logs")
+        assert near.reason.startswith("adapted from the nearest record")
+        assert near.config == shipped.config
     assert choice(layer(taps=15)).reason.startswith("ranked first by the model")
     assert choice(layer(taps=15), "llvm").config.is_fallback
 

@@ -1,40 +1,40 @@
 """Ranks a few configs with a shipped model, for a workload that has no record."""
 
+import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 from .model import Describer, Model
 from .space import ConfigEntity, ConfigSpace
 from .task import Task
 
-_RECORDS = 6
-_STEPS, _STEP_CONFIGS = 2, 18  # A config takes up to a millisecond to describe, and a user's first call waits.
-# Among many guesses the highest is too high, so one that no record or default vouches for must lead by this much.
-_MARGIN = 1.04
+_RECORDS, _ROUNDS, _PARENTS = 24, 4, 3  # Few, since a user's first call waits for them.
+# Among many guesses the highest is too high, so each change to a record or a default must gain this much.
+_MARGIN = 1.015
 
 
 def best_guess(task: Task, model: Model, recorded: Iterable[ConfigEntity]) -> ConfigEntity | None:
-    """The best of the defaults and the `recorded` configs, nearest first, after up to two changes of a knob."""
-    describer = Describer(task)
+    """A beam search that starts from the defaults and the `recorded` configs, nearest first."""
+    describer, spaces = Describer(task), task.config_space.spaces
+    scores: dict[ConfigEntity, float] = {}
+    unexplored: dict[ConfigEntity, int] = {}
 
-    def best_of(configs: Iterable[ConfigEntity], most: int) -> tuple[float, ConfigEntity | None]:
-        legal = (config for config in configs if model.knows(config) and describer.own(config) is not None)
-        if not (ranked := list(itertools.islice(legal, most))):
-            return 0.0, None
-        speeds = model.speeds([describer.row(config) for config in ranked])
-        return speeds.max(), ranked[speeds.argmax()]
+    def score(changes: Mapping[ConfigEntity, int]) -> None:
+        new = (config for config in changes if config not in scores and model.knows(config))
+        if legal := [config for config in new if describer.own(config) is not None]:
+            for config, speed in zip(legal, model.speeds([describer.row(config) for config in legal])):
+                scores[config], unexplored[config] = speed / _MARGIN ** changes[config], changes[config]
 
-    spaces = task.config_space.spaces
-    usable = (config for config in recorded if model.knows(config))
-    snapped = [spaces[config.implementation].snap(config) for config in itertools.islice(usable, _RECORDS)]
-    starts = dict.fromkeys([*(space.default for space in spaces.values()), *snapped])
-    speed, best = best_of(starts, len(starts))
-    for _ in range(_STEPS):
-        higher, changed = best_of(_adjacent(spaces[best.implementation], best) if best else (), _STEP_CONFIGS)
-        if higher < speed * _MARGIN:
-            break
-        speed, best = higher, changed
-    return best
+    usable = itertools.islice(filter(model.knows, recorded), _RECORDS)
+    snapped = [spaces[config.implementation].snap(config) for config in usable]
+    score(dict.fromkeys([*(space.default for space in spaces.values()), *snapped], 0))
+    for _ in range(_ROUNDS):
+        children: dict[ConfigEntity, int] = {}
+        # The best parent comes last, so its count stands for a child that two share.
+        for parent in reversed(heapq.nlargest(_PARENTS, unexplored, scores.__getitem__)):
+            children |= dict.fromkeys(_adjacent(spaces[parent.implementation], parent), unexplored.pop(parent) + 1)
+        score(children)
+    return max(scores, key=scores.__getitem__, default=None)
 
 
 def _adjacent(space: ConfigSpace, config: ConfigEntity) -> Iterator[ConfigEntity]:
