@@ -10,6 +10,7 @@ from topi_ext import autotvm, strategy
 from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult, record, shipped
 from topi_ext.autotvm.cost_model import XGBoostCostModel
 from topi_ext.autotvm.model import Describer, Model
+from topi_ext.autotvm.transfer import best_guess
 from topi_ext.cli.logs import task_of
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.runtime.target import cuda_target
@@ -79,6 +80,19 @@ def test_an_unseen_shape_gets_the_models_choice_quickly_and_always_the_same():
     chosen, default = model.speeds([describer.row(config) for config in (first.config, task.defaults()[0])])
     assert task.is_legal(first.config)
     assert chosen >= default
+
+
+@pytest.mark.parametrize(("gain", "changes"), [(1.01, 0), (1.02, 4)])
+def test_a_look_up_changes_a_knob_only_for_a_clear_gain(gain, changes):
+    class ChangesPay:
+        def knows(self, config):
+            return config.implementation == "conv_direct.cuda"
+
+        def speeds(self, rows):
+            return [gain ** row["changed_knobs"] for row in rows]
+
+    task = strategy.create_task(UNSEEN, H100)
+    assert Describer(task).row(best_guess(task, ChangesPay(), ()))["changed_knobs"] == changes
 
 
 def test_the_model_does_not_overrule_an_implementation_that_it_never_saw(monkeypatch):
