@@ -10,7 +10,7 @@ from tvm import te
 from tvm.target import Target
 
 from ...autotvm.implementation import Template
-from ...autotvm.space import ConfigEntity, require
+from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
@@ -18,7 +18,7 @@ from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...runtime.workload import itemsize
 from . import compute
 from .geometry import Gather, Sweep, gather_of
-from .register_tile import RegisterTile, preferred_tile
+from .register_tile import RegisterTile, preferred_tile, spare_registers
 from .workload import ConvWorkload
 
 
@@ -48,8 +48,7 @@ class Direct(Template):
         kernel = _Kernel(gather_of(workload), cfg, target)
         values = math.prod(kernel.tile) * kernel.vector + kernel.weights_held + len(kernel.source_row.accesses)
         registers = values * itemsize(kernel.wide) // 4 + 24
-        spare = (cfg["register_cap"].val or 255) - registers
-        require(spare >= -24, "would spill under its register cap")
+        spare = spare_registers(cfg, registers)
         launch = launch_features(target, kernel.blocks, kernel.threads, 0, registers, kernel.resident)
         return {
             **launch,

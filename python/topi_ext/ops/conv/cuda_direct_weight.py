@@ -17,7 +17,7 @@ from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_bloc
 from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
 from .geometry import Gather, Sweep, gather_of
-from .register_tile import RegisterTile, preferred_tile
+from .register_tile import RegisterTile, preferred_tile, spare_registers
 from .workload import ConvWorkload
 
 
@@ -56,8 +56,7 @@ class DirectWeight(Template):
         total = kernel.total
         values = math.prod(kernel.tile) * kernel.vector + total.values + len(kernel.source_row.accesses)
         registers = values * itemsize(kernel.wide) // 4 + 28
-        spare = cfg["register_cap"].val - registers
-        require(spare >= -24, "would spill under its register cap")
+        spare = spare_registers(cfg, registers)
         launch = launch_features(target, kernel.blocks, kernel.threads, kernel.shared, registers, kernel.resident)
         return {
             **launch,

@@ -104,6 +104,13 @@ class RegisterTile:
         }
 
 
+def spare_registers(cfg: ConfigEntity, registers: int) -> int:
+    """How far an estimate is under the config's cap. Raises `InstantiationError` if it is well over."""
+    spare = (cfg["register_cap"].val or 255) - registers
+    require(spare >= -24, "would spill under its register cap")
+    return spare
+
+
 def preferred_tile(gather: Gather) -> dict[str, int]:
     """A start for both templates' defaults."""
     plane_taps, width = gather.axes[1].taps * gather.axes[2].taps, gather.result.size[-1]
