@@ -43,6 +43,10 @@ class OpStrategy:
         self.implementations = sorted([*others, Implementation(template, plevel)], key=lambda one: -one.plevel)
 
 
+class _BucketTasks(dict[tuple[Workload, str], Task]):
+    """By stand-in and target."""
+
+
 Extender = Callable[[OpStrategy, Any, Target], None]
 _extenders: dict[tuple[str, str], list[Extender]] = defaultdict(list)
 
@@ -89,8 +93,8 @@ def select_kernel(workload: Workload, target: Target | str | dict | None = None)
     """
     target, context, stand_in = resolve_target(target), DispatchContext.current, workload.stand_in()
     if stand_in is not workload and not context.is_logged(target, workload):
-        key = (stand_in, str(target))
-        task = context.buckets.get(key) or context.buckets.setdefault(key, create_task(stand_in, target))
+        tasks, key = context.cache(_BucketTasks), (stand_in, str(target))
+        task = tasks.get(key) or tasks.setdefault(key, create_task(stand_in, target))
         if choice := context.choose_resizable(task, workload):
             return task, choice
     return select_implementation(workload, target)

@@ -66,3 +66,22 @@ def test_the_workspace_limit_is_respected():
             choice(workload, target)
     finally:
         strategy.set_workspace_limit(None)
+
+
+def test_choices_are_distinct_and_end_with_the_defaults():
+    task = strategy.create_task(layer(), H100)
+    with autotvm.apply_history_best(
+        [logged(layer(), 64, microseconds=2), logged(layer(), 128, microseconds=1)]
+    ) as logs:
+        configs = [config for config, _ in logs.choices(task)]
+    assert [config["threads"].val for config in configs[:2]] == [128, 64]
+    assert len(set(configs)) == len(configs)
+    assert set(task.defaults()) <= set(configs)
+
+
+def test_a_context_keeps_one_cache_of_a_kind_until_the_choices_change():
+    context = DispatchContext()
+    context.cache(list).append(1)
+    assert (context.cache(list), context.cache(dict), DispatchContext().cache(list)) == ([1], {}, [])
+    strategy.set_workspace_limit(None)
+    assert context.cache(list) == []

@@ -8,7 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tvm.target import Target
 
@@ -26,7 +26,8 @@ _SAME_LAYER = 1.5  # Within this one only the batch or the like differs, and a r
 _OTHER_GPU = 0.5  # What another GPU's record adds to its distance.
 _workspace_limit: int | None = None
 _contexts: "weakref.WeakSet[DispatchContext]" = weakref.WeakSet()
-on_new_choices: list[Callable[[], None]] = []  # For what a front end keeps outside a context's `kernels`.
+on_new_choices: list[Callable[[], None]] = []  # For what a front end keeps outside a context's `cache`.
+_Kept = TypeVar("_Kept")
 
 
 class Choice(NamedTuple):
@@ -38,6 +39,10 @@ class _Neighbour(NamedTuple):
     distance: float
     config: ConfigEntity
     origin: str
+
+
+class _FirstChoices(weakref.WeakKeyDictionary[Task, Choice]):
+    """The best choice for each stand-in's task."""
 
 
 class History:
@@ -75,8 +80,7 @@ class DispatchContext:
         self._history = history
         self._outer: list[DispatchContext] = []
         self.kernels: dict[Any, Any] = {}  # Front ends keep what they loaded here: other logs mean other choices.
-        self.buckets: dict[tuple[Workload, str], Task] = {}  # By stand-in and target.
-        self._first_choices: weakref.WeakKeyDictionary[Task, Choice] = weakref.WeakKeyDictionary()
+        self._caches: dict[type, Any] = {}
         _contexts.add(self)
 
     def __enter__(self) -> Self:
@@ -88,6 +92,13 @@ class DispatchContext:
     def __exit__(self, *exception: object) -> None:
         DispatchContext.current = self._outer.pop()
         _announce_new_choices()
+
+    def cache(self, kind: type[_Kept]) -> _Kept:
+        """This context's one instance of `kind`, for what depends on its choices. `forget_kernels` drops it."""
+        try:
+            return self._caches[kind]
+        except KeyError:
+            return self._caches.setdefault(kind, kind())
 
     def _own(self) -> History:
         if self._history is None:
@@ -117,10 +128,17 @@ class DispatchContext:
         return (one for history in self._histories(device) for one in history.winners(device, op))
 
     def choose(self, task: Task) -> Choice:
-        limit = workspace_limit()
-        for choice in self._choices(task):
-            if fitting := _within(task, choice, limit):
-                return fitting
+        return next(self.choices(task))
+
+    def choices(self, task: Task) -> Iterator[Choice]:
+        """Distinct choices within the workspace limit, best first. Raises ValueError if there is none at all."""
+        limit, given = workspace_limit(), set()
+        for choice in self._candidates(task):
+            if (fitting := _within(task, choice, limit)) and fitting.config not in given:
+                given.add(fitting.config)
+                yield fitting
+        if given:
+            return
         least = min(map(task.workspace, task.defaults()))
         raise ValueError(
             f"the workspace limit of {limit:,} bytes is too low for {task.workload.key}; {least:,} would be enough"
@@ -138,13 +156,14 @@ class DispatchContext:
 
     def _bucket_choices(self, task: Task) -> Iterator[Choice]:
         """Ranking takes long, so the first is kept for the bucket's other shapes."""
-        if task in self._first_choices:
-            yield self._first_choices[task]
-        for choice in self._choices(Task(task.workload.typical, task.target, list(task.templates.values()))):
-            self._first_choices.setdefault(task, choice)
+        first = self.cache(_FirstChoices)
+        if task in first:
+            yield first[task]
+        for choice in self._candidates(Task(task.workload.typical, task.target, list(task.templates.values()))):
+            first.setdefault(task, choice)
             yield choice
 
-    def _choices(self, task: Task) -> Iterator[Choice]:
+    def _candidates(self, task: Task) -> Iterator[Choice]:
         histories = self._histories(task.device)
         for history in histories:
             for inp, result in history.exact(task.device, task.workload):
@@ -157,7 +176,7 @@ class DispatchContext:
 
 def _within(task: Task, choice: Choice, limit: int | None, exact: Workload | None = None) -> Choice | None:
     fitting = task.within(choice.config, limit, exact)
-    note = "; made leaner for the workspace limit" * (fitting != choice.config)
+    note = "; changed to fit the workspace limit" * (fitting != choice.config)
     return Choice(fitting, choice.reason + note) if fitting else None
 
 
@@ -227,7 +246,7 @@ def forget_kernels() -> None:
     """Makes the front ends choose again, after a change to what may be chosen."""
     for context in _contexts:
         context.kernels.clear()
-        context.buckets.clear()
+        context._caches.clear()
     _announce_new_choices()
 
 

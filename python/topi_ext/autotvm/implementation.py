@@ -31,7 +31,7 @@ class Template:
         """Numbers for the cost model, found without lowering. Raises `InstantiationError` if `cfg` is illegal."""
         return {}
 
-    def leaner(self, cfg: ConfigEntity, workload: Any, target: Target) -> Iterator[dict[str, Any]]:
+    def workspace_reductions(self, cfg: ConfigEntity, workload: Any, target: Target) -> Iterator[dict[str, Any]]:
         """Changes to `cfg` that take less and less workspace, for when it is over the user's limit."""
         return iter(())
 

@@ -101,12 +101,13 @@ class Task:
         return sum(spec.sized(sizes).nbytes for spec in self._scratch[config])
 
     def within(self, config: ConfigEntity, limit: int | None, exact: Workload | None = None) -> ConfigEntity | None:
-        """`config`, or the nearest leaner one, whose workspace is at most `limit`."""
+        """`config`, or the one most like it, whose workspace is at most `limit`."""
         if limit is None:
             return config
-        changes = self.templates[config.implementation].leaner(config, exact or self.workload, self.target)
-        leaner = (ConfigEntity(config.values | change, config.implementation, config.version) for change in changes)
-        candidates = (config, *filter(self.is_legal, leaner))
+        template = self.templates[config.implementation]
+        changes = template.workspace_reductions(config, exact or self.workload, self.target)
+        reduced = (ConfigEntity(config.values | change, config.implementation, config.version) for change in changes)
+        candidates = (config, *filter(self.is_legal, reduced))
         return next((one for one in candidates if self.workspace(one, exact) <= limit), None)
 
     def library(self, config: ConfigEntity) -> Library:

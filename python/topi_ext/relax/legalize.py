@@ -17,6 +17,10 @@ from .layer import Axis, Layer, resolve
 _OPAQUE = 8  # Fusion leaves a function with this pattern alone.
 
 
+class _ChosenFunctions(dict[tuple[Workload, str, bool], tirx.PrimFunc]):
+    """By workload, target and whether other libraries may be called."""
+
+
 def target_of(ty: Any) -> Target | None:
     first = ty.fields[0] if isinstance(ty, relax.TupleType) else ty
     return first.vdevice.target if first.vdevice is not None else Target.current(allow_none=True)
@@ -54,11 +58,11 @@ def legalize(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
 
 def choose_kernel(layer: Layer, target: Target) -> tirx.PrimFunc:
     workload, context = layer.kernel_workload, DispatchContext.current
-    key = (workload, str(target), settings.current().externs)
-    if key not in context.kernels:
+    chosen, key = context.cache(_ChosenFunctions), (workload, str(target), settings.current().externs)
+    if key not in chosen:
         task = create_task(workload, target)
-        context.kernels[key] = task.program(context.choose(task).config).func
-    func, boxes = context.kernels[key], layer.lengths.get(Axis.BOXES, 1)
+        chosen[key] = task.program(context.choose(task).config).func
+    func, boxes = chosen[key], layer.lengths.get(Axis.BOXES, 1)
     if layer.is_chunked:
         func = host_loops.over_chunks(func, layer, target)
     if not isinstance(boxes, int) or boxes == 0:

@@ -44,7 +44,9 @@ class Cudnn(Template):
             _log.warning("%s; moving on to the next implementation", error)
             raise InstantiationError(str(error)) from error
 
-    def leaner(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> Iterator[dict[str, Any]]:
+    def workspace_reductions(
+        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target
+    ) -> Iterator[dict[str, Any]]:
         return ({"engine": name} for name in _engine_names(workload, 4 * _ENGINES_TRIED))
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:

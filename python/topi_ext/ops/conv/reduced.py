@@ -29,5 +29,7 @@ class Reduced(Template):
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         return self.inner.features(cfg, self.reduce(workload), target)
 
-    def leaner(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> Iterator[dict[str, Any]]:
-        return self.inner.leaner(cfg, self.reduce(workload), target)
+    def workspace_reductions(
+        self, cfg: ConfigEntity, workload: ConvWorkload, target: Target
+    ) -> Iterator[dict[str, Any]]:
+        return self.inner.workspace_reductions(cfg, self.reduce(workload), target)

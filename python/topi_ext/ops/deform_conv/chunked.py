@@ -40,7 +40,9 @@ class ChunkedTemplate(DeformTemplate):
 
     resizable = True
 
-    def leaner(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> Iterator[dict[str, Any]]:
+    def workspace_reductions(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target
+    ) -> Iterator[dict[str, Any]]:
         declared = ConfigEntity()
         self.define_knobs(declared, workload, target)
         splits = {"splits": 1} if "splits" in declared.knobs else {}

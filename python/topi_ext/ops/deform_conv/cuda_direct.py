@@ -140,7 +140,9 @@ class DirectWeight(DeformTemplate):
         shared = k.shared_bytes(kernel.sum.staging)
         return launch_features(target, math.prod(kernel.grid), kernel.threads, shared, kernel.registers)
 
-    def leaner(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> Iterator[dict[str, Any]]:
+    def workspace_reductions(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target
+    ) -> Iterator[dict[str, Any]]:
         yield {"blocks": 16}
 
     def compute(

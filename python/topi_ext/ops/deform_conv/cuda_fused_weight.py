@@ -62,7 +62,9 @@ class FusedWeight(DeformTemplate):
             "partial_bytes": kernel.packing.partial(kernel.grid[0]).nbytes,
         }
 
-    def leaner(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> Iterator[dict[str, Any]]:
+    def workspace_reductions(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target
+    ) -> Iterator[dict[str, Any]]:
         return ({"most_splits": splits} for splits in (16, 1) if splits < cfg["most_splits"].val)
 
     def compute(
