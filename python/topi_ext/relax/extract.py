@@ -13,7 +13,8 @@ from ..runtime.workload import Workload
 from . import gradients
 from .layer import OPS, resolve
 from .legalize import create_task
-from .stock import TRANSLATORS, Unsupported, translate
+from .ops import STOCK
+from .stock import Unsupported, translate
 
 
 def count_workloads(mod: ir.IRModule | relax.Function, backward: bool = False) -> dict[Workload, int]:
@@ -64,7 +65,7 @@ def _calls_in(expr: relax.Expr) -> list[relax.Call]:
     calls = []
 
     def visit(node: relax.Expr) -> None:
-        if isinstance(node, relax.Call) and isinstance(node.op, ir.Op) and node.op.name in (*OPS, *TRANSLATORS):
+        if isinstance(node, relax.Call) and isinstance(node.op, ir.Op) and node.op.name in (*OPS, *STOCK):
             calls.append(node)
 
     relax.analysis.post_order_visit(expr, visit)

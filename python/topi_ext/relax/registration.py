@@ -7,10 +7,10 @@ import tvm
 from tvm import ir, relax
 from tvm.target import Target
 
-from . import gradients, stock_resize, targets
+from . import gradients, ops, targets
 from .layer import OPS, resolve
 from .legalize import legalize, target_of
-from .stock import TRANSLATORS, Unsupported, translate
+from .stock import Unsupported, translate
 
 _LEVEL = 11  # Above TVM's own.
 Lowering = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
@@ -19,7 +19,7 @@ Lowering = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 @functools.cache
 def register() -> None:
     """Gives Relax's convolutions, resizes and ROIAlign our gradients and kernels, for the rest of the process."""
-    for name in TRANSLATORS:
+    for name in ops.STOCK:
         lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
         ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
         relax.op.register_gradient(name, _stock_gradient, _LEVEL)
@@ -57,24 +57,19 @@ def _legalize_stock(own_lowering: Lowering, bb: relax.BlockBuilder, call: relax.
 
 
 def _by_tvm(own_lowering: Lowering, bb: relax.BlockBuilder, call: relax.Call, reason: str) -> relax.Expr:
-    if _is_resize(call):
-        stock_resize.check_lowering(call, reason)
-        if str(call.ty.dtype) != str(call.args[0].ty.dtype):
-            return stock_resize.without_out_dtype(bb, call)
-    return own_lowering(bb, call)
-
-
-def _is_resize(call: relax.Call) -> bool:
-    return call.op.name.startswith("relax.image.")
+    fallback = ops.FALLBACK_LOWERING.get(call.op.name)
+    lowered = fallback(bb, call, reason) if fallback else None
+    return own_lowering(bb, call) if lowered is None else lowered
 
 
 def _stock_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: relax.BlockBuilder) -> list[relax.Expr]:
     call = bb.normalize(call)
-    if _is_resize(call) and call.attrs.coordinate_transformation_mode == stock_resize.CROP:
-        return _for_relax(call, [stock_resize.crop_gradient(bb, call, grad), None])
     try:
         translation = translate(call)
     except Unsupported as reason:
+        fallback = ops.FALLBACK_GRADIENT.get(call.op.name)
+        if fallback and (partials := fallback(bb, call, grad)):
+            return _for_relax(call, partials)
         raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
     return _for_relax(call, translation.partials(bb, call, grad))
 

@@ -20,8 +20,8 @@ from ...kernels.registers import cleared, held
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...runtime.workload import CHANNELS_LAST, INT32_ELEMENTS, itemsize
 from .compute import box_fields, strides
-from .general import RoiTemplate
 from .geometry import Box, Span, beats, blend, read_box, sample_index, taps, window
+from .scheduled import RoiTemplate
 from .workload import RoiAlignWorkload
 
 _CACHED_BYTES = 12 << 20  # One image's maps that stay in the L2 while the output streams through it.

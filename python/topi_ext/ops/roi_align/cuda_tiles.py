@@ -24,8 +24,8 @@ from ...kernels.warp import LANES
 from ...runtime.lengths import known_factor
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, itemsize
 from .compute import box_fields, strides
-from .general import RoiTemplate
 from .geometry import Span, indexed_sample, pick, read_box, taps
+from .scheduled import RoiTemplate
 from .strips import CHUNK, IMAGE_SLOTS, Strips, Tables
 from .transpose import to_channels_last
 from .workload import RoiAlignWorkload

@@ -5,7 +5,7 @@ from tvm.target import Target
 from ...strategy import OpStrategy, register
 from .cuda_columns import Columns
 from .cuda_tiles import Tiles
-from .general import Cpu, General
+from .scheduled import Cpu, General
 from .workload import FORWARD, RoiAlignWorkload
 
 _OPS = ["roi_align", "roi_align_backward"]

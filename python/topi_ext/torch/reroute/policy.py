@@ -11,7 +11,7 @@ from ...ops.conv import ConvWorkload, cuda_general
 from ...ops.deform_conv import scheduled as deform
 from ...ops.resize import ResizeWorkload
 from ...ops.resize import scheduled as resize
-from ...ops.roi_align import general as roi
+from ...ops.roi_align import scheduled as roi
 from ...runtime.workload import Workload
 
 _CLOSE = 1.5  # A record this near is of the same layer, at another batch or image size.
