@@ -23,7 +23,7 @@ from pathlib import Path
 
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import record
-from topi_ext.autotvm.budget import Schedule
+from topi_ext.autotvm.budget import TrialScheduler
 from topi_ext.autotvm.measure import MeasureOption
 from topi_ext.cli.tune import Session
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows, workload_counts
@@ -43,7 +43,7 @@ class Experiment:
     def search(self, log: str, trials: int | None = None, seconds: float | None = None, kind: str = "xgboost") -> None:
         session = Session(self.target, self.measure.builder, [self.measure.runner], self.folder / log, kind)
         counts = {tuner: self.counts[workload] for workload, tuner in session.tuners(self.labels).items()}
-        for tuner, error in session.search(Schedule(counts, trials, seconds), lambda: None):
+        for tuner, error in session.search(TrialScheduler(counts, trials, seconds), lambda: None):
             if error:
                 print(f"{self.labels[tuner.task.workload]}: {error}")
         print(f"{log}: {sum(len(tuner.measured) for tuner in counts)} trials", flush=True)

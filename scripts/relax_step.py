@@ -20,8 +20,8 @@ from tvm import relax
 
 import topi_ext.relax
 from topi_ext import autotvm
-from topi_ext.autotvm.bench import GpuSite, Site, Timing
 from topi_ext.autotvm.dispatch import DispatchContext
+from topi_ext.autotvm.trial import GpuSite, Site, Timing
 from topi_ext.runtime.target import device_model, is_cuda, resolve_target
 
 LEAST_SPEED_UP, MOST_OVERHEAD = 3.0, 1.1

@@ -15,7 +15,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from topi_ext.autotvm import record
-from topi_ext.autotvm.model import Describer, Model, Times
+from topi_ext.autotvm.features import FeatureExtractor
+from topi_ext.autotvm.pretrained import PretrainedModel, Times
 from topi_ext.autotvm.shipped import MODEL_FILE, shipped_devices, shipped_folder
 from topi_ext.cli.logs import task_of
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
@@ -51,29 +52,33 @@ def examples(trials: list[record.Record]) -> tuple[list[Times], list[record.Reco
             continue
         if task is None or layer_of(group[0].input.workload) in held_out:
             continue
-        describer, ours = Describer(task), {name for name, one in task.templates.items() if not one.is_extern}
+        extractor, ours = FeatureExtractor(task), {name for name, one in task.templates.items() if not one.is_extern}
         latest = {one.input.config: one for one in sorted(group, key=lambda one: one.result.timestamp)}
-        legal = [one for config, one in latest.items() if config.implementation in ours and describer.own(config)]
+        legal = [
+            one for config, one in latest.items() if config.implementation in ours and extractor.config_features(config)
+        ]
         if sum(not one.result.error_no for one in legal) >= LEAST_TRIALS:
-            found.append((describer, {inp.config: result.seconds for inp, result in legal}))
+            found.append((extractor, {inp.config: result.seconds for inp, result in legal}))
             used += legal
     return found, used
 
 
-def fold_of(describer: Describer) -> int:
-    return zlib.crc32(layer_of(describer.task.workload.to_json()).encode()) % FOLDS
+def fold_of(extractor: FeatureExtractor) -> int:
+    return zlib.crc32(layer_of(extractor.task.workload.to_json()).encode()) % FOLDS
 
 
 def evaluate(workloads: list[Times], borrowed: list[Times]) -> None:
     """Only measured configs can be scored, so this ranks the trials of each layer's own search."""
-    layers = {layer_of(describer.task.workload.to_json()) for describer, _ in workloads}
+    layers = {layer_of(extractor.task.workload.to_json()) for extractor, _ in workloads}
     slowdowns = defaultdict(list)
     for fold in range(FOLDS):
-        model = Model.train(*([one for one in group if fold_of(one[0]) != fold] for group in (workloads, borrowed)))
-        for describer, times in (one for one in workloads if fold_of(one[0]) == fold):
+        model = PretrainedModel.train(
+            *([one for one in group if fold_of(one[0]) != fold] for group in (workloads, borrowed))
+        )
+        for extractor, times in (one for one in workloads if fold_of(one[0]) == fold):
             right = {config: seconds / min(times.values()) for config, seconds in times.items() if seconds < math.inf}
-            if default := next((config for config in describer.task.defaults() if config in right), None):
-                speeds = model.speeds([describer.row(config) for config in right])
+            if default := next((config for config in extractor.task.defaults() if config in right), None):
+                speeds = model.speeds([extractor.all_features(config) for config in right])
                 ranked = [list(right.values())[position] for position in (-speeds).argsort(kind="stable")]
                 slowdowns["a random trial"].append(statistics.geometric_mean(ranked))
                 slowdowns["the default"].append(right[default])
@@ -106,7 +111,7 @@ def main() -> None:
         if workloads and args.evaluate:
             evaluate(workloads, borrowed)
         elif workloads:
-            Model.train(workloads, borrowed).save(shipped_folder(device) / MODEL_FILE)
+            PretrainedModel.train(workloads, borrowed).save(shipped_folder(device) / MODEL_FILE)
             text = "".join(record.encode(*trial) + "\n" for trial in used)
             (shipped_folder(device) / TRIALS_FILE).write_bytes(lzma.compress(text.encode(), preset=9))
 

@@ -9,6 +9,7 @@ from tvm import te
 from tvm.target import Target
 
 from .autotvm.dispatch import Choice, DispatchContext, forget_kernels, set_workspace_limit
+from .autotvm.fallback import choose_buildable
 from .autotvm.implementation import Template
 from .autotvm.registry import Call, PairTemplate, remember
 from .autotvm.task import Task
@@ -102,7 +103,7 @@ def select_kernel(workload: Workload, target: Target | str | dict | None = None)
 
 def compute_selected(task: Task, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
     """The chosen implementation's stages, for `schedule_call` to schedule."""
-    cfg = DispatchContext.current.choose(task).config
+    cfg = choose_buildable(task).config
     outs = task.templates[cfg.implementation].compute(cfg, task.workload, task.target, *inputs)
     remember(outs, Call(task, cfg, inputs))
     return outs

@@ -6,7 +6,7 @@ import pytest
 
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import MeasureInput, MeasureResult, budget, record
-from topi_ext.autotvm.budget import Schedule
+from topi_ext.autotvm.budget import TrialScheduler
 from topi_ext.autotvm.measure import DeviceLostError, MeasureOption
 from topi_ext.cli.tune import Session
 from topi_ext.ops.resize import ResizeWorkload
@@ -29,7 +29,7 @@ def test_trials_go_where_count_times_the_time_over_the_floor_is_largest(monkeypa
     tuners = {name: tuner_of(batch) for name, (batch, _, _) in layers.items()}
     seconds = {tuners[name]: time for name, (_, _, time) in layers.items()}
     monkeypatch.setattr(budget.time, "monotonic", itertools.count().__next__)
-    schedule = Schedule({tuners[name]: count for name, (_, count, _) in layers.items()}, None, 30)
+    schedule = TrialScheduler({tuners[name]: count for name, (_, count, _) in layers.items()}, None, 30)
     while turn := schedule.take():
         for config in turn[0].next_batch(turn[1]):
             turn[0].update(config, seconds[turn[0]])
@@ -99,7 +99,7 @@ def test_a_lucky_timing_picks_no_winner(tmp_path):
 def search(runners, log, trials=None, seconds=None):
     session = Session(TARGET, Built(), runners, log, "random")
     tuners = session.tuners({workload(batch): "" for batch in (1, 2, 3, 4)}).values()
-    return dict(session.search(Schedule(dict.fromkeys(tuners, 1), trials, seconds), lambda: None))
+    return dict(session.search(TrialScheduler(dict.fromkeys(tuners, 1), trials, seconds), lambda: None))
 
 
 def test_a_budget_ends_the_search_and_a_rerun_goes_on_from_the_log(tmp_path):

@@ -12,7 +12,7 @@ _FIRST_TRIALS, _LATER_TRIALS = 6, 12
 _HEADROOM = 1.25  # The best kernels so far are taken to be this far from the device's limits.
 
 
-class Schedule:
+class TrialScheduler:
     """Hands tuners to threads. `counts` says how often each one's workload runs in a step.
 
     Without `seconds` each tuner gets one turn, of all the trials that it lacks.

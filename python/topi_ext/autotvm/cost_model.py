@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..runtime.workload import Workload
-from .model import Describer, Row
+from .features import FeatureExtractor, Features
 from .shipped import shipped_model
 from .space import ConfigEntity
 
@@ -42,21 +42,21 @@ class XGBoostCostModel:
         with self._lock:
             return sum(map(len, self._trials.values()))
 
-    def _untimed(self, describer: Describer, configs: Sequence[ConfigEntity]) -> list[_Trial]:
-        rows, priors = [describer.row(config) for config in configs], np.full(len(configs), _NO_PRIOR)
-        if self.warm_start and (shipped := shipped_model(describer.task.target)):
+    def _untimed(self, extractor: FeatureExtractor, configs: Sequence[ConfigEntity]) -> list[_Trial]:
+        rows, priors = [extractor.all_features(config) for config in configs], np.full(len(configs), _NO_PRIOR)
+        if self.warm_start and (shipped := shipped_model(extractor.task.target)):
             model, _ = shipped
             priors = np.where([model.knows(config) for config in configs], model.speeds(rows), priors)
         with self._lock:
             return [_Trial(self._sparse(row), prior, math.inf) for row, prior in zip(rows, priors)]
 
-    def _sparse(self, row: Row) -> tuple[np.ndarray, np.ndarray]:
+    def _sparse(self, row: Features) -> tuple[np.ndarray, np.ndarray]:
         columns = [self._columns.setdefault(name, len(self._columns)) for name in row]
         return np.array(columns), np.array(list(row.values()), np.float32)
 
-    def add(self, describer: Describer, config: ConfigEntity, seconds: float) -> None:
+    def add(self, extractor: FeatureExtractor, config: ConfigEntity, seconds: float) -> None:
         """Learns from a legal config's trial. A failed one takes infinite time."""
-        workload, (trial,) = describer.task.workload, self._untimed(describer, [config])
+        workload, (trial,) = extractor.task.workload, self._untimed(extractor, [config])
         with self._lock:
             trials = self._trials[workload]
             trials[config] = trial._replace(seconds=seconds)
@@ -73,11 +73,11 @@ class XGBoostCostModel:
         others = [other for other in self._nearest(workload) if other != workload and other in self._winners]
         return [self._winners[other] for other in others[:count]]
 
-    def predict(self, describer: Describer, configs: Sequence[ConfigEntity]) -> np.ndarray:
+    def predict(self, extractor: FeatureExtractor, configs: Sequence[ConfigEntity]) -> np.ndarray:
         """Trains on the trials so far, and scores legal configs. Higher is faster."""
         import xgboost  # It is slow to import, and only tuning needs it.
 
-        own, candidates = describer.task.workload, self._untimed(describer, configs)
+        own, candidates = extractor.task.workload, self._untimed(extractor, configs)
         priors = np.array([candidate.prior for candidate in candidates])
         known: list[_Trial] = []
         speeds, weights = [], []

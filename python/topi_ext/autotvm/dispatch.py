@@ -1,20 +1,20 @@
 """Chooses a task's config: the user's log, the shipped log, a near record, the model, then the default."""
 
 import functools
-import itertools
 import math
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 from tvm.target import Target
 
+from ..runtime.faults import as_machine_error
 from ..runtime.target import capability, device_model, resolve_target
 from ..runtime.workload import Workload
-from .record import Record, by_workload, load_from_file, ranked
+from .history import DeviceRecords, History
+from .record import Record, load_from_file
 from .shipped import nearest_devices, shipped_devices, shipped_folder, shipped_model
 from .space import ConfigEntity
 from .task import Task
@@ -35,40 +35,8 @@ class Choice(NamedTuple):
     reason: str
 
 
-class _Neighbour(NamedTuple):
-    distance: float
-    config: ConfigEntity
-    origin: str
-
-
 class _FirstChoices(weakref.WeakKeyDictionary[Task, Choice]):
     """The best choice for each stand-in's task."""
-
-
-class History:
-    """The right trials of some logs, best first."""
-
-    def __init__(self, records: Iterable[Record], label: str) -> None:
-        self.label = label
-        self._trials: dict[tuple[str, str], dict[str, list[Record]]] = defaultdict(dict)
-        for (device, key), trials in by_workload(records).items():
-            self._trials[device, trials[0].input.workload["op"]][key] = ranked(trials)
-
-    def exact(self, device: str, workload: Workload) -> list[Record]:
-        return self._trials.get((device, workload.op), {}).get(workload.key, [])
-
-    def winners(self, device: str, op: str) -> Iterator[Record]:
-        """The best trial of each of an operator's workloads."""
-        return (trials[0] for trials in self._trials.get((device, op), {}).values() if trials)
-
-    def neighbours(self, task: Task, device: str) -> Iterator[_Neighbour]:
-        """For each like workload on `device`, the best trial among the implementations that the task has."""
-        borrowed = device != task.device
-        source = f"{self.label} of {device}, the nearest architecture to {task.device}" if borrowed else self.label
-        for key, trials in self._trials.get((device, task.name), {}).items():
-            for inp, _ in itertools.islice((t for t in trials if t.input.config.implementation in task.templates), 1):
-                if (distance := task.workload.distance(inp.workload)) < math.inf:
-                    yield _Neighbour(distance + _OTHER_GPU * borrowed, inp.config, f"in {source}: {key}")
 
 
 class DispatchContext:
@@ -89,9 +57,11 @@ class DispatchContext:
         _announce_new_choices()
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, error_type: type | None, *_: object) -> None:
         DispatchContext.current = self._outer.pop()
         _announce_new_choices()
+        if self._history and error_type is None:
+            self._history.warn_of_unused_logs()
 
     def cache(self, kind: type[_Kept]) -> _Kept:
         """This context's one instance of `kind`, for what depends on its choices. `forget_kernels` drops it."""
@@ -106,26 +76,37 @@ class DispatchContext:
             self._history = History(load_from_file(path) if path.exists() else (), str(path))
         return self._history
 
-    def _histories(self, device: str) -> list[History]:
-        return [self._own(), *(self._outer[0]._histories(device) if self._outer else [_shipped(device)])]
+    def _users_histories(self) -> list[History]:
+        return [self._own(), *(self._outer[0]._users_histories() if self._outer else ())]
+
+    def _sources(self, target: Target) -> list[DeviceRecords]:
+        """The records in force that suit a target, in order of precedence."""
+        users = [records for history in self._users_histories() for records in history.suiting(target)]
+        return [*users, _shipped(device_model(target))]
 
     def query(self, target: Target | str | dict, workload: Workload) -> ConfigEntity:
         """The best config in this context's own records, or an empty one whose `is_fallback` is true."""
-        trials = self._own().exact(device_model(resolve_target(target)), workload)
-        return trials[0].input.config if trials else ConfigEntity()
+        for source, trial in _recorded(self._own().suiting(resolve_target(target)), workload):
+            return source.use(trial).input.config
+        return ConfigEntity()
 
     def is_logged(self, target: Target, workload: Workload) -> bool:
-        """Whether a log has a record of the same code, perhaps timed on other data."""
+        """Whether a log has a record of the same code, perhaps timed on other data or in the other mode."""
+        sources = self._sources(target)
         if workload.RUNTIME_FIELDS:
             timed_on = {name: getattr(workload, name) for name in workload.RUNTIME_FIELDS}
-            return any(not workload.distance(inp.workload | timed_on) for inp, _ in self.winners(target, workload.op))
-        device = device_model(target)
-        return any(history.exact(device, workload) for history in self._histories(device))
+            winners = (trial for source in sources for trial in source.winners(workload.op))
+            return any(not workload.distance(inp.workload | timed_on) for inp, _ in winners)
+        return any(_recorded(sources, workload))
+
+    def has_run(self, task: Task, config: ConfigEntity) -> bool:
+        """Whether a log has a right trial of this config on this very workload."""
+        trials = (trial for source in self._sources(task.target) for trial in source.exact(task.workload))
+        return any(inp.config == config for inp, _ in trials)
 
     def winners(self, target: Target, op: str) -> Iterator[Record]:
         """The best trial of each of an operator's workloads, in each log in force."""
-        device = device_model(target)
-        return (one for history in self._histories(device) for one in history.winners(device, op))
+        return (source.use(trial) for source in self._sources(target) for trial in source.winners(op))
 
     def choose(self, task: Task) -> Choice:
         return next(self.choices(task))
@@ -164,47 +145,70 @@ class DispatchContext:
             yield choice
 
     def _candidates(self, task: Task) -> Iterator[Choice]:
-        histories = self._histories(task.device)
-        for history in histories:
-            for inp, result in history.exact(task.device, task.workload):
-                if task.is_legal(inp.config):
-                    yield Choice(inp.config, f"recorded in {history.label}, at {result.seconds * 1e6:.1f} us")
-        yield from _guesses(task, histories)
+        sources = self._sources(task.target)
+        for source, trial in _recorded(sources, task.workload):
+            if task.is_legal(trial.input.config):
+                inp, result = source.use(trial)
+                mode = ", in the other mode of determinism" * (inp.key[1] != task.workload.key)
+                yield Choice(inp.config, f"recorded in {source.label}, at {result.seconds * 1e6:.1f} us{mode}")
+        yield from _guesses(task, sources)
         for config in task.defaults():
             yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
 
 
+def _recorded(sources: list[DeviceRecords], workload: Workload) -> Iterator[tuple[DeviceRecords, Record]]:
+    """The workload's own trials, and then those of its twin whose implementation serves both."""
+    yield from ((source, trial) for source in sources for trial in source.exact(workload))
+    if twin := workload.twin():
+        trials = ((source, trial) for source in sources for trial in source.exact(twin))
+        yield from (pair for pair in trials if pair[1].input.config.implementation not in workload.NONDETERMINISTIC)
+
+
 def _within(task: Task, choice: Choice, limit: int | None, exact: Workload | None = None) -> Choice | None:
-    fitting = task.within(choice.config, limit, exact)
+    try:
+        fitting = task.within(choice.config, limit, exact)
+    except Exception as error:  # A config that fails to build has no workspace, and the next choice may.
+        if as_machine_error(error):
+            raise
+        return None
     note = "; changed to fit the workspace limit" * (fitting != choice.config)
     return Choice(fitting, choice.reason + note) if fitting else None
 
 
-def _guesses(task: Task, histories: list[History]) -> Iterator[Choice]:
-    """What records of other shapes or GPUs suggest, and the model if none of them is close."""
-    sources = [(history, task.device) for history in histories]
+def _neighbours(task: Task, sources: list[DeviceRecords]) -> list[tuple[float, DeviceRecords, Record]]:
+    """The records of like workloads, here and on the nearest other GPU, nearest first."""
+    penalties = [(0.0, source) for source in sources]
     preferred = next(iter(task.templates.values()), None)
     for other in [device for device in nearest_devices(task.target) if device != task.device][:1]:
         # That ours beat the library on one architecture says little about another.
         if shipped_devices()[other] == capability(task.target) or not (preferred and preferred.is_extern):
-            sources.append((_shipped(other), other))
-    found = (neighbour for history, device in sources for neighbour in history.neighbours(task, device))
-    neighbours = sorted(found, key=lambda neighbour: neighbour.distance)
-    adapted = (
-        (distance, Choice(config, f"adapted from the nearest record, {origin}"))
-        for distance, recorded, origin in neighbours
-        if distance <= NEAREST_LIMIT and (config := task.adapt(recorded))
-    )
-    distance, nearest = next(adapted, (math.inf, None))
+            label = f"the shipped logs of {other}, the nearest architecture to {task.device}"
+            penalties.append((_OTHER_GPU, _shipped(other)._replace(label=label)))
+    found = [(far + penalty, source, trial) for penalty, source in penalties for far, trial in source.neighbours(task)]
+    return sorted(found, key=lambda neighbour: neighbour[0])
+
+
+def _guesses(task: Task, sources: list[DeviceRecords]) -> Iterator[Choice]:
+    """What records of other shapes or GPUs suggest, and the model if none of them is close."""
+    neighbours = _neighbours(task, sources)
+
+    def adapted() -> Iterator[tuple[float, Choice]]:
+        for distance, source, trial in neighbours:
+            if distance <= NEAREST_LIMIT and (config := task.adapt(trial.input.config)):
+                key = source.use(trial).input.key[1]
+                yield distance, Choice(config, f"adapted from the nearest record, in {source.label}: {key}")
+
+    others = adapted()
+    distance, nearest = next(others, (math.inf, None))
     if distance > _SAME_LAYER and (shipped := shipped_model(task.target)):
         # It knows no library's times, nor a user's implementation, so it never overrules those.
         model, device = shipped
         if model.knows(nearest.config if nearest else task.defaults()[0]):
-            guess = best_guess(task, model, (neighbour.config for neighbour in neighbours))
+            guess = best_guess(task, model, (trial.input.config for _, _, trial in neighbours))
             whose = device + f", the nearest architecture to {task.device}" * (device != task.device)
             yield from [Choice(guess, f"ranked first by the model of {whose}")] if guess else ()
     yield from [nearest] if nearest else ()
-    yield from (choice for _, choice in adapted)
+    yield from (choice for _, choice in others)
 
 
 def _announce_new_choices() -> None:
@@ -216,16 +220,19 @@ DispatchContext.current = DispatchContext()
 
 
 def apply_history_best(records: str | os.PathLike | Iterable[Any]) -> DispatchContext:
-    """A context in which these records come first. Takes a log, several logs, or (input, result) pairs."""
+    """A context in which these records come first. Takes a log, several logs, or (input, result) pairs.
+
+    Leaving the context warns of each log that served no look-up.
+    """
     pairs: list[Record] = []
-    names = []
+    logs: dict[str, list[Record]] = {}
     for item in [records] if isinstance(records, str | os.PathLike) else records:
         if isinstance(item, str | os.PathLike):
-            names.append(str(item))
-            pairs.extend(load_from_file(item))
+            logs[str(item)] = list(load_from_file(item))
+            pairs += logs[str(item)]
         else:
             pairs.append(item)
-    return DispatchContext(History(pairs, ", ".join(names) or "the given records"))
+    return DispatchContext(History(pairs, ", ".join(logs) or "the given records", logs))
 
 
 def workspace_limit() -> int | None:
@@ -257,6 +264,6 @@ def user_log() -> Path:
 
 
 @functools.cache
-def _shipped(device: str) -> History:
+def _shipped(device: str) -> DeviceRecords:
     logs = sorted(shipped_folder(device).glob("*.jsonl"))
-    return History((record for log in logs for record in load_from_file(log)), "the shipped logs")
+    return History((record for log in logs for record in load_from_file(log)), "the shipped logs").of(device)

@@ -16,7 +16,7 @@ from tvm.target import Target
 from ..runtime.cache import Library, build_library, cached_library
 from ..runtime.target import is_cuda, local_device, local_memory, require_memory
 from ..runtime.workload import Workload
-from . import bench
+from . import trial
 from .implementation import Template
 from .record import MeasureErrorNo, MeasureInput, MeasureResult, Record
 from .space import ConfigEntity
@@ -37,11 +37,11 @@ def _build(template: Template, config: ConfigEntity, workload: Workload, target:
     return build_library(template.program(config, workload, Target(target)), Target(target), path)
 
 
-def _describe(template: Template, workload: Workload, target_json: str) -> bench.Problem:
+def _describe(template: Template, workload: Workload, target_json: str) -> trial.Problem:
     target = Target(target_json)
     program = template.oracle(workload, target)
     oracle = cached_library(["oracle", program.func.script()], target, lambda: program)
-    return bench.describe_problem(template.signature(workload, target), target, oracle)
+    return trial.describe_problem(template.signature(workload, target), target, oracle)
 
 
 class LocalBuilder:
@@ -55,7 +55,7 @@ class LocalBuilder:
         self._kept: weakref.WeakKeyDictionary[Task, dict[ConfigEntity, tuple[float, concurrent.futures.Future]]]
         self._kept = weakref.WeakKeyDictionary()
 
-    def problem(self, task: Task) -> "concurrent.futures.Future[bench.Problem]":
+    def problem(self, task: Task) -> "concurrent.futures.Future[trial.Problem]":
         if task not in self._problems:
             template = next(iter(task.templates.values()))
             self._problems[task] = self._pool.submit(_describe, template, task.workload, str(task.target))
@@ -98,9 +98,9 @@ class LocalRunner:
         tasks_kept: int = 1,
         gpu_index: int = 0,
     ) -> None:
-        self.timeout, self.timing = timeout, bench.Timing(number, repeat, min_repeat_ms)
+        self.timeout, self.timing = timeout, trial.Timing(number, repeat, min_repeat_ms)
         self.tasks_kept, self.gpu_index = tasks_kept, gpu_index
-        self._worker = Worker(bench.use_gpu, gpu_index)
+        self._worker = Worker(trial.use_gpu, gpu_index)
         self._busy = threading.RLock()
         self._runs = 0
         self.closed = False
@@ -122,22 +122,22 @@ class LocalRunner:
         """Starts the worker, which takes seconds, so that it can happen while the first candidates build."""
         if not self._worker.is_alive():
             with self._busy:
-                self._call(SETUP_SECONDS, bench.open_device, str(target))
+                self._call(SETUP_SECONDS, trial.open_device, str(target))
 
-    def run(self, problem: bench.Problem, library: Library) -> MeasureResult:
+    def run(self, problem: trial.Problem, library: Library) -> MeasureResult:
         with self._busy:
             self._runs += 1
             if self._runs % RUNS_PER_PROCESS == 0:
                 self._worker.kill()
             try:
-                self._call(SETUP_SECONDS, bench.prepare_locally, problem, self.tasks_kept)
+                self._call(SETUP_SECONDS, trial.prepare_locally, problem, self.tasks_kept)
             except DeviceLostError:
                 raise
             except Exception as error:
                 self._worker.kill()
                 raise RuntimeError(f"cannot set up the trials on the device: {last_line(error)}") from error
             try:
-                return self._call(self.timeout, bench.run_locally, problem.key, library, self.timing)
+                return self._call(self.timeout, trial.run_locally, problem.key, library, self.timing)
             except TimeoutError:
                 return MeasureResult.now((), MeasureErrorNo.RUN_TIMEOUT, f"ran for over {self.timeout} s")
             except Exception as error:
@@ -148,7 +148,7 @@ class LocalRunner:
 
     def reference_error(self, task: Task, library: Library) -> float:
         with self._busy:
-            return self._call(SETUP_SECONDS, bench.reference_error, task.workload, str(task.target), library)
+            return self._call(SETUP_SECONDS, trial.reference_error, task.workload, str(task.target), library)
 
     def close(self) -> None:
         self.closed = True
@@ -163,7 +163,7 @@ class MeasureOption(NamedTuple):
         """Raises ValueError if the runner's device cannot run the task's trials."""
         self.runner.check_target(task.target)
         signature = next(iter(task.templates.values())).signature(task.workload, task.target)
-        require_memory(f"tuning {task.workload.key}", bench.footprint(signature), self.runner.memory(task.target))
+        require_memory(f"tuning {task.workload.key}", trial.footprint(signature), self.runner.memory(task.target))
 
     def measure(self, task: Task, configs: Sequence[ConfigEntity]) -> Iterator[Record]:
         """Yields each trial as soon as it is measured."""
@@ -197,7 +197,7 @@ class MeasureOption(NamedTuple):
             records.append(Record(inp, result._replace(finalist=True)))
         return records
 
-    def _result(self, problem: bench.Problem, build: "concurrent.futures.Future[Library]") -> MeasureResult:
+    def _result(self, problem: trial.Problem, build: "concurrent.futures.Future[Library]") -> MeasureResult:
         error = build.exception()
         if self.runner.closed:
             raise concurrent.futures.CancelledError

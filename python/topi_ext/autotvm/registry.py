@@ -16,7 +16,7 @@ from ..runtime.build import Program, expose_scratch
 from ..runtime.schedule import schedule_rest, stages, to_schedule
 from ..runtime.target import resolve_target
 from ..runtime.workload import TensorSpec, Workload
-from .dispatch import DispatchContext
+from .fallback import choose_buildable
 from .implementation import Template
 from .space import ConfigEntity
 from .task import FACTORIES, Task
@@ -257,7 +257,7 @@ def template(task_name: str) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def tuned(*args: Any, **keywords: Any) -> Any:
             task = FACTORIES[task_name](args, keywords, current_target())
-            with _build_with(DispatchContext.current.choose(task).config, task.target):
+            with _build_with(choose_buildable(task).config, task.target):
                 return function(*args, **keywords)
 
         return tuned
@@ -276,7 +276,7 @@ def register_topi_compute(task_name: str) -> Callable[[Function], Function]:
         @functools.wraps(function)
         def tuned(*args: Any, **keywords: Any) -> Any:
             task = FACTORIES[task_name](args, keywords, current_target())
-            cfg = DispatchContext.current.choose(task).config
+            cfg = choose_buildable(task).config
             args = _positional(function, 1, args, keywords)
             outs = pair.call(cfg, task.target, *args)
             remember(as_list(outs), Call(task, cfg, _tensors_in(args)))

@@ -15,7 +15,7 @@ from tvm.target import Target
 
 from ..runtime.cache import Library
 from ..runtime.target import device_model
-from . import bench, server
+from . import server, trial
 from .measure import DeviceLostError, LocalRunner
 from .record import MeasureErrorNo, MeasureResult
 from .workers import last_line
@@ -162,7 +162,7 @@ class RPCRunner(LocalRunner):
     def start(self, target: Target) -> None:
         self.check_target(target)
 
-    def run(self, problem: bench.Problem, library: Library) -> MeasureResult:
+    def run(self, problem: trial.Problem, library: Library) -> MeasureResult:
         """A worker may die of something other than the trial, so a trial fails only if it takes down two."""
         try:
             if (result := super().run(problem, library)).error_no != MeasureErrorNo.RUNTIME_ERROR:

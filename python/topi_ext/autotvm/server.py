@@ -20,7 +20,7 @@ from ..runtime.build import _our_cuda_compiler
 from ..runtime.cache import Library
 from ..runtime.target import is_cuda, local_memory, local_target
 from ..runtime.workload import TensorSpec
-from . import bench
+from . import trial
 from .measure import RUNS_PER_PROCESS
 from .workers import last_line
 
@@ -65,7 +65,7 @@ class _Server:
         folder.remove()
         if self._spoiled or self._calls > RUNS_PER_PROCESS:
             os._exit(1)
-        bench.free_benches()
+        trial.free_benches()
 
 
 def device() -> Device:

@@ -12,7 +12,7 @@ from pathlib import Path
 from tvm.target import Target
 
 from ..runtime.target import capability, device_model, is_cuda
-from .model import Model
+from .pretrained import PretrainedModel
 
 MODEL_FILE = "model.npz"
 _PACKAGE = Path(__file__).parents[1]
@@ -47,7 +47,7 @@ def nearest_devices(target: Target) -> list[str]:
     return sorted(devices, key=unlikeness)
 
 
-def shipped_model(target: Target) -> tuple[Model, str] | None:
+def shipped_model(target: Target) -> tuple[PretrainedModel, str] | None:
     """That of the nearest GPU that has one, and the GPU."""
     for device in nearest_devices(target):
         if model := _load(shipped_folder(device) / MODEL_FILE):
@@ -56,9 +56,9 @@ def shipped_model(target: Target) -> tuple[Model, str] | None:
 
 
 @functools.cache
-def _load(path: Path) -> Model | None:
+def _load(path: Path) -> PretrainedModel | None:
     try:
-        return Model.load(path) if path.exists() else None
+        return PretrainedModel.load(path) if path.exists() else None
     except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         warnings.warn(f"{path}: skipped a damaged model ({error})", stacklevel=1)
         return None

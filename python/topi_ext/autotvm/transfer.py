@@ -4,7 +4,8 @@ import heapq
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 
-from .model import Describer, Model
+from .features import FeatureExtractor
+from .pretrained import PretrainedModel
 from .space import ConfigEntity, ConfigSpace
 from .task import Task
 
@@ -13,16 +14,16 @@ _RECORDS, _ROUNDS, _PARENTS = 24, 4, 3  # Few, since a user's first call waits f
 _MARGIN = 1.015
 
 
-def best_guess(task: Task, model: Model, recorded: Iterable[ConfigEntity]) -> ConfigEntity | None:
+def best_guess(task: Task, model: PretrainedModel, recorded: Iterable[ConfigEntity]) -> ConfigEntity | None:
     """A beam search that starts from the defaults and the `recorded` configs, nearest first."""
-    describer, spaces = Describer(task), task.config_space.spaces
+    extractor, spaces = FeatureExtractor(task), task.config_space.spaces
     scores: dict[ConfigEntity, float] = {}
     unexplored: dict[ConfigEntity, int] = {}
 
     def score(changes: Mapping[ConfigEntity, int]) -> None:
         new = (config for config in changes if config not in scores and model.knows(config))
-        if legal := [config for config in new if describer.own(config) is not None]:
-            for config, speed in zip(legal, model.speeds([describer.row(config) for config in legal])):
+        if legal := [config for config in new if extractor.config_features(config) is not None]:
+            for config, speed in zip(legal, model.speeds([extractor.all_features(config) for config in legal])):
                 scores[config], unexplored[config] = speed / _MARGIN ** changes[config], changes[config]
 
     usable = itertools.islice(filter(model.knows, recorded), _RECORDS)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .cost_model import XGBoostCostModel
 from .dispatch import DispatchContext
+from .features import FeatureExtractor
 from .measure import FINALISTS, MeasureOption
-from .model import Describer
 from .record import MeasureInput, MeasureResult, Record, ranked
 from .space import ConfigEntity
 from .task import Task
@@ -28,7 +28,7 @@ class Tuner:
         self.best_seconds = math.inf
         self.measured: dict[ConfigEntity, float] = {}
         self.trials_since_gain = 0
-        self.describer = Describer(task)
+        self.extractor = FeatureExtractor(task)
         self._records: list[Record] = []
         self._starts: list[ConfigEntity] = []
 
@@ -58,7 +58,7 @@ class Tuner:
 
     def features(self, config: ConfigEntity) -> dict[str, float] | None:
         """None for an illegal config."""
-        return self.describer.own(config)
+        return self.extractor.config_features(config)
 
     def update(self, config: ConfigEntity, seconds: float) -> None:
         self.trials_since_gain = 0 if seconds * _GAIN < self.best_seconds else self.trials_since_gain + 1
@@ -178,19 +178,19 @@ class XGBTuner(RandomTuner):
 
     def update(self, config: ConfigEntity, seconds: float) -> None:
         super().update(config, seconds)
-        self.cost_model.add(self.describer, config, seconds)
+        self.cost_model.add(self.extractor, config, seconds)
 
     def load_history(self, data_set: Iterable[Record]) -> None:
         """Also learns from this device's trials of the same operator on other shapes."""
         records, task = list(data_set), self.task
         super().load_history(records)
-        others: dict[tuple[str, str], Describer | None] = {(task.device, task.workload.key): None}
+        others: dict[tuple[str, str], FeatureExtractor | None] = {(task.device, task.workload.key): None}
         for inp, result in records:
             if inp.device == task.device and inp.workload["op"] == task.name:
                 if inp.key not in others:
                     sibling = task.sibling(inp.workload)
-                    others[inp.key] = Describer(sibling) if sibling else None
-                if (other := others[inp.key]) and other.own(inp.config) is not None:
+                    others[inp.key] = FeatureExtractor(sibling) if sibling else None
+                if (other := others[inp.key]) and other.config_features(inp.config) is not None:
                     self.cost_model.add(other, inp.config, result.seconds)
 
     def candidates(self, count: int) -> Iterable[ConfigEntity]:
@@ -209,7 +209,7 @@ class XGBTuner(RandomTuner):
         pool += itertools.islice(self._fresh(drawn), self.POOL // 3)
         pool = [config for config in pool if self._lag(config.implementation) < self.HOPELESS] or pool
         if pool:
-            order = (-self.cost_model.predict(self.describer, pool)).argsort(kind="stable")
+            order = (-self.cost_model.predict(self.extractor, pool)).argsort(kind="stable")
             for position, config in enumerate(map(pool.__getitem__, order), 1):
                 yield config
                 if position % 5 == 0:  # The model knows only what it has been shown.

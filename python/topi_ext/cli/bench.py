@@ -20,7 +20,7 @@ from ..runtime.workload import TF32_TOLERANCE
 from ..torch.launch import empty, in_memory
 from .calls import CALLS, Call
 from .output import Table, progress
-from .workload_file import Row
+from .workload_file import LayerPass
 
 Prepare = Callable[[], Callable[[], Any]]  # Does the untimed part, and returns the timed one.
 _COLUMNS = [
@@ -70,7 +70,7 @@ class _Clock:
         end.synchronize()
         return start.elapsed_time(end) * 1e3
 
-    def floor_us(self, row: Row) -> float:
+    def floor_us(self, row: LayerPass) -> float:
         key = (row.variant.dtype, row.layer.get("allow_tf32", True))
         if key not in self._flops_per_us:
             side = 8192 if self.on_gpu else 512
@@ -113,7 +113,7 @@ def _error(call: Call, name: str, grad: torch.Tensor) -> float:
     return errors.max().nan_to_num(math.inf, math.inf).item()
 
 
-def _measure(row: Row, clock: _Clock) -> tuple[float, float, float, float]:
+def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]:
     name, dtype, layout, _ = row.variant
 
     def random(shape: Sequence[int], scale: float = 1.0) -> torch.Tensor:
@@ -133,7 +133,7 @@ def _measure(row: Row, clock: _Clock) -> tuple[float, float, float, float]:
     return clock.floor_us(row), min(times[1:]), times[0], _error(call, name, grad)
 
 
-def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
+def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     local_device(target)
     gains, failures = defaultdict(list), 0
     with contextlib.ExitStack() as stack:

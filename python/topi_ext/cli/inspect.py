@@ -8,16 +8,16 @@ from typing import Any
 from tvm.target import Target
 
 from .. import strategy
-from ..autotvm.bench import reference_error
 from ..autotvm.dispatch import workspace_limit
 from ..autotvm.space import ConfigEntity
+from ..autotvm.trial import reference_error
 from ..autotvm.workers import WorkerPool, cores, last_line
 from ..runtime.build import cuda_source
 from ..runtime.cache import Library, cache_folder
 from ..runtime.target import is_cuda, local_device
 from ..runtime.workload import Workload
 from .output import Table, progress
-from .workload_file import Row, distinct_workloads
+from .workload_file import LayerPass, distinct_workloads
 
 _CHECKERS = 4  # Each holds several float64 copies of a layer's tensors.
 
@@ -31,7 +31,7 @@ def _error(workload: Workload, target: str, config: ConfigEntity) -> float:
 
 
 def _in_workers(
-    verb: str, job: Callable[..., Any], rows: Sequence[Row], target: Target, most: int | None = None
+    verb: str, job: Callable[..., Any], rows: Sequence[LayerPass], target: Target, most: int | None = None
 ) -> Iterator[tuple[str, Workload, ConfigEntity, concurrent.futures.Future]]:
     """Runs `job` on each workload's chosen config, and yields the finished jobs in order."""
     labels = distinct_workloads(rows)
@@ -48,7 +48,7 @@ def _in_workers(
         pool.close()
 
 
-def compile_all(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
+def compile_all(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     table, failures = Table([*distinct_workloads(rows).values()], ("implementation", -24), ("", -1)), 0
     for label, _, config, job in _in_workers("compiling", _library, rows, target):
         error = job.exception()
@@ -58,7 +58,7 @@ def compile_all(rows: Sequence[Row], target: Target, args: argparse.Namespace) -
     return int(failures > 0)
 
 
-def check(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
+def check(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     local_device(target)
     columns = (("implementation", -24), ("error", 8), ("allowed", 8), ("", -1))
     table, failures = Table([*distinct_workloads(rows).values()], *columns), 0
@@ -73,7 +73,7 @@ def check(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
     return int(failures > 0)
 
 
-def explain(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
+def explain(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     if args.source and not is_cuda(target):
         raise ValueError("--source shows CUDA, so it needs a CUDA target: add --target sm_90, for example")
     for workload, label in distinct_workloads(rows).items():

@@ -12,7 +12,7 @@ import time
 import warnings
 from pathlib import Path
 
-from ..autotvm import bench, server
+from ..autotvm import server, trial
 from ..autotvm.remote import tracker_keys
 from ..autotvm.workers import Worker, last_line
 from ..runtime.target import device_model, local_indices, resolve_target
@@ -42,7 +42,7 @@ def tracker(args: argparse.Namespace) -> int:
 def worker(args: argparse.Namespace) -> int:
     """Keeps one server running for each device."""
     target = resolve_target(args.target)
-    servers = {index: Worker(bench.use_gpu, index) for index in local_indices(target)}
+    servers = {index: Worker(trial.use_gpu, index) for index in local_indices(target)}
     _listen(args.host, 0).close()
     tracker_keys(args.tracker)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

@@ -15,8 +15,8 @@ from pathlib import Path
 from tvm.target import Target
 
 from .. import autotvm, strategy
-from ..autotvm import bench, record
-from ..autotvm.budget import Schedule
+from ..autotvm import record, trial
+from ..autotvm.budget import TrialScheduler
 from ..autotvm.cost_model import XGBoostCostModel
 from ..autotvm.dispatch import user_log
 from ..autotvm.measure import DeviceLostError, LocalBuilder, LocalRunner, MeasureOption
@@ -25,7 +25,7 @@ from ..autotvm.workers import cores, last_line
 from ..runtime.target import device_model, is_cuda, local_indices, require_memory
 from ..runtime.workload import Workload
 from .output import Table, progress
-from .workload_file import Row, distinct_workloads, workload_counts
+from .workload_file import LayerPass, distinct_workloads, workload_counts
 
 DEFAULT_TRIALS = 24
 _PLAN_SIZE = 6
@@ -65,9 +65,9 @@ class Session:
         """Each goes on from the log."""
         memory = self.runners[0].memory(self.target)
         for workload, label in labels.items():
-            require_memory(f"tuning {label}", bench.footprint(workload), memory)
+            require_memory(f"tuning {label}", trial.footprint(workload), memory)
         for runner in self.runners:  # A workload that gets another turn then finds its tensors still there.
-            runner.tasks_kept = max(self._threads, memory // 4 // max(1, *map(bench.footprint, labels)))
+            runner.tasks_kept = max(self._threads, memory // 4 // max(1, *map(trial.footprint, labels)))
         return {workload: self._tuner(workload) for workload in labels}
 
     def _tuner(self, workload: Workload) -> Tuner:
@@ -78,7 +78,9 @@ class Session:
         tuner.load_history(self.history.get((task.device, workload.key), ()))
         return tuner
 
-    def search(self, schedule: Schedule, on_trial: Callable[[], None]) -> Iterator[tuple[Tuner, BaseException | None]]:
+    def search(
+        self, schedule: TrialScheduler, on_trial: Callable[[], None]
+    ) -> Iterator[tuple[Tuner, BaseException | None]]:
         """Yields each tuner when it is done, with the error that ended it, if any."""
         done: queue.Queue[tuple[Tuner, BaseException | None] | None] = queue.Queue()
         callbacks = [autotvm.callback.log_to_file(self.log), lambda *_: on_trial()]
@@ -141,7 +143,7 @@ class Session:
         return "matches NumPy"
 
 
-def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
+def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     runners = args.runners or [LocalRunner(gpu_index=index) for index in local_indices(target)]
     builder = LocalBuilder()
     try:
@@ -152,14 +154,14 @@ def run(rows: Sequence[Row], target: Target, args: argparse.Namespace) -> int:
             process.close()
 
 
-def _tune(session: Session, rows: Sequence[Row], trials: int | None, budget: float | None) -> int:
+def _tune(session: Session, rows: Sequence[LayerPass], trials: int | None, budget: float | None) -> int:
     start, labels = time.monotonic(), distinct_workloads(rows)
     tuners = session.tuners(labels)
     if session.kind == "random":  # Its winner will overrule the untuned choice, which draws alone may never meet.
         for tuner in tuners.values():
             tuner.start_from_untuned()
     counts = {tuners[workload]: count for workload, count in workload_counts(rows).items()}
-    schedule = Schedule(counts, trials, budget and budget - (time.monotonic() - start))
+    schedule = TrialScheduler(counts, trials, budget and budget - (time.monotonic() - start))
     limits = [f"for {budget:g} s"] if budget else []
     limits += [f"up to {trials} trials each"] * bool(trials)
     devices = f"{len(session.runners)} x " * (len(session.runners) > 1) + device_model(session.target)

@@ -27,7 +27,7 @@ class Selection(NamedTuple):
     on_gpu: bool
 
 
-class Row(NamedTuple):
+class LayerPass(NamedTuple):
     """One pass of one layer, in one dtype and layout."""
 
     layer: dict[str, Any]  # With every field.
@@ -39,7 +39,7 @@ class Row(NamedTuple):
         return " ".join([self.layer["name"], *self.variant[:3]])
 
 
-def read_rows(path: Path, selection: Selection) -> list[Row]:
+def read_rows(path: Path, selection: Selection) -> list[LayerPass]:
     """Raises ValueError with one line that names the file, the entry and the field."""
     try:
         entries = json.loads(path.read_bytes(), object_pairs_hook=_Entry)
@@ -47,7 +47,7 @@ def read_rows(path: Path, selection: Selection) -> list[Row]:
         raise ValueError(f"{path}: not valid JSON: {error}") from None
     if not isinstance(entries, list) or not entries:
         raise ValueError(f"{path}: must hold a JSON list of one or more layers")
-    rows: list[Row] = []
+    rows: list[LayerPass] = []
     for number, entry in enumerate(entries, 1):
         try:
             rows += _rows(entry, number, selection)
@@ -59,14 +59,14 @@ def read_rows(path: Path, selection: Selection) -> list[Row]:
     return rows
 
 
-def read_model(path: Path, selection: Selection) -> list[Row]:
+def read_model(path: Path, selection: Selection) -> list[LayerPass]:
     """The workloads of an ONNX file or a saved Relax module, gradients included, in its own dtypes and layouts."""
     rows = []
     counts: dict[Any, int] = workloads_in_file(path)
     for number, (w, count) in enumerate(counts.items(), 1):
         layer: dict[str, Any] = {"name": f"{number}-{w.op}", "family": "", "op": w.op, "count": count}
         if selection.only.search(layer["name"]):
-            rows.append(Row(layer, Variant(w.direction, w.dtype, w.layout, selection.on_gpu), [w]))
+            rows.append(LayerPass(layer, Variant(w.direction, w.dtype, w.layout, selection.on_gpu), [w]))
     if not rows:
         raise ValueError(f"{path}: no layer matches --only {selection.only.pattern!r}")
     return rows
@@ -81,7 +81,7 @@ class _Entry(dict[str, Any]):
         self.repeated = [key for key in self if keys.count(key) > 1]
 
 
-def _rows(entry: Any, number: int, selection: Selection) -> Iterator[Row]:
+def _rows(entry: Any, number: int, selection: Selection) -> Iterator[LayerPass]:
     if not isinstance(entry, _Entry):
         raise TypeError(f"must be an object with an op and its fields, got {entry!r}")
     if entry.repeated:
@@ -111,10 +111,10 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[Row]:
     layouts = [arguments.one_of("layout", layer["layout"], LAYOUTS)] if "layout" in layer else selection.layouts
     for dtype, layout, pass_name in itertools.product(dtypes, layouts, passes):
         variant = Variant(pass_name, dtype, layout, selection.on_gpu)
-        yield Row(layer, variant, kind.workloads(layer, variant))
+        yield LayerPass(layer, variant, kind.workloads(layer, variant))
 
 
-def distinct_workloads(rows: Sequence[Row]) -> dict[Workload, str]:
+def distinct_workloads(rows: Sequence[LayerPass]) -> dict[Workload, str]:
     """Each workload once, with a label."""
     found: dict[Workload, str] = {}
     for row in rows:
@@ -123,7 +123,7 @@ def distinct_workloads(rows: Sequence[Row]) -> dict[Workload, str]:
     return found
 
 
-def workload_counts(rows: Sequence[Row]) -> Counter[Workload]:
+def workload_counts(rows: Sequence[LayerPass]) -> Counter[Workload]:
     """How often each workload runs."""
     counts: Counter[Workload] = Counter()
     for row in rows:

@@ -8,6 +8,7 @@ from tvm.target import Target
 
 from .. import strategy
 from ..autotvm.dispatch import DispatchContext
+from ..autotvm.fallback import choose_buildable
 from ..autotvm.task import Task
 from ..runtime.target import is_cuda
 from ..runtime.workload import Workload
@@ -61,7 +62,7 @@ def choose_kernel(layer: Layer, target: Target) -> tirx.PrimFunc:
     chosen, key = context.cache(_ChosenFunctions), (workload, str(target), settings.current().externs)
     if key not in chosen:
         task = create_task(workload, target)
-        chosen[key] = task.program(context.choose(task).config).func
+        chosen[key] = task.program(choose_buildable(task).config).func
     func, boxes = chosen[key], layer.lengths.get(Axis.BOXES, 1)
     if layer.is_chunked:
         func = host_loops.over_chunks(func, layer, target)

@@ -7,6 +7,8 @@ import hashlib
 import json
 import os
 import re
+import stat
+import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,16 +18,19 @@ from typing import Any, NamedTuple
 import tvm
 import tvm_ffi
 from filelock import FileLock
+from tvm.support import cc
 from tvm.target import Target
 
 from . import nvrtc
 from .build import Program, compile_function
+from .faults import CacheError, MachineError, blaming
 from .target import has_gpu, is_cuda
 from .workload import TensorSpec, freeze
 
 _PACKAGE = Path(__file__).parents[1]
 _DEFAULT_MEGABYTES = 1024
 _GRACE_SECONDS = 60  # Another process may be about to load an entry that it used this recently.
+_TEMPORARY_BYTES = 8 << 20  # Several times what a large build writes.
 _ENTRY_FILE = re.compile(r"([0-9a-f]{32})\.(so|json|lock|\d+\.so)")
 _may_build = contextvars.ContextVar("may_build", default=True)
 
@@ -41,7 +46,22 @@ class Library(NamedTuple):
     scratch: tuple[TensorSpec, ...]
 
     def load(self) -> tvm_ffi.Function:
-        return tvm.runtime.load_module(str(self.path))["main"]
+        return load_module(self.path)["main"]
+
+
+def load_module(path: Path) -> tvm_ffi.Module:
+    try:
+        return tvm.runtime.load_module(str(path))
+    except (RuntimeError, ValueError) as error:
+        is_kernels_own = "undefined symbol" in str(error)
+        if path.exists() and (is_kernels_own or "Failed to load dynamic shared library" not in str(error)):
+            raise
+        cause = "it is on a noexec mount" if _is_noexec(path.parent) else str(error).rpartition(": ")[2].strip()
+        raise CacheError(f"cannot load a kernel from {path.parent}: {cause}") from error
+
+
+def _is_noexec(folder: Path) -> bool:
+    return folder.exists() and bool(os.statvfs(folder).f_flag & os.ST_NOEXEC)
 
 
 def cache_folder() -> Path:
@@ -60,8 +80,30 @@ def no_builds() -> Iterator[None]:
 
 
 def build_library(program: Program, target: Target, path: Path) -> Library:
-    compile_function(program.func, target).export_library(str(path))
+    if (linker := cc.get_cc()) is None:
+        raise MachineError("building a kernel needs g++, which is not on the PATH: install it")
+    executable = compile_function(program.func, target)
+    _require_temporary_space()
+    with blaming(MachineError, f"cannot link a kernel with {linker}"):
+        executable.export_library(str(path), fcompile=_link)
     return Library(path, program.scratch)
+
+
+def _require_temporary_space() -> None:
+    """LLVM ends the whole process if it cannot write its object file."""
+    with blaming(MachineError, "cannot build a kernel"):
+        folder = tempfile.gettempdir()
+    with blaming(MachineError, f"cannot write to the temporary folder {folder}"), tempfile.TemporaryFile() as file:
+        os.posix_fallocate(file.fileno(), 0, _TEMPORARY_BYTES)
+
+
+def _link(output: str, objects: list[str], **options: Any) -> None:
+    """A shared library may leave symbols undefined, so a failure here is never the kernel's."""
+    try:
+        cc.create_shared(output, objects, **options)
+    except RuntimeError as error:
+        said = " ".join(str(error).partition("Command line:")[0].split()).removeprefix("Compilation error:")
+        raise MachineError(f"cannot link a kernel in {Path(output).parent} with {cc.get_cc()}:{said}") from None
 
 
 def cached_library(identity: Any, target: Target, make: Callable[[], Program]) -> Library:
@@ -73,28 +115,61 @@ def cached_library(identity: Any, target: Target, make: Callable[[], Program]) -
 def cached_file(identity: Any, build: Callable[[Path], Library]) -> Library:
     """The same for any shared library, which `build` writes to the path that it is given."""
     path = cache_folder() / f"{_digest(json.dumps(identity, sort_keys=True).encode())}.so"
+    _check_folder(path.parent)
     if found := _read(path):
         return found
     if not _may_build.get():
         raise CacheMissError(path)
     limit = _size_limit()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_suffix(".lock")):
-        if found := _read(path):
-            return found
-        # Eviction may delete the lock, so each builder has a draft of its own.
-        built = build(path.with_suffix(f".{os.getpid()}.so"))
-        manifest = {"digest": _digest(built.path.read_bytes()), "scratch": built.scratch}
-        built.path.replace(path)
-        path.with_suffix(".json").write_text(json.dumps(manifest))
-    _evict(path.parent, limit)
+    writing = functools.partial(blaming, CacheError, f"cannot write to the build cache {path.parent}")
+    # Eviction may delete the lock, so each builder has a draft of its own.
+    draft = path.with_suffix(f".{os.getpid()}.so")
+    with contextlib.ExitStack() as held:
+        with writing():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _check_folder(path.parent)
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+            if found := _read(path):
+                return found
+            draft.touch()
+            held.callback(draft.unlink, missing_ok=True)
+        built = build(draft)
+        with writing():
+            manifest = {"digest": _digest(built.path.read_bytes()), "scratch": built.scratch}
+            built.path.chmod(built.path.stat().st_mode & 0o755)
+            built.path.replace(path)
+            path.with_suffix(".json").write_text(json.dumps(manifest))
+            _evict(path.parent, limit)
     return Library(path, built.scratch)
+
+
+def _other_writers(status: os.stat_result) -> str | None:
+    """Who can change a file besides this user, their own group and root."""
+    if status.st_mode & stat.S_IWOTH:
+        return "every user"
+    if status.st_uid not in (os.geteuid(), 0):
+        return f"its owner, user {status.st_uid},"
+    return f"group {status.st_gid}" if status.st_mode & stat.S_IWGRP and status.st_gid != os.getegid() else None
+
+
+def _check_folder(folder: Path) -> None:
+    """What lies in the cache gets run, so whoever can write there could run anything as this user."""
+    with blaming(CacheError, f"cannot use the build cache {folder}"):
+        if not folder.is_dir():
+            return
+        if writers := _other_writers(folder.stat()):
+            raise CacheError(
+                f"the build cache {folder} is writable by others: {writers} could run code as you. "
+                "Make it yours with mode 700, or set TOPI_EXT_CACHE to another folder"
+            )
+        if _is_noexec(folder):
+            raise CacheError(f"the build cache {folder} is on a noexec mount: set TOPI_EXT_CACHE to another folder")
 
 
 def _size_limit() -> float:
     text = os.environ.get("TOPI_EXT_CACHE_MB") or str(_DEFAULT_MEGABYTES)
     if not re.fullmatch(r"\d+(\.\d+)?", text):
-        raise ValueError(f"TOPI_EXT_CACHE_MB must be a number of megabytes, got {text!r}")
+        raise CacheError(f"TOPI_EXT_CACHE_MB must be a number of megabytes, got {text!r}")
     return float(text) * 2**20
 
 
@@ -118,11 +193,11 @@ def _evict(folder: Path, limit: float) -> None:
 
 
 def _read(path: Path) -> Library | None:
-    """The entry at `path`. A missing, half-written or damaged one is a miss."""
+    """The entry at `path`. A missing, half-written, damaged or untrusted one is a miss."""
     try:
         manifest = json.loads(path.with_suffix(".json").read_bytes())
         scratch = tuple(TensorSpec(name, freeze(shape), dtype) for name, shape, dtype in manifest["scratch"])
-        if manifest["digest"] != _digest(path.read_bytes()):
+        if _other_writers(path.stat()) or manifest["digest"] != _digest(path.read_bytes()):
             return None
     except (OSError, ValueError, KeyError, TypeError):
         return None

@@ -9,6 +9,8 @@ import functools
 from cuda import pathfinder
 from cuda.bindings import nvrtc
 
+from .faults import MachineError
+
 _INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
 _STAND_IN_HEADERS = {
     "cuda/std/cstdint": "namespace cuda::std {"
@@ -39,7 +41,7 @@ def version() -> str:
 def _include_folder() -> str:
     folder = pathfinder.find_nvidia_header_directory("cudart")
     if folder is None or version() == "none":
-        raise RuntimeError("compiling for CUDA needs NVRTC and the CUDA headers: install the `cuda` extra")
+        raise MachineError("compiling for CUDA needs NVRTC and the CUDA headers: install the `cuda` extra")
     return folder
 
 

@@ -87,6 +87,23 @@ def device_model(target: Target) -> str:
     return f"sm_{capability(target)}"
 
 
+def device_names(target: Target) -> list[str]:
+    """The devices whose records suit a target, its own first.
+
+    A target that names no model, such as `Target("llvm")`, and this machine's device take each other's records.
+    """
+    names = [device_model(target)]
+    if is_cuda(target):
+        names.append(f"sm_{capability(target)}")
+    elif target.kind.name == "llvm":
+        here = local_target("llvm")
+        same_kind = str(target.attrs.get("mtriple", "")).split("-")[0] in ("", str(here.attrs["mtriple"]).split("-")[0])
+        if same_kind and target.attrs.get("mcpu", "generic") in ("generic", "native", here.attrs["mcpu"]):
+            names += [device_model(here), "CPU native"]
+        names.append("CPU generic")
+    return list(dict.fromkeys(names))
+
+
 def local_device(target: Target, index: int = 0) -> tvm.runtime.Device:
     if not is_cuda(target):
         return tvm.cpu()

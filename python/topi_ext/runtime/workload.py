@@ -90,6 +90,8 @@ class Workload:
     NEARNESS: ClassVar[Mapping[str, float]] = {}
     # Fields that only describe what to time on. Built code must not depend on them.
     RUNTIME_FIELDS: ClassVar[tuple[str, ...]] = ()
+    # The implementations that decline a workload whose `deterministic` field is true.
+    NONDETERMINISTIC: ClassVar[tuple[str, ...]] = ()
 
     @property
     def op(self) -> str:
@@ -195,6 +197,13 @@ class Workload:
     def like(self, logged: Mapping[str, Any]) -> Self:
         """The workload of this class that a log describes. Raises TypeError or ValueError if there is none."""
         return type(self)(**{name: freeze(value) for name, value in logged.items() if name != "op"})
+
+    def twin(self) -> Self | None:
+        """The same workload in the other mode, deterministic or not. None if the operator has only one."""
+        values = self._values()
+        if "deterministic" not in values:
+            return None
+        return type(self)(**values | {"deterministic": not values["deterministic"]})
 
     def distance(self, logged: Mapping[str, Any]) -> float:
         """How unlike this workload a logged one is. Infinite if its config says nothing about ours."""

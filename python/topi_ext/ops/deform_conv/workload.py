@@ -27,6 +27,7 @@ class DeformWorkload(ConvWorkload):
         "masked": 0.1,
         "offset_dtype": 0.1,
     }
+    NONDETERMINISTIC: ClassVar = ("deform_atomic.cuda",)
     offset_groups: int = 1
     masked: bool = False
     offset_dtype: str | None = None  # Of the offsets, the mask and their gradients. None unless it differs.

@@ -8,12 +8,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ..runtime.workload import leaves
-from .space import ConfigEntity, InstantiationError
-from .task import Task
+from .features import FeatureExtractor, Features
+from .space import ConfigEntity
 
-Row = dict[str, float]
-Times = tuple["Describer", Mapping[ConfigEntity, float]]  # A workload's legal configs and their seconds.
+Times = tuple[FeatureExtractor, Mapping[ConfigEntity, float]]  # A workload's legal configs and their seconds.
 _MISSING = -1.0
 _DEPTH, _TREES = 7, 500
 _PARAMETERS = {"eta": 0.06, "subsample": 0.8, "colsample_bytree": 0.3, "min_child_weight": 8, "max_bin": 32}
@@ -21,50 +19,7 @@ _SLOWEST = 0.2  # Below this fraction of the best speed, the order does not matt
 _BORROWED = 0.5  # The weight of another GPU's trial.
 
 
-class Describer:
-    """Turns a task's configs into named numbers. It remembers them, since most of a search's own time goes here."""
-
-    def __init__(self, task: Task) -> None:
-        self.task, workload = task, task.workload
-        self._own: dict[ConfigEntity, Row | None] = {}
-        self._common = (
-            {"bytes": workload.nbytes, "intensity": workload.flops / workload.nbytes} if workload.flops else {}
-        )
-        for name, value in workload.features().items():
-            if "=" in name:
-                self._common[name] = value
-            else:  # As a product and the innermost value, so that one rank teaches another.
-                field = name.rpartition(".")[0]
-                self._common |= {field: self._common.get(field, 1.0) * value, f"{field}.last": value}
-
-    def own(self, config: ConfigEntity) -> Row | None:
-        """The template's features and the knobs. None for an illegal config."""
-        if config not in self._own:
-            try:
-                self._own[config] = {**self.task.features(config), **_knobs(config)}
-            except InstantiationError:
-                self._own[config] = None
-        return self._own[config]
-
-    def row(self, config: ConfigEntity) -> Row:
-        """All that is known of a legal config. Ratios to the default carry over between shapes better than values."""
-        default = self.task.config_space.spaces[config.implementation].default
-        own, usual = self.own(config) or {}, self.own(default) or {}
-        ratios = {f"ratio.{name}": (abs(own[name]) + 1e-3) / (abs(usual.get(name, 0)) + 1e-3) for name in own}
-        changed = sum(value != default.values.get(name) for name, value in config.values.items())
-        return {**self._common, **own, **ratios, "changed_knobs": changed, config.implementation: 1.0}
-
-
-def _knobs(config: ConfigEntity) -> Row:
-    found = {}
-    for name, value in config.values.items():
-        for position, leaf in enumerate(leaves(value)):
-            numeric = isinstance(leaf, int | float)
-            found[f"knob.{name}.{position if numeric else leaf}"] = leaf if numeric else 1.0
-    return found
-
-
-def _matrix(rows: Sequence[Row], columns: Sequence[str]) -> np.ndarray:
+def _matrix(rows: Sequence[Features], columns: Sequence[str]) -> np.ndarray:
     return np.array([[row.get(name, _MISSING) for name in columns] for row in rows], np.float32)
 
 
@@ -72,7 +27,7 @@ def _lineage(config: ConfigEntity) -> str:
     return f"{config.implementation} {config.version}"
 
 
-class Model(NamedTuple):
+class PretrainedModel(NamedTuple):
     """Full binary trees: node `n` goes to `2n + 1` if its feature is under its threshold, and else to `2n + 2`."""
 
     columns: Sequence[str]
@@ -84,7 +39,7 @@ class Model(NamedTuple):
     def knows(self, config: ConfigEntity) -> bool:
         return _lineage(config) in self.implementations
 
-    def speeds(self, rows: Sequence[Row]) -> np.ndarray:
+    def speeds(self, rows: Sequence[Features]) -> np.ndarray:
         """The expected fraction of the speed of the workload's best config."""
         matrix, (trees, inner) = _matrix(rows, self.columns), self.features.shape
         line, tree, node = np.arange(len(rows))[:, None], np.arange(trees), np.zeros((len(rows), trees), np.intp)
@@ -109,10 +64,10 @@ class Model(NamedTuple):
 
         rows, speeds, weights, implementations = [], [], [], set()
         for weight, group in ((1.0, workloads), (_BORROWED, borrowed)):
-            for describer, times in group:
+            for extractor, times in group:
                 best = min(times.values())
                 for config, seconds in times.items():
-                    rows.append(describer.row(config))
+                    rows.append(extractor.all_features(config))
                     speeds.append(math.log(max(_SLOWEST, best / seconds if seconds < math.inf else 0.0)))
                     weights.append(weight)
                     implementations.add(_lineage(config))

@@ -9,7 +9,8 @@ import xgboost
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult, record, shipped
 from topi_ext.autotvm.cost_model import XGBoostCostModel
-from topi_ext.autotvm.model import Describer, Model
+from topi_ext.autotvm.features import FeatureExtractor
+from topi_ext.autotvm.pretrained import PretrainedModel
 from topi_ext.autotvm.transfer import best_guess
 from topi_ext.cli.logs import task_of
 from topi_ext.ops.conv import ConvWorkload
@@ -27,25 +28,29 @@ def searches():
     lines = lzma.decompress((shipped.shipped_folder(NAME) / "trials.xz").read_bytes()).splitlines()
     found = []
     for key, trials in sorted(record.by_workload(map(record.decode, lines)).items())[::8]:
-        describer = Describer(task_of(key))
-        if times := {inp.config: result.seconds for inp, result in trials if describer.own(inp.config)}:
-            found.append((describer, times))
+        extractor = FeatureExtractor(task_of(key))
+        if times := {inp.config: result.seconds for inp, result in trials if extractor.config_features(inp.config)}:
+            found.append((extractor, times))
     return found
 
 
 def test_a_saved_model_predicts_what_xgboost_does(searches, tmp_path, monkeypatch):
     trained, train = [], xgboost.train
     monkeypatch.setattr(xgboost, "train", lambda *args: trained.append((train(*args), args[1])) or trained[0][0])
-    Model.train(searches).save(tmp_path / "model")
-    rows, ((booster, data),) = [describer.row(c) for describer, times in searches for c in times], trained
-    assert Model.load(tmp_path / "model").speeds(rows) == pytest.approx(np.exp(booster.predict(data)), rel=2e-3)
+    PretrainedModel.train(searches).save(tmp_path / "model")
+    rows, ((booster, data),) = [extractor.all_features(c) for extractor, times in searches for c in times], trained
+    assert PretrainedModel.load(tmp_path / "model").speeds(rows) == pytest.approx(
+        np.exp(booster.predict(data)), rel=2e-3
+    )
 
 
 def test_a_gpus_own_trials_outweigh_borrowed_ones(searches):
-    describer, times = searches[0]
+    extractor, times = searches[0]
     first, second = list(times)[:2]
-    own, borrowed = ([(describer, {fast: 1.0, slow: 2.0})] * 50 for fast, slow in ((first, second), (second, first)))
-    speeds = Model.train(own, borrowed).speeds([describer.row(first), describer.row(second)])
+    own, borrowed = ([(extractor, {fast: 1.0, slow: 2.0})] * 50 for fast, slow in ((first, second), (second, first)))
+    speeds = PretrainedModel.train(own, borrowed).speeds(
+        [extractor.all_features(first), extractor.all_features(second)]
+    )
     assert speeds == pytest.approx([0.5 ** (1 / 3), 0.5 ** (2 / 3)], rel=0.03)
 
 
@@ -53,8 +58,8 @@ def test_the_shipped_model_still_fits_the_templates_features(searches):
     """If not, run scripts/train_model.py."""
     model, _ = shipped.shipped_model(H100)
     firsts = [
-        list(times.values())[model.speeds(list(map(describer.row, times))).argmax()] / min(times.values())
-        for describer, times in searches
+        list(times.values())[model.speeds(list(map(extractor.all_features, times))).argmax()] / min(times.values())
+        for extractor, times in searches
     ]
     assert statistics.geometric_mean(firsts) < 1.08
 
@@ -64,7 +69,7 @@ def test_a_pickle_in_place_of_a_model_is_not_loaded(tmp_path):
         def __reduce__(self):
             return (tmp_path / "ran").touch, ()
 
-    np.savez(tmp_path / "model.npz", **dict.fromkeys(Model._fields, np.array([Trap()])))
+    np.savez(tmp_path / "model.npz", **dict.fromkeys(PretrainedModel._fields, np.array([Trap()])))
     with pytest.warns(UserWarning, match="skipped a damaged model"):
         assert shipped._load(tmp_path / "model.npz") is None
     assert not (tmp_path / "ran").exists()
@@ -76,8 +81,8 @@ def test_an_unseen_shape_gets_the_models_choice_quickly_and_always_the_same():
     assert strategy.select_implementation(UNSEEN, H100)[1] == first
     assert time.process_time() - start < 0.2
     assert first.reason == f"ranked first by the model of {NAME}"
-    model, describer = shipped.shipped_model(H100)[0], Describer(task)
-    chosen, default = model.speeds([describer.row(config) for config in (first.config, task.defaults()[0])])
+    model, extractor = shipped.shipped_model(H100)[0], FeatureExtractor(task)
+    chosen, default = model.speeds([extractor.all_features(config) for config in (first.config, task.defaults()[0])])
     assert task.is_legal(first.config)
     assert chosen >= default
 
@@ -92,7 +97,7 @@ def test_a_look_up_changes_a_knob_only_for_a_clear_gain(gain, changes):
             return [gain ** row["changed_knobs"] for row in rows]
 
     task = strategy.create_task(UNSEEN, H100)
-    assert Describer(task).row(best_guess(task, ChangesPay(), ()))["changed_knobs"] == changes
+    assert FeatureExtractor(task).all_features(best_guess(task, ChangesPay(), ()))["changed_knobs"] == changes
 
 
 def test_the_model_does_not_overrule_an_implementation_that_it_never_saw(monkeypatch):
@@ -108,8 +113,8 @@ def test_the_model_does_not_overrule_an_implementation_that_it_never_saw(monkeyp
 
 
 def test_the_shipped_model_ranks_a_search_before_its_first_trial(searches):
-    describer, times = searches[0]
-    warm, cold = (XGBoostCostModel(start).predict(describer, list(times)) for start in (True, False))
+    extractor, times = searches[0]
+    warm, cold = (XGBoostCostModel(start).predict(extractor, list(times)) for start in (True, False))
     assert np.corrcoef(warm, 1 / np.array(list(times.values())))[0, 1] > 0.8
     assert len(set(cold)) == 1
 
