@@ -1,5 +1,7 @@
+import math
 import random as draws
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -11,9 +13,9 @@ from topi_ext.ops.resize import ResizeWorkload
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 MODES = [
-    # PyTorch's 1-D and 3-D nearest kernels on the CPU round otherwise than its 2-D ones, which set the rule.
-    *[("nearest", 2), ("nearest-exact", 2), ("area", 1), ("area", 2), ("area", 3)],
+    *[(mode, rank) for mode in ("nearest", "nearest-exact", "area") for rank in (1, 2, 3)],
     *[("linear", 1), ("bilinear", 2), ("trilinear", 3), ("bicubic", 2)],
+    *[("lanczos", 2)] * hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"),
 ]
 
 
@@ -78,15 +80,16 @@ def random_call(rng, mode, rank):
     if "linear" in mode or mode == "bicubic":
         keywords["align_corners"] = rng.choice([None, False, True])
         keywords["antialias"] = rank == 2 and rng.random() < 0.4
-    return shape, keywords
+    return shape, keywords | ({"antialias": True} if mode == "lanczos" else {})
 
 
-@pytest.mark.parametrize(("mode", "rank"), MODES)
+# PyTorch's 1-D and 3-D nearest-exact kernels on the CPU round a tie otherwise than its others, which set the rule.
+@pytest.mark.parametrize(("mode", "rank"), [one for one in MODES if one[0] != "nearest-exact" or one[1] == 2])
 def test_reference_follows_pytorchs_rules(mode, rank):
     rng = draws.Random(0)
     for _ in range(150):
         shape, keywords = random_call(rng, mode, rank)
-        workload = ResizeWorkload.from_interpolate(shape, dtype="float32", **keywords)
+        workload = ResizeWorkload.from_interpolate(shape, on_gpu=False, dtype="float32", **keywords)
         if workload.antialias and workload.out_size[-1] == 1:
             continue  # PyTorch disagrees with itself there.
         x = random(shape, "cpu")
@@ -94,6 +97,96 @@ def test_reference_follows_pytorchs_rules(mode, rank):
         torch.testing.assert_close(
             torch.from_numpy(got).float(), F.interpolate(x, **keywords), atol=3e-5, rtol=0, msg=str((shape, keywords))
         )
+
+
+def calls_near_shortcuts(mode, rank):
+    """Factors that are not the ratio of the sizes, though they keep or double some or all of the axes."""
+    small, large = {1: ([18], [90]), 2: ([16, 18], [16, 140]), 3: ([16, 3, 18], [3, 16, 18])}[rank]
+    antialiasing = {"bilinear": [False, True], "bicubic": [False, True], "lanczos": [True]}.get(mode, [False])
+    for size, ratios, antialias in product((small, large), product([1, 2, 1.5], repeat=rank), antialiasing):
+        factors = [(int(n * ratio) + 0.87) / n for n, ratio in zip(size, ratios)]
+        yield size, dict(scale_factor=factors, mode=mode, antialias=antialias)
+
+
+@each_device
+@pytest.mark.parametrize(("mode", "rank"), MODES)
+def test_a_factor_is_ignored_just_where_the_devices_kernel_ignores_it(mode, rank, device):
+    for (size, keywords), (channels, last) in product(calls_near_shortcuts(mode, rank), [(2, 0), (2, 1), (4, 1)]):
+        x = random([1, channels, *size], device, last=last)
+        layout = "channels_last" if last else "channels_first"
+        workload = ResizeWorkload.from_interpolate(
+            x.shape, on_gpu=x.is_cuda, dtype="float32", layout=layout, **keywords
+        )
+        (got,) = workload.reference((x.movedim(1, -1) if last else x).cpu().numpy())
+        want = F.interpolate(x.cpu() if mode == "lanczos" else x, **keywords).cpu()
+        error = (torch.from_numpy(got) - (want.movedim(1, -1) if last else want)).abs().max()
+        assert error < 2e-4, (size, keywords, layout, channels)
+
+
+@each_device
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_one_kept_axis_follows_the_device_in_both_passes(device, deterministic):
+    """Under `enable()`, deterministic mode waits for our kernels."""
+    x, keywords = random([2, 8, 16, 100], device), dict(scale_factor=1.05, mode="bilinear")
+    want = output_and_gradients(partial(F.interpolate, **keywords), [x])
+    with ours.enable(), torch.backends.cudnn.flags(enabled=True, deterministic=deterministic):
+        got = output_and_gradients(partial(F.interpolate if deterministic else ours.interpolate, **keywords), [x])
+    for a, b in zip(got, want):
+        assert_close(a, b, 1e-4)
+
+
+@each_device
+def test_positions_stay_accurate_on_a_long_axis(device):
+    x = (torch.arange(2**22 + 64, device=device) % 4).float().reshape(1, 1, -1)
+    function = partial(ours.interpolate, scale_factor=2, mode="linear")
+    grad = (torch.arange(2 * x.numel(), device=device) % 8).float().reshape(1, 1, -1)
+    out, dx = output_and_gradients(function, [x], grad)
+    assert out[0, 0, 2**23] == 0.75
+    assert torch.equal(out[0, 0, -16:-8], out[0, 0, 8:16])
+    assert torch.equal(dx[0, 0, -8:-4], dx[0, 0, 4:8])
+
+
+@each_device
+@pytest.mark.parametrize("mode", ["area", "linear"])
+def test_a_sum_of_a_million_terms_does_not_drift(mode, device):
+    x = torch.full((1, 1, 2**20 + 1), 0.1, device=device)
+    out, dx = output_and_gradients(
+        partial(ours.interpolate, size=1, mode=mode, antialias=mode == "linear"), [x], torch.ones(1, 1, 1).to(device)
+    )
+    assert (out.item(), dx.double().sum().item()) == pytest.approx((0.1, 1), rel=1e-6)
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("dtype", "shape", "last", "mode"),
+    [
+        (torch.uint8, [2, 3, 9, 7], False, "nearest"),
+        (torch.int64, [2, 3, 9, 7], True, "nearest-exact"),
+        (torch.int16, [2, 1, 11], False, "nearest"),
+        (torch.bool, [1, 2, 3, 5, 4], False, "nearest"),
+    ],
+)
+def test_nearest_keeps_every_label(dtype, shape, last, mode, device):
+    places = torch.arange(math.prod(shape), device=device).reshape(shape)
+    labels = places % 3 == 0 if dtype == torch.bool else (torch.iinfo(dtype).max - places).to(dtype)
+    picked = F.interpolate(places.float(), scale_factor=1.7, mode=mode).long()
+    with torch.autocast(device):
+        out = ours.interpolate(
+            labels.contiguous(memory_format=torch.channels_last) if last else labels, scale_factor=1.7, mode=mode
+        )
+    assert out.dtype == dtype
+    assert torch.equal(out, labels.flatten()[picked])
+
+
+@each_device
+@pytest.mark.skipif(("lanczos", 2) not in MODES, reason="this PyTorch has no lanczos")
+def test_lanczos_matches_pytorchs_on_the_cpu(device):
+    x, keywords = random([1, 3, 21, 9], device), dict(size=(8, 14), mode="lanczos", antialias=True)
+    want = output_and_gradients(partial(F.interpolate, **keywords), [x.cpu()])
+    with ours.enable():
+        for function in (ours.interpolate, F.interpolate):
+            for a, b in zip(output_and_gradients(partial(function, **keywords), [x]), want):
+                assert_close(a.cpu(), b, 1e-5)
 
 
 @each_device
@@ -145,7 +238,11 @@ def test_empty_batch(device):
     ("change", "error", "named"),
     [
         (dict(input=torch.zeros(5, 5)), ValueError, "input"),
-        (dict(input=torch.zeros(1, 1, 4, 4, dtype=torch.uint8)), TypeError, "input"),
+        (dict(input=torch.zeros(1, 1, 4, 4, dtype=torch.uint8), mode="bilinear"), TypeError, "input"),
+        (dict(input=torch.zeros(1, 1, 4, 4, dtype=torch.complex64)), TypeError, "input"),
+        (dict(mode="lanczos"), ValueError, "antialias"),
+        (dict(mode="lanczos", antialias=True, align_corners=True), ValueError, "align_corners"),
+        (dict(size=None, scale_factor=1e308), ValueError, "scale_factor"),
         (dict(size=None), ValueError, "size"),
         (dict(scale_factor=2), ValueError, "size"),
         (dict(size=(0, 3)), ValueError, "size"),

@@ -5,7 +5,7 @@ import random
 
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.resize import ResizeWorkload
-from topi_ext.ops.resize.workload import COORDINATES, METHODS, ROUNDINGS
+from topi_ext.ops.resize.workload import METHODS, PLAIN_COORDINATES, ROUNDINGS
 from topi_ext.runtime.workload import FLOAT_DTYPES, LAYOUTS
 
 ANY_GROUPS = [(1, 1), (1, 1), (1, 2), (1, 3), (2, 1), (2, 2), (4, 4), (3, 5), (8, 8)]
@@ -55,10 +55,10 @@ def random_resize(seed, direction, dtypes=FLOAT_DTYPES):
         dtype=rng.choice(dtypes),
         direction=direction,
         layout=LAYOUTS[seed % 2],
-        coordinates=rng.choice(COORDINATES),
+        coordinates=rng.choice(PLAIN_COORDINATES),
         rounding=rng.choice(ROUNDINGS),
         steps=rng.choice([None, [1 / factor for factor in factors]]),
-        antialias=method in ("linear", "cubic") and rng.random() < 0.3,
+        antialias=method == "lanczos" or (method in ("linear", "cubic") and rng.random() < 0.3),
         cubic_alpha=rng.choice([None, -0.6]),
         cubic_exclude=rng.random() < 0.3,
         out_dtype=rng.choice([None, None, "float32"]),

@@ -98,6 +98,7 @@ def _resize(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
     workload = ResizeWorkload.from_interpolate(
         arguments.integers("input", layer["input"], 1),
         **{field: layer[field] for field in INTERPOLATE_DEFAULTS},
+        on_gpu=variant.on_gpu,
         dtype=variant.dtype,
         direction=variant.pass_name,
         layout=variant.layout,

@@ -118,15 +118,15 @@ def empty(shape: Sequence[int], layout: str, dtype: str, device: torch.device) -
     return torch.empty_permuted((shape[0], shape[-1], *shape[1:-1]), order, dtype=getattr(torch, dtype), device=device)
 
 
-def check_tensors(**tensors: Any) -> None:
-    """All that are not None must be float tensors on the first one's device."""
+def check_tensors(other_dtypes: Sequence[str] = (), /, **tensors: Any) -> None:
+    """All that are not None must be tensors of floats or `other_dtypes`, on the first one's device."""
     first_name, first = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if tensor is None and name != first_name:
             continue
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-        if tensor.dtype not in _DTYPES or tensor.layout != torch.strided:
+        if (tensor.dtype not in _DTYPES and dtype_name(tensor) not in other_dtypes) or tensor.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor of {', '.join(FLOAT_DTYPES)}; got {tensor.dtype}")
         if not (tensor.is_cuda or tensor.is_cpu):
             raise ValueError(f"{name} must be on a CUDA device or the CPU, got {tensor.device}")

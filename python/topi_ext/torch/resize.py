@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..ops.resize import ResizeWorkload
+from ..ops.resize.workload import LABEL_DTYPES
 from .launch import autocast_dtype, check_tensors, dtype_name, empty, hashable, in_memory, launch, layout_of
 
 _transposed = functools.lru_cache(4096)(ResizeWorkload.transposed)
@@ -38,10 +39,11 @@ def interpolate(
     antialias: bool = False,
 ) -> torch.Tensor:
     """As in `torch.nn.functional`. The result has the input's memory format."""
-    check_tensors(input=input)
+    check_tensors(LABEL_DTYPES, input=input)
     workload = _create(
         tuple(input.shape),
         *hashable((size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)),
+        on_gpu=input.is_cuda,
         dtype=dtype_name(input),
         layout=layout_of(input) if input.ndim > 2 else None,
         out_dtype="float32" if autocast_dtype(input) and _autocast_widens(input, mode) else None,
@@ -50,5 +52,7 @@ def interpolate(
 
 
 def _autocast_widens(input: torch.Tensor, mode: str) -> bool:
-    """PyTorch's area mode is a pooling, which its autocast lists treat otherwise."""
+    """PyTorch's area mode is a pooling, which its autocast lists treat otherwise. They lack lanczos."""
+    if not input.is_floating_point() or mode == "lanczos":
+        return False
     return mode != "area" if input.is_cuda else mode == "area" and input.ndim == 5

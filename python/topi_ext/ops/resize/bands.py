@@ -10,7 +10,7 @@ from ...autotvm.space import require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import ConstantTable
-from .filters import Filter
+from .filters import MOST_FLOAT32_TERMS, Filter
 
 MOST_ENTRIES = 1 << 17  # Tables are compiled into the kernel, and long ones slow its build.
 
@@ -51,6 +51,7 @@ def windows(found: Filter | None, transposed: bool, tile: int) -> Windows:
     tiles = -(-length // tile)
     first, span = spans(results // tile, sources, tiles, source_length)
     require(tiles * span * tile <= MOST_ENTRIES, "would need too long a table")
+    require(span <= MOST_FLOAT32_TERMS, "would add too many terms in float32")
     dense = np.zeros((tiles, span, tile), np.float32)
     np.add.at(dense, (results // tile, sources - first[results // tile], results % tile), weights[used])
     return Windows(first, dense)

@@ -33,7 +33,8 @@ _PLAIN_SHARED_BYTES, _UNBOUNDED_THREADS = 48 << 10, 256
 class _Shape:
     def __init__(self, w: ResizeWorkload) -> None:
         require(w.batch != 0, "takes no empty batch")
-        require(w.dtype != "float64", "has float32 tables")
+        require(w.dtype != "float64" and not w.has_labels, "sums in float32")
+        require(w.extrapolation_value == 0, "gives zeros outside the image")
         self.transposed = w.direction == BACKWARD
         self.planes, self.channels = (w.batch * w.channels, 1) if w.layout == CHANNELS_FIRST else (w.batch, w.channels)
         require(typical(self.planes) < 1 << 30, "has too many planes")

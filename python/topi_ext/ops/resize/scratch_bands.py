@@ -71,7 +71,7 @@ class _Band:
             weight = k.held(self.found.weight(ON_EXPRESSIONS, k.cast(out, "int64"), k.cast(tap, "int64")))
             own[0] += k.select(k.equal(self._pixel(out, tap), pixel), weight, 0.0)
             total[0] += weight
-        return own[0] / k.select(total[0] != 0, total[0], 1.0) if self.found.drops_outside else own[0]
+        return own[0] / k.select(total[0] != 0, total[0], 1.0) if self.found.normalises else own[0]
 
 
 class ScratchBands:

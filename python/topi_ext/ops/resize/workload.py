@@ -1,7 +1,6 @@
 """One resize or its gradient: its checks, shapes and cost."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
@@ -10,27 +9,22 @@ import numpy as np
 from tvm import te
 
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
-from ...runtime.workload import CHANNELS_FIRST, TensorSpec, Workload
+from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT32_LIMIT, TensorSpec, Workload
 from .. import arguments
-from . import compute, reference
+from . import compute, pytorch_rules, reference
+from .filters import CROP, SYMMETRIC, decode_step, encode_step
 
 FORWARD, BACKWARD = DIRECTIONS = ("forward", "backward")
-METHODS = ("nearest", "linear", "cubic", "area")
-COORDINATES = ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+METHODS = ("nearest", "linear", "cubic", "area", "lanczos")
+# Those that kernels for run-time sizes take.
+PLAIN_COORDINATES = ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn")
+COORDINATES = (*PLAIN_COORDINATES, SYMMETRIC, CROP)
+LABEL_DTYPES = ("bool", *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")))
 # "truncate" is PyTorch's floor. Relax's "floor" and "ceil" first move the coordinate by 1e-5.
 ROUNDINGS = ("truncate", "floor", "ceil", "round", "round_prefer_floor", "round_prefer_ceil")
-# PyTorch's modes: the method, and the number of spatial axes that the name implies.
-_MODES = {
-    "nearest": ("nearest", None),
-    "nearest-exact": ("nearest", None),
-    "area": ("area", None),
-    "linear": ("linear", 1),
-    "bilinear": ("linear", 2),
-    "trilinear": ("linear", 3),
-    "bicubic": ("cubic", 2),
-}
-# With run-time sizes: sides whose float32 coordinates are right to a fraction of a pixel, and ratios up to 2^8.
+# With run-time sizes: sides whose float32 nearest positions are right to a fraction of a pixel, and ratios up to 2^8.
 _LONGEST_SIDE, _MOST_OCTAVES = 1 << 18, 8
+_FARTHEST_CROP = 1 << 20  # Keeps positions within an int64.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +39,7 @@ class ResizeWorkload(Workload):
         "method": 2.0,
         "dtype": 0.1,
         **dict.fromkeys(("coordinates", "rounding", "steps", "cubic_alpha", "cubic_exclude", "out_dtype"), 0.1),
+        **dict.fromkeys(("roi", "extrapolation_value", "onnx_rules"), 0.1),
         "antialias": 1.0,
     }
     direction: str
@@ -62,6 +57,9 @@ class ResizeWorkload(Workload):
     cubic_alpha: float = -0.75
     cubic_exclude: bool = False
     out_dtype: str | None = None  # None unless it differs from `dtype`.
+    roi: tuple[float, ...] | None = None  # A crop's start on each axis and then its ends, as fractions of the axis.
+    extrapolation_value: float = 0.0  # What a crop gives outside the image.
+    onnx_rules: bool = False  # ONNX's rounding and antialiasing, where they differ from Relax's and PyTorch's.
 
     @classmethod
     def create(
@@ -80,6 +78,9 @@ class ResizeWorkload(Workload):
         cubic_alpha: float | None = None,
         cubic_exclude: bool = False,
         out_dtype: str | None = None,
+        roi: Sequence[float] | None = None,
+        extrapolation_value: float = 0.0,
+        onnx_rules: bool = False,
     ) -> Self:
         """Checks a call, and drops the options that its method ignores. The shape is in PyTorch's order."""
         batch, channels, *in_size = arguments.image_shape("input", input_shape)
@@ -87,13 +88,21 @@ class ResizeWorkload(Workload):
         method = arguments.one_of("method", method, METHODS)
         coordinates = arguments.one_of("coordinate_transformation_mode", coordinates, COORDINATES)
         rounding = arguments.one_of("rounding_method", rounding, ROUNDINGS)
-        if arguments.flag("antialias", antialias) and method not in ("linear", "cubic"):
-            raise ValueError(f"antialias needs a linear or cubic method, got {method!r}")
+        if arguments.flag("antialias", antialias) and method in ("nearest", "area"):
+            raise ValueError(f"antialias needs a linear, cubic or lanczos method, got {method!r}")
+        if method == "lanczos" and not antialias:
+            raise ValueError("antialias must be true for lanczos")
+        coordinates = "half_pixel" if method == "area" else coordinates
+        onnx_rules = arguments.flag("onnx_rules", onnx_rules)
+        onnx_rules &= method == "nearest" or antialias or coordinates == "tf_half_pixel_for_nn"
         usual_alpha = -0.5 if antialias else -0.75
         alpha = usual_alpha if cubic_alpha is None else arguments.real("cubic_alpha", cubic_alpha)
         from_sizes = tuple(n / m for n, m in zip(in_size, out_size))
-        unused = steps is None or tuple(steps) == from_sizes or coordinates == "align_corners" or method == "area"
-        dtype = arguments.float_dtype("dtype", dtype)
+        by_ends = coordinates in ("align_corners", CROP) and not (onnx_rules and antialias)
+        unused = steps is None or tuple(steps) == from_sizes or by_ends or method == "area"
+        if str(dtype) not in LABEL_DTYPES or (method, direction) != ("nearest", FORWARD):
+            dtype = arguments.float_dtype("dtype", dtype)
+        fill = arguments.real("extrapolation_value", extrapolation_value) if coordinates == CROP else 0.0
         return cls(
             direction,
             batch,
@@ -102,14 +111,17 @@ class ResizeWorkload(Workload):
             out_size,
             method,
             layout,
-            dtype,
-            "half_pixel" if method == "area" else coordinates,
+            str(dtype),
+            coordinates,
             rounding if method == "nearest" else "truncate",
             None if unused else tuple(steps or ()),
             bool(antialias),
             alpha if method == "cubic" else -0.75,
-            arguments.flag("cubic_exclude", cubic_exclude) and method == "cubic",
-            arguments.other_dtype(out_dtype, dtype),
+            arguments.flag("cubic_exclude", cubic_exclude) and (method == "cubic" or (onnx_rules and antialias)),
+            arguments.other_dtype(out_dtype, str(dtype)),
+            _region(roi, len(in_size)) if coordinates == CROP else None,
+            fill if direction == FORWARD else 0.0,
+            bool(onnx_rules),
         )
 
     @classmethod
@@ -122,12 +134,16 @@ class ResizeWorkload(Workload):
         align_corners: bool | None = None,
         recompute_scale_factor: bool | None = None,
         antialias: bool = False,
+        *,
+        on_gpu: bool = True,
         **options: Any,
     ) -> Self:
-        """From the arguments of `torch.nn.functional.interpolate`."""
-        in_size = arguments.image_shape("input", input_shape)[2:]
-        mode = arguments.one_of("mode", mode, _MODES)
-        method, rank = _MODES[mode]
+        """From the arguments of `torch.nn.functional.interpolate`, for a tensor on a GPU or on the CPU."""
+        _, channels, *in_size = arguments.image_shape("input", input_shape)
+        mode = arguments.one_of("mode", mode, pytorch_rules.MODES)
+        method, rank = pytorch_rules.MODES[mode]
+        if method != "nearest" and options.get("dtype") in LABEL_DTYPES:
+            raise TypeError(f"input must be a float tensor in mode {mode!r}, got {options['dtype']}")
         if rank not in (None, len(in_size)):
             raise ValueError(f"mode {mode!r} needs an input with {rank} spatial axes, got {len(in_size)}")
         if align_corners is not None and rank is None:
@@ -142,14 +158,18 @@ class ResizeWorkload(Workload):
                 arguments.real("scale_factor", f)
                 for f in arguments.repeated("scale_factor", scale_factor, len(in_size))
             ]
+            if max(n * abs(factor) for n, factor in zip(in_size, factors)) > INT32_LIMIT:
+                raise ValueError(f"scale_factor {scale_factor} must give sides under 2^31 from {tuple(in_size)}")
             size = [math.floor(n * factor) for n, factor in zip(in_size, factors)]
             if min(size) < 1:
-                raise ValueError(f"scale_factor {scale_factor} leaves no pixel of an input of size {in_size}")
+                raise ValueError(f"scale_factor {scale_factor} leaves no pixel of an input of size {tuple(in_size)}")
             if not recompute_scale_factor:
-                # The ratios at which PyTorch takes a short cut, and so ignores the factor.
-                exact = (1, 2) if mode == "nearest" else (1,) if method == "linear" or antialias else ()
-                steps = [n / m if m / n in exact else 1 / factor for n, m, factor in zip(in_size, size, factors)]
+                pixel_channels = channels if options.get("layout") == CHANNELS_LAST else 1
+                ignored = pytorch_rules.shortcut_ratios(mode, antialias, in_size, size, on_gpu, pixel_channels)
+                steps = [n / m if m / n in ignored else 1 / factor for n, m, factor in zip(in_size, size, factors)]
         corners = align_corners is not None and arguments.flag("align_corners", align_corners)
+        if corners and mode == "lanczos":
+            raise ValueError("align_corners must not be true in mode 'lanczos'")
         nearest = {"nearest": "asymmetric", "nearest-exact": "tf_half_pixel_for_nn"}
         coordinates = nearest.get(mode, "align_corners" if corners else "half_pixel")
         return cls.create(
@@ -160,7 +180,20 @@ class ResizeWorkload(Workload):
         """The other pass of the same resize, which takes this one's result and gives its argument."""
         dtypes = (self.out_dtype, self.dtype) if self.out_dtype else (self.dtype, None)
         direction = BACKWARD if self.direction == FORWARD else FORWARD
-        return dataclasses.replace(self, direction=direction, dtype=dtypes[0], out_dtype=dtypes[1])
+        if self.has_labels:
+            raise TypeError(f"dtype must be a float one for a resize to have a gradient, got {self.dtype}")
+        changed = dataclasses.replace(self, direction=direction, extrapolation_value=0.0)
+        return dataclasses.replace(changed, dtype=dtypes[0], out_dtype=dtypes[1])
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the input holds integers, which only a forward nearest resize takes."""
+        return self.dtype not in FLOAT_DTYPES
+
+    @property
+    def scale_factors(self) -> list[float] | None:
+        """Those that give `steps` and `out_size`, or None if the sizes alone give the steps."""
+        return [*map(_factor, self.steps, self.size, self.out_size)] if self.steps else None
 
     @property
     def op(self) -> str:
@@ -168,21 +201,22 @@ class ResizeWorkload(Workload):
 
     @property
     def runtime_sizes(self) -> dict[str, int]:
-        """A step that the sizes do not give is known by the bits of its float32."""
-        axes = zip(SIDES[-len(self.size) :], self.size, self.out_size, self.steps or itertools.repeat(1.0))
         sizes = {"batch": self.batch}
-        for name, n, m, step in axes:
-            sizes |= {name: n, f"out_{name}": m, f"{name}_step": _bits(step)}
+        for axis, (name, n, m) in enumerate(zip(SIDES[-len(self.size) :], self.size, self.out_size)):
+            step = self.steps[axis] if self.steps else n / m
+            sizes |= {name: n, f"out_{name}": m, f"{name}_step": encode_step(step, n, m, self.method)}
         return sizes
 
     def bucketed(self) -> Self:
         """An axis goes by its shorter side and its ratio's nearest power of two, and a row by whether 4 divides it."""
+        if self.has_labels or self.onnx_rules or self.coordinates not in PLAIN_COORDINATES:
+            return self
         octaves = [round(math.log2(m / n)) for n, m in zip(self.size, self.out_size)]
         if max(*self.size, *self.out_size) > _LONGEST_SIDE or max(map(abs, octaves)) > _MOST_OCTAVES:
             return self
         for n, m, step in zip(self.size, self.out_size, self.steps or ()):
             if self.dtype == "float64" or not n / (m + 1) * (1 - 1e-7) <= step <= n / m * (1 + 1e-7):
-                return self  # Not a float32, or not the inverse of a factor that gives these sizes.
+                return self  # Its code would lose digits, or it is not the inverse of a factor that gives these sizes.
         by_rows = self.layout == CHANNELS_FIRST or self.channels % 8 != 0
         axes = []
         for name, n, m, octave in zip(SIDES[-len(self.size) :], self.size, self.out_size, octaves):
@@ -191,18 +225,22 @@ class ResizeWorkload(Workload):
                 Length.aligned(label, 1 if value % 4 else 4, shorter << max(0, shift), alignment)
                 for label, value, shift in ((name, n, -octave), (f"out_{name}", m, octave))
             )
-            axes.append((side, out, Length(f"{name}_step", _bits(side.typical / out.typical))))
+            code = encode_step(side.typical / out.typical, side.typical, out.typical, self.method)
+            axes.append((side, out, Length(f"{name}_step", code)))
         size, out_size, steps = zip(*axes)
         batch: Any = Length.bucketed("batch", self.batch, BATCH_BUCKETS)
         return dataclasses.replace(self, batch=batch, size=size, out_size=out_size, steps=self.steps and steps)
 
     def _with_lengths(self, change: Callable[[Length], int]) -> Self:
-        exact = super()._with_lengths(change)
-        return dataclasses.replace(exact, steps=exact.steps and tuple(map(_from_bits, exact.steps)))
+        return super()._with_lengths(change)._with_steps(decode_step)
+
+    def _with_steps(self, change: Callable[..., Any]) -> Self:
+        axes = zip(self.steps or (), self.size, self.out_size)
+        return dataclasses.replace(self, steps=tuple(change(*axis, self.method) for axis in axes) or None)
 
     def serves(self, workload: Self) -> bool:
         if self.steps and workload.steps and self.typical is not self:
-            workload = dataclasses.replace(workload, steps=tuple(_from_bits(_bits(step)) for step in workload.steps))
+            workload = workload._with_steps(encode_step)._with_steps(decode_step)
         return super().serves(workload)
 
     def _shape(self, of_input: bool) -> tuple[int, ...]:
@@ -229,9 +267,16 @@ class ResizeWorkload(Workload):
         return [reference.resize(self, *inputs)]
 
 
-def _bits(step: float) -> int:
-    return int(np.float32(step).view(np.int32))
+def _region(roi: Any, rank: int) -> tuple[float, ...]:
+    if not arguments.is_sequence(roi) or len(roi) != 2 * rank:
+        raise ValueError(f"roi must have {rank} starts and then {rank} ends for {CROP}, got {roi!r}")
+    region = tuple(arguments.real("roi", value) for value in roi)
+    if max(map(abs, region)) > _FARTHEST_CROP:
+        raise ValueError(f"roi must lie within {_FARTHEST_CROP} image sizes of the image, got {region}")
+    return region
 
 
-def _from_bits(bits: Any) -> float:
-    return float(np.int32(bits).view(np.float32))
+def _factor(step: float, length: int, out_length: int) -> float:
+    """A reciprocal can come out one bit off, and would then give another workload."""
+    near = (1 / step, math.nextafter(1 / step, math.inf), math.nextafter(1 / step, 0))
+    return max(near, key=lambda factor: (math.floor(length * factor) == out_length, 1 / factor == step))

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
@@ -78,15 +77,9 @@ def _resize(w: ResizeWorkload) -> tuple[str, dict[str, Any]]:
     nearest = "nearest" if w.coordinates == "asymmetric" else "nearest-exact"
     mode = {"nearest": nearest, "linear": _LINEAR_MODES[len(w.size)], "cubic": "bicubic"}.get(w.method, w.method)
     fields: dict[str, Any] = {"op": "interpolate", "input": [w.batch, w.channels, *w.size], "mode": mode}
-    fields |= {"scale_factor": [*map(_factor, w.steps, w.size, w.out_size)]} if w.steps else {"size": w.out_size}
+    fields |= {"scale_factor": w.scale_factors} if w.steps else {"size": w.out_size}
     fields |= {"align_corners": True} if w.coordinates == "align_corners" else {}
     return w.direction, fields | ({"antialias": True} if w.antialias else {})
-
-
-def _factor(step: float, length: int, out_length: int) -> float:
-    """A reciprocal can come out one bit off, and would then give another workload."""
-    near = (1 / step, math.nextafter(1 / step, math.inf), math.nextafter(1 / step, 0))
-    return max(near, key=lambda factor: (math.floor(length * factor) == out_length, 1 / factor == step))
 
 
 def _roi_align(w: RoiAlignWorkload) -> tuple[str, dict[str, Any]]:

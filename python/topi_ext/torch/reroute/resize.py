@@ -10,9 +10,11 @@ from torch._decomp import decompositions
 from torch._prims_common import suggest_memory_format
 
 from ...autotvm.dispatch import DispatchContext
+from ...ops.arguments import float_dtype
 from ...ops.resize import ResizeWorkload
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST
 from ..launch import autocast_dtype, dtype_name, wants_determinism
+from ..resize import _Resize
 from . import shortcuts
 from .overrides import Overrides, is_compiling, is_exporting, stock
 from .route import Route, remember
@@ -38,6 +40,9 @@ _UPSAMPLES = {
     "_upsample_bilinear2d_aa": _Operator("bilinear", True, antialias=True),
     "_upsample_bicubic2d_aa": _Operator("bicubic", False, antialias=True),
 }
+_LANCZOS = "_upsample_lanczos2d_aa"
+if hasattr(torch.ops.aten, _LANCZOS):  # Not in PyTorch 2.11.
+    _UPSAMPLES[_LANCZOS] = _Operator("lanczos", False, antialias=True)
 _POOLS = {"_adaptive_avg_pool2d": _Operator("area", True), "_adaptive_avg_pool3d": _Operator("area", False)}
 _OPERATORS = _UPSAMPLES | _POOLS
 _DECOMPOSING_KEYS = (torch._C.DispatchKey.Autograd, torch._C.DispatchKey.CompositeImplicitAutograd)
@@ -56,13 +61,21 @@ def install(overrides: Overrides) -> None:
 def _override_kernels(overrides: Overrides, name: str) -> None:
     stock_forward, stock_backward = (stock(f"aten::{name}{end}", overrides.device) for end in ("", "_backward"))
 
+    def lacks_stock(route: Route) -> bool:
+        """PyTorch has no lanczos for CUDA to run while ours is built, so the call waits."""
+        return name == _LANCZOS and overrides.device == "cuda" and Route.enabled and route.workload is not None
+
     def forward(input: Tensor, out_size: Any, *options: Any) -> Tensor:
         route = _route(name, False, input, input.shape, out_size, options)
-        return _run(route, input, route.memory_format) if route.is_ours() else stock_forward(input, out_size, *options)
+        if route.is_ours():
+            return _run(route, input, route.memory_format)
+        return _Resize.apply(route.workload, input) if lacks_stock(route) else stock_forward(input, out_size, *options)
 
     def backward(grad: Tensor, out_size: Any, input_shape: Any, *options: Any) -> Tensor:
         route = _route(name, True, grad, input_shape, out_size, options)
         if not route.is_ours():
+            if lacks_stock(route):
+                return _Resize.apply(route.workload, grad).contiguous()
             return stock_backward(grad, out_size, input_shape, *options)
         return _run(route, grad, route.memory_format if _OPERATORS[name].keeps_format else torch.contiguous_format)
 
@@ -110,7 +123,8 @@ def _route(name: str, backward: bool, image: Tensor, shape: Any, out_size: Any, 
         workload = ResizeWorkload.from_interpolate(
             *(tuple(shape), size, scale_factor, operator.mode, corners),
             antialias=operator.antialias,
-            dtype=dtype_name(image),
+            on_gpu=image.is_cuda,
+            dtype=float_dtype("dtype", dtype_name(image)),  # Labels stay with the stock kernels.
             layout=CHANNELS_LAST if channels_last else CHANNELS_FIRST,
         )
         if workload.out_size != tuple(out_size) or (backward and image.shape != (*shape[:2], *out_size)):
@@ -138,7 +152,7 @@ def _keep_whole(name: str, device: str, decomposition: Any, input: Tensor, size:
     *corners, factors = options
     if not (is_compiling() and input.device.type == device and input.is_floating_point()):
         return decomposition(input, size, *options)
-    if _OPERATORS[name].antialias and input.is_cuda and autocast_dtype(input):
+    if _OPERATORS[name].antialias and name != _LANCZOS and input.is_cuda and autocast_dtype(input):
         input = input.float()  # Of the decompositions, only these pass through autocast.
     out_size = decompositions.upsample_compute_output_size(input.shape, size, factors)
     return _opaque(input, name, False, list(input.shape), out_size, any(corners), [*map(float, factors or ())])
