@@ -1,57 +1,16 @@
 """Fast, repeatable gradient and vision operators for TVM, as tensor expressions in the style of TOPI."""
 
+from typing import TYPE_CHECKING, Any
+
 from . import _cudart, autotvm, cuda, strategy  # noqa: F401  The first must come before TVM.
 from ._version import VERSION as __version__
-from .ops.conv.calls import (
-    conv1d,
-    conv1d_backward_data,
-    conv1d_backward_weight,
-    conv1d_transpose,
-    conv2d,
-    conv2d_backward_data,
-    conv2d_backward_weight,
-    conv2d_transpose,
-    conv3d,
-    conv3d_backward_data,
-    conv3d_backward_weight,
-    conv3d_transpose,
-)
-from .ops.deform_conv.calls import (
-    deformable_conv2d,
-    deformable_conv2d_backward_data,
-    deformable_conv2d_backward_weight,
-    deformable_conv3d,
-    deformable_conv3d_backward_data,
-    deformable_conv3d_backward_weight,
-)
-from .ops.resize.calls import resize, resize_backward
-from .ops.roi_align.calls import roi_align, roi_align_backward
+from .ops.catalog import OPERATORS as _OPERATORS
 
-__all__ = [
-    "__version__",
-    "autotvm",
-    "conv1d",
-    "conv1d_backward_data",
-    "conv1d_backward_weight",
-    "conv1d_transpose",
-    "conv2d",
-    "conv2d_backward_data",
-    "conv2d_backward_weight",
-    "conv2d_transpose",
-    "conv3d",
-    "conv3d_backward_data",
-    "conv3d_backward_weight",
-    "conv3d_transpose",
-    "cuda",
-    "deformable_conv2d",
-    "deformable_conv2d_backward_data",
-    "deformable_conv2d_backward_weight",
-    "deformable_conv3d",
-    "deformable_conv3d_backward_data",
-    "deformable_conv3d_backward_weight",
-    "resize",
-    "resize_backward",
-    "roi_align",
-    "roi_align_backward",
-    "strategy",
-]
+_FUNCTIONS = {one.name: one.published(__name__, one.define) for operator in _OPERATORS for one in operator.functions}
+globals().update(_FUNCTIONS)
+__all__ = ["__version__", "autotvm", "cuda", "strategy"]
+__all__ += sorted(_FUNCTIONS)
+
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

@@ -1,48 +1,20 @@
-"""Compute and schedule pairs, as in old TOPI. Each gives the implementation that the logs in force choose."""
+"""Compute and schedule pairs, as in old TOPI. Each gives the implementation that the logs in force choose.
 
-from typing import Any
+Every function `f` of `topi_ext` has its pair here, as `f` and `schedule_f`.
+"""
 
-from .ops.conv import calls as _conv
-from .ops.deform_conv import calls as _deform
-from .ops.operator import Operator
-from .ops.resize import calls as _resize
-from .ops.roi_align import calls as _roi
+from typing import TYPE_CHECKING, Any
 
+from .ops.catalog import OPERATORS
 
-def _pair(operator: Operator) -> tuple[Any, Any]:
-    return operator.compute, operator.schedule
+_FUNCTIONS = [function for operator in OPERATORS for function in (*operator.functions, *operator.other_pairs)]
+_PAIRS = {
+    **{function.name: function.published(__name__, function.compute) for function in _FUNCTIONS},
+    **{f"schedule_{function.name}": function.schedule for function in _FUNCTIONS},
+}
+globals().update(_PAIRS)
+__all__ = sorted(_PAIRS)
 
+if TYPE_CHECKING:
 
-conv1d, schedule_conv1d = _pair(_conv.conv1d)
-conv1d_backward_data, schedule_conv1d_backward_data = _pair(_conv.conv1d_backward_data)
-conv1d_backward_weight, schedule_conv1d_backward_weight = _pair(_conv.conv1d_backward_weight)
-conv2d, schedule_conv2d = _pair(_conv.conv2d)
-conv2d_backward_data, schedule_conv2d_backward_data = _pair(_conv.conv2d_backward_data)
-conv2d_backward_weight, schedule_conv2d_backward_weight = _pair(_conv.conv2d_backward_weight)
-conv3d, schedule_conv3d = _pair(_conv.conv3d)
-conv3d_backward_data, schedule_conv3d_backward_data = _pair(_conv.conv3d_backward_data)
-conv3d_backward_weight, schedule_conv3d_backward_weight = _pair(_conv.conv3d_backward_weight)
-conv2d_nchw, schedule_conv2d_nchw = _pair(_conv.conv2d_nchw)
-conv2d_nhwc, schedule_conv2d_nhwc = _pair(_conv.conv2d_nhwc)
-conv1d_transpose, schedule_conv1d_transpose = _pair(_conv.conv1d_transpose)
-conv2d_transpose, schedule_conv2d_transpose = _pair(_conv.conv2d_transpose)
-conv3d_transpose, schedule_conv3d_transpose = _pair(_conv.conv3d_transpose)
-conv2d_cudnn, schedule_conv2d_cudnn = _pair(_conv.conv2d_cudnn)
-deformable_conv2d, schedule_deformable_conv2d = _pair(_deform.deformable_conv2d)
-deformable_conv2d_backward_data, schedule_deformable_conv2d_backward_data = _pair(
-    _deform.deformable_conv2d_backward_data
-)
-deformable_conv2d_backward_weight, schedule_deformable_conv2d_backward_weight = _pair(
-    _deform.deformable_conv2d_backward_weight
-)
-deformable_conv3d, schedule_deformable_conv3d = _pair(_deform.deformable_conv3d)
-deformable_conv3d_backward_data, schedule_deformable_conv3d_backward_data = _pair(
-    _deform.deformable_conv3d_backward_data
-)
-deformable_conv3d_backward_weight, schedule_deformable_conv3d_backward_weight = _pair(
-    _deform.deformable_conv3d_backward_weight
-)
-resize, schedule_resize = _pair(_resize.resize)
-resize_backward, schedule_resize_backward = _pair(_resize.resize_backward)
-roi_align, schedule_roi_align = _pair(_roi.roi_align)
-roi_align_backward, schedule_roi_align_backward = _pair(_roi.roi_align_backward)
+    def __getattr__(name: str) -> Any: ...

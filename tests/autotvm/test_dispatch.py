@@ -56,7 +56,7 @@ def test_contexts_nest_and_answer_queries():
 
 
 def test_the_workspace_limit_is_respected():
-    workload, target = layer().turned("backward_weight"), cuda_target(80)
+    workload, target = layer().for_pass("backward_weight"), cuda_target(80)
     task, (config, _) = strategy.select_implementation(workload, target)
     try:
         strategy.set_workspace_limit(task.workspace(config) - 1)

@@ -65,7 +65,7 @@ def test_template(site, name, seed):
 @pytest.mark.parametrize("seed", [0, 1, 3, 4, 5, 8, 10, 13])
 @each_site
 def test_windows(site, seed):
-    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, DTYPES).turned("backward_data", seed % 3 != 1)
+    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, DTYPES).for_pass("backward_data", seed % 3 != 1)
     task = task_at(site, workload)
     check(site, task, random_config(task, "deform_windows.cuda", seed), repeatable=workload.deterministic)
 
@@ -137,7 +137,7 @@ def test_a_workspace_limit_gives_chunks_with_a_ragged_last_one(site, name):
 @pytest.mark.parametrize("name", ["sorted", "atomic", "windows"])
 def test_samples_piled_into_one_cell(site, name):
     workload = layer([2, 4, 9, 8], [4, 4, 3, 3], 1, 1, dtype="float32", tf32=name == "windows")
-    workload = workload.turned("backward_data", deterministic=name != "atomic")
+    workload = workload.for_pass("backward_data", deterministic=name != "atomic")
     grad, data, kernel, offset, mask = workload.sample_inputs(rng := np.random.default_rng(0))
     starts = np.indices((3, 3)).reshape(2, 9, 1, 1) + np.indices((9, 8))[:, None] - 1
     offset[1] = (rng.uniform(3.1, 3.9, starts.shape) - starts).swapaxes(0, 1).reshape(18, 9, 8)
@@ -175,7 +175,7 @@ def test_defaults_suit_the_layer(weight, groups, offset_groups, size, chosen):
     shapes = [2, weight[1] * groups, size, size], [*weight, 3, 3]
     workload = layer(*shapes, 1, 1, 1, groups, offset_groups=offset_groups, dtype="float16")
     for direction, name in zip(DIRECTIONS, chosen):
-        assert task_at("emulated", workload.turned(direction)).defaults()[0].implementation == f"deform_{name}.cuda"
+        assert task_at("emulated", workload.for_pass(direction)).defaults()[0].implementation == f"deform_{name}.cuda"
 
 
 @pytest.mark.parametrize(("dtype", "chunk"), [("float16", 2), ("float32", 1)])
@@ -187,7 +187,7 @@ def test_a_copy_of_the_weights_counts_against_the_chunk(dtype, chunk):
 
 
 def test_a_deterministic_workload_declines_atomics():
-    workload = layer([1, 8, 8, 8], [8, 8, 3, 3], dtype="float16").turned("backward_data", deterministic=True)
+    workload = layer([1, 8, 8, 8], [8, 8, 3, 3], dtype="float16").for_pass("backward_data", deterministic=True)
     task = task_at("emulated", workload)
     assert "no fixed order" in task.declined["deform_atomic.cuda"]
     assert task.defaults()[0] == default_of(task, "windows")

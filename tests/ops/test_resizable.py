@@ -101,7 +101,7 @@ CASES = [
     ("deform_fused_weight", deform("backward_weight"), DEFORMED),
     ("deform_direct_weight", deform("backward_weight", groups=16, layout=LAST), DEFORMED),
     ("deform_fused_weight_wgmma", deform("backward_weight", channels=64, filters=40), DEFORMED),
-    ("deform_windows", deform("backward_data").turned("backward_data", deterministic=True), DEFORMED),
+    ("deform_windows", deform("backward_data").for_pass("backward_data", deterministic=True), DEFORMED),
     ("deform_atomic", deform("backward_data", offset_groups=2), DEFORMED),
 ]
 # The emulator takes seconds over each build.

@@ -3,7 +3,7 @@ import pytest
 import tvm
 from tvm import te
 
-from topi_ext.ops.roi_align.calls import roi_align, roi_align_backward
+from topi_ext import roi_align, roi_align_backward
 from topi_ext.runtime.build import cuda_source
 from topi_ext.runtime.target import cuda_target
 

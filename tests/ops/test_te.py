@@ -114,8 +114,8 @@ def test_the_references_gradients_are_the_transpose_of_their_forward(seed):
     x, w = conv.sample_inputs(rng)
     grad = rng.standard_normal(conv.outputs[0].shape)
     product = np.vdot(conv.reference(x, w)[0], grad)
-    assert np.vdot(conv.turned("backward_data").reference(grad, w)[0], x) == pytest.approx(product)
-    assert np.vdot(conv.turned("backward_weight").reference(grad, x)[0], w) == pytest.approx(product)
+    assert np.vdot(conv.for_pass("backward_data").reference(grad, w)[0], x) == pytest.approx(product)
+    assert np.vdot(conv.for_pass("backward_weight").reference(grad, x)[0], w) == pytest.approx(product)
     resize = dataclasses.replace(resize, out_dtype=None)
     (x,), grad = resize.sample_inputs(rng), rng.standard_normal(resize.outputs[0].shape)
     assert np.vdot(resize.transposed().reference(grad)[0], x) == pytest.approx(np.vdot(resize.reference(x)[0], grad))
@@ -159,7 +159,7 @@ def test_an_empty_batch_gives_a_zero_weight_gradient(site):
     task = task_at(site, workload)
     (got,) = run(site, task, task.defaults()[0], workload.sample_inputs(rng))
     assert got.tolist() == np.zeros((3, 2, 2)).tolist()
-    for empty in (workload.turned("forward"), ResizeWorkload.create([0, 2, 5], 7, "linear", dtype="float32")):
+    for empty in (workload.for_pass("forward"), ResizeWorkload.create([0, 2, 5], 7, "linear", dtype="float32")):
         task = task_at(site, empty)
         assert run(site, task, task.defaults()[0], empty.sample_inputs(rng))[0].shape[0] == 0
 

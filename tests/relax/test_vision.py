@@ -32,8 +32,8 @@ def test_deformable_convolution_in_3d_and_channels_last(site):
     (_, value), gradients = compiled(mod, site)(x, offset, kernel, seed)
     want = [
         *w.reference(x, kernel, offset),
-        *w.turned("backward_data").reference(seed, x, kernel, offset),
-        *w.turned("backward_weight").reference(seed, x, offset),
+        *w.for_pass("backward_data").reference(seed, x, kernel, offset),
+        *w.for_pass("backward_weight").reference(seed, x, offset),
     ]
     assert_close([value, *gradients], want)
 

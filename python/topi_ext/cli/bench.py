@@ -15,14 +15,15 @@ import torch
 from tvm.target import Target
 
 from .. import strategy
+from ..ops.catalog import LAYERS
 from ..runtime.target import device_model, is_cuda, local_device
 from ..runtime.workload import TF32_TOLERANCE
-from ..torch.launch import empty, in_memory
-from .calls import CALLS, Call
+from .calls import Call, call_of
 from .output import Table, progress
 from .workload_file import LayerPass
 
 Prepare = Callable[[], Callable[[], Any]]  # Does the untimed part, and returns the timed one.
+Tensors = dict[str, torch.Tensor]
 _COLUMNS = [
     "family",
     "name",
@@ -92,45 +93,42 @@ def _backends(tf32: bool, benchmark: bool, deterministic: bool = False) -> Itera
         cudnn.allow_tf32, matmul.allow_tf32, cudnn.benchmark, cudnn.deterministic = saved
 
 
-def _one_pass(
-    function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], name: str, grad: torch.Tensor
-) -> Any:
-    """A function that runs the pass alone, and returns its results."""
-    wanted = {"forward": [], "data": [0], "weight": [len(inputs) - 1]}.get(name, range(len(inputs)))
-    leaves = [tensor.detach().requires_grad_(i in wanted) for i, tensor in enumerate(inputs)]
-    if name == "forward":
-        return lambda: [function(*leaves)]
-    out = function(*leaves)
-    return lambda: torch.autograd.grad(out, [leaves[i] for i in wanted], grad)
+def _one_pass(function: Callable[..., torch.Tensor], tensors: Tensors, wanted: list[str], grad: torch.Tensor) -> Any:
+    """A function that runs the pass alone, and returns the gradients that are `wanted`, or else the result."""
+    leaves = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in tensors.items()}
+    if not wanted:
+        return lambda: [function(**leaves)]
+    out = function(**leaves)
+    return lambda: torch.autograd.grad(out, [leaves[name] for name in wanted], grad)
 
 
-def _error(call: Call, name: str, grad: torch.Tensor) -> float:
+def _peer_in(call: Call, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
+    return lambda **tensors: call.peer(**{name: tensor.to(dtype) for name, tensor in tensors.items()})
+
+
+def _error(call: Call, wanted: list[str], grad: torch.Tensor) -> float:
     """The worse of the 2-norm and the maximum norm, against the peer in at least float32."""
-    got, wide = _one_pass(call.ours, call.inputs, name, grad)(), torch.promote_types(grad.dtype, torch.float32)
+    got, wide = _one_pass(call.ours, call.tensors, wanted, grad)(), torch.promote_types(grad.dtype, torch.float32)
     with _backends(tf32=False, benchmark=False):
-        want = _one_pass(call.peer, [tensor.to(wide) for tensor in call.inputs], name, grad.to(wide))()
+        want = _one_pass(call.peer, {name: one.to(wide) for name, one in call.tensors.items()}, wanted, grad.to(wide))()
     errors = torch.stack([(a - b).norm(p) / b.norm(p) for a, b in zip(got, want) for p in (2, math.inf)])
     return errors.max().nan_to_num(math.inf, math.inf).item()
 
 
 def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]:
-    name, dtype, layout, _ = row.variant
-
-    def random(shape: Sequence[int], scale: float = 1.0) -> torch.Tensor:
-        memory_shape = in_memory(torch.empty(shape, device="meta"), layout).shape
-        return empty(memory_shape, layout, dtype, clock.device).normal_(0, scale)
-
     torch.manual_seed(0)
-    call = CALLS[row.layer["op"]](row.layer, random)
-    grad = random(call.ours(*call.inputs).shape)
-    routes = [call.peer]
-    if call.peer_widens and grad.element_size() == 2:
-        widened = lambda *tensors: call.peer(*(tensor.float() for tensor in tensors)).to(grad.dtype)  # noqa: E731
+    call = call_of(row.layer, row.variant, clock.device)
+    wanted = [name for name in LAYERS[row.layer["op"]].passes[row.variant.pass_name] if name in call.tensors]
+    grad = torch.randn_like(call.ours(**call.tensors))
+    routes = [_peer_in(call, grad.dtype)]
+    if LAYERS[row.layer["op"]].autocast_widens and grad.element_size() == 2:
+        widened = lambda **tensors: _peer_in(call, torch.float32)(**tensors).to(grad.dtype)  # noqa: E731
         routes = [*routes, widened] if clock.on_gpu else [widened]
     times = [
-        clock.median_us(functools.partial(_one_pass, route, call.inputs, name, grad)) for route in (call.ours, *routes)
+        clock.median_us(functools.partial(_one_pass, route, call.tensors, wanted, grad))
+        for route in (call.ours, *routes)
     ]
-    return clock.floor_us(row), min(times[1:]), times[0], _error(call, name, grad)
+    return clock.floor_us(row), min(times[1:]), times[0], _error(call, wanted, grad)
 
 
 def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:

@@ -1,7 +1,8 @@
 """A layer of a workload file as a PyTorch call, which `bench` makes on PyTorch's operators and on ours."""
 
+import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,71 +11,46 @@ import torch
 import torchvision
 
 from .. import torch as ours
-from ..ops.deform_conv import DeformWorkload
-from .kinds import CONV_DEFAULTS, INTERPOLATE_DEFAULTS, ROI_OPTIONS, roi_workload
-
-Random = Callable[..., torch.Tensor]  # (shape, scale=1) in the row's dtype and layout.
+from ..ops.arguments import channels_first
+from ..ops.catalog import LAYERS, operator_of
+from ..ops.operator import FORWARD, Axis, Variant
+from ..runtime.workload import CHANNELS_FIRST, TensorSpec
 
 
 class Call(NamedTuple):
-    """`ours` and `peer` take the differentiable `inputs`: the image first, and a convolution's weight last."""
+    """`ours` and `peer` take the `tensors` by keyword."""
 
-    inputs: list[torch.Tensor]
+    tensors: dict[str, torch.Tensor]
     ours: Callable[..., torch.Tensor]
     peer: Callable[..., torch.Tensor]
-    peer_widens: bool  # Autocast would run the peer in float32, so that route is timed too.
 
 
-def _both(layer: Mapping[str, Any], peers: Any, fields: Iterable[str], **constants: torch.Tensor) -> tuple[Any, Any]:
-    options = {field: layer[field] for field in fields if field in layer}
-
-    def peer(*tensors: torch.Tensor) -> torch.Tensor:
-        # It also runs in float32, and the tensors that get no gradient must follow.
-        widened = {name: value.to(tensors[0].dtype) for name, value in constants.items()}
-        return getattr(peers, layer["op"])(*tensors, **options, **widened)
-
-    return partial(getattr(ours, layer["op"]), **options, **constants), peer
-
-
-def _conv(layer: Mapping[str, Any], random: Random) -> Call:
-    weight = layer["weight"]
-    inputs = [random(layer["input"]), random(weight, math.prod(weight[1:]) ** -0.5)]
-    channels = weight[1] * layer["groups"] if "output_padding" in layer else weight[0]
-    bias = {"bias": random([1, channels, 1]).flatten()} if layer["bias"] else {}
-    return Call(inputs, *_both(layer, torch.nn.functional, [*CONV_DEFAULTS, "output_padding"], **bias), False)
-
-
-def _deform(layer: Mapping[str, Any], random: Random) -> Call:
-    if layer["op"] != "deform_conv2d":
-        raise ValueError(f"op {layer['op']} has no peer in torchvision to time against")
-    shape, weight = layer["input"], layer["weight"]
-    options = {field: layer[field] for field in ("stride", "padding", "dilation")}
-    size = DeformWorkload.create(shape, weight, **options, groups=layer["groups"], dtype="float32").out_size
-    samples = layer["offset_groups"] * math.prod(weight[2:])
-    offset = (random([shape[0], 2 * samples, *size], 2.0) * 64).floor() / 64 + 1 / 128  # Off the gradient's jumps.
-    masks = [random([shape[0], samples, *size]).sigmoid()] if layer["mask"] else []
-    inputs = [random(shape), offset, random(weight, math.prod(weight[1:]) ** -0.5), *masks]
-
-    def calling(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        return lambda data, moves, kernel, mask=None: function(data, moves, kernel, mask=mask, **options)
-
-    return Call(inputs, calling(ours.deform_conv2d), calling(torchvision.ops.deform_conv2d), True)
+def call_of(layer: Mapping[str, Any], variant: Variant, device: torch.device) -> Call:
+    """With random tensors in the variant's dtype and layout."""
+    function = getattr(ours, op := layer["op"])
+    peer = getattr(torch.nn.functional, op, None) or getattr(torchvision.ops, op, None)
+    if peer is None:
+        raise ValueError(f"op {op} has no peer in PyTorch or torchvision to time against")
+    workload: Any = LAYERS[op].workloads(layer, variant._replace(pass_name=FORWARD))[0]
+    operator, parameters = operator_of(workload), inspect.signature(function).parameters
+    samples = workload.sample_inputs(np.random.default_rng(0))
+    tensors = {}
+    for place, (spec, values) in enumerate(zip(workload.inputs, samples)):
+        operand = operator.operands[spec.name]
+        tensor = _tensor(spec, values, operand.layout(workload), device)
+        if place == 0:
+            tensor.normal_()  # A large sample repeats itself.
+        elif operand.first_axis is Axis.WEIGHTS:
+            tensor.normal_(0, math.prod(tensor.shape[1:]) ** -0.5)
+        tensors[operand.keyword or "input"] = tensor
+    options = {field: value for field, value in layer.items() if field in parameters and field not in tensors}
+    options = {field: value for field, value in options.items() if parameters[field].annotation != torch.Tensor | None}
+    if layer.get("bias"):
+        channels = channels_first(workload.layout, workload.outputs[0].shape)[1]
+        tensors["bias"] = torch.randn(channels, dtype=getattr(torch, variant.dtype), device=device)
+    return Call(tensors, partial(function, **options), partial(peer, **options))
 
 
-def _interpolate(layer: Mapping[str, Any], random: Random) -> Call:
-    return Call([random(layer["input"])], *_both(layer, torch.nn.functional, INTERPOLATE_DEFAULTS), True)
-
-
-def _roi_align(layer: Mapping[str, Any], random: Random) -> Call:
-    image = random(layer["input"])
-    rois = torch.from_numpy(roi_workload(layer, dtype="float32").sample_boxes(np.random.default_rng(0))).to(image)
-    mine, theirs = _both(layer, torchvision.ops, ROI_OPTIONS)
-    return Call([image], lambda x: mine(x, rois), lambda x: theirs(x, rois.to(x.dtype)), True)
-
-
-CALLS: dict[str, Callable[[Mapping[str, Any], Random], Call]] = {
-    **{f"conv{form}{rank}d": _conv for form in ("", "_transpose") for rank in (1, 2, 3)},
-    **{f"deform_conv{rank}d": _deform for rank in (2, 3)},
-    "interpolate": _interpolate,
-    "roi_align": _roi_align,
-}
+def _tensor(spec: TensorSpec, values: np.ndarray, layout: str, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(values.view(np.uint8)).view(getattr(torch, spec.dtype)).to(device)
+    return tensor if layout == CHANNELS_FIRST else tensor.movedim(-1, 1)

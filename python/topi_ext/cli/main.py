@@ -14,14 +14,14 @@ from tvm.target import Target
 
 from .._version import VERSION
 from ..autotvm.dispatch import apply_history_best
+from ..ops.catalog import LAYERS
 from ..relax.files import is_model_file
 from ..runtime.target import is_cuda, local_memory, require_memory, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
 from . import inspect, logs, servers, tune
-from .kinds import KINDS
 from .workload_file import BUILT_IN, Selection, distinct_workloads, read_model, read_rows
 
-_PASSES = list(dict.fromkeys(name for kind in KINDS.values() for name in kind.passes))
+_PASSES = list(dict.fromkeys(name for layer in LAYERS.values() for name in layer.passes))
 _UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..ops import arguments
+from ..ops.catalog import LAYERS
+from ..ops.operator import Variant
 from ..relax.files import workloads_in_file
 from ..runtime.workload import LAYOUTS, Workload
-from .kinds import KINDS, Variant
 
 BUILT_IN = Path(__file__).with_name("layers.json")
 _LABELS = ("name", "family", "op", "passes", "count", "dtype", "layout")
@@ -92,15 +93,15 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[LayerPass]:
             raise TypeError(f"{field} must be a string, got {text!r}")
     if not selection.only.search(f"{labels['family']} {labels['name']}".strip()):
         return
-    op = arguments.one_of("op", entry.get("op"), KINDS)
-    kind = KINDS[op]
+    op = arguments.one_of("op", entry.get("op"), LAYERS)
+    kind = LAYERS[op]
     known = [*_LABELS, *kind.required, *kind.defaults]
     if unknown := [field for field in entry if field not in known]:
         raise ValueError(f"{unknown[0]!r} is no field of {op}; it has {', '.join(known)}")
     if missing := [field for field in kind.required if field not in entry]:
         raise ValueError(f"{missing[0]} is missing")
     count = arguments.integer("count", entry.get("count", 1), 1)
-    listed = entry.get("passes", kind.passes)
+    listed = entry.get("passes", list(kind.passes))
     if not arguments.is_sequence(listed) or not listed:
         raise TypeError(f"passes must be a list of some of {', '.join(kind.passes)}; got {listed!r}")
     own = [arguments.one_of("passes", name, kind.passes) for name in listed]

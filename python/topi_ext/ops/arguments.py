@@ -3,7 +3,7 @@
 import contextlib
 import math
 import numbers
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tvm import ir, te, tirx
@@ -99,6 +99,14 @@ def image_shape(name: str, shape: Any) -> tuple[int, ...]:
     if 0 in lengths[1:]:
         raise ValueError(f"{name} may be empty only in its batch, got shape {lengths}")
     return lengths
+
+
+def layer_input(layer: Mapping[str, Any], rank: int) -> tuple[int, ...]:
+    """The `input` of a workload file's layer."""
+    shape = integers("input", layer["input"], 1)
+    if len(shape) != rank + 2:
+        raise ValueError(f"input must have {rank + 2} axes for {layer['op']}, got {layer['input']}")
+    return shape
 
 
 def float_tensor(name: str, tensor: Any, dimensions: Collection[int], also: str = "") -> TensorSpec:

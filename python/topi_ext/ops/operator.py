@@ -1,65 +1,111 @@
-"""The tensor-expression face of an operator."""
+"""The one description of an operator, from which every front end derives what it needs."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Generic, NamedTuple, ParamSpec
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from tvm import s_tir, te
-from tvm.target import Target
+from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, Workload
+from .function import TensorFunction
 
-from .. import strategy
-from ..autotvm.implementation import Template
-from ..autotvm.registry import schedule_call
-from ..autotvm.task import FACTORIES, Task
-from ..runtime.target import cuda_target, has_gpu, local_target
-from ..runtime.workload import Workload
-
-Arguments = ParamSpec("Arguments")
+FORWARD, BACKWARD, BACKWARD_DATA, BACKWARD_WEIGHT = "forward", "backward", "backward_data", "backward_weight"
+RESULT = "grad"  # The operand that the forward pass gives. The other passes read its gradient, under this name.
 
 
-def _unwrap(outs: list[te.Tensor]) -> Any:
-    return outs[0] if len(outs) == 1 else outs
+class Axis(enum.Enum):
+    """What a tensor's first axis counts."""
+
+    BATCH = "batch"
+    BOXES = "number of boxes"  # Every kernel takes it at run time.
+    WEIGHTS = "weights"
 
 
-class Described(NamedTuple):
-    """A call as its workload, the tensors for the workload's inputs, and how its outputs become the result."""
+@dataclasses.dataclass(frozen=True)
+class Image:
+    """An operand with channels and pixels, in its workload's `layout`. `keyword` is PyTorch's name for it."""
 
-    workload: Workload
-    inputs: Sequence[te.Tensor]
-    finish: Callable[[list[te.Tensor]], Any] = _unwrap
+    keyword: str = ""
+    first_axis: Axis = Axis.BATCH
+    differentiable: bool = True
+    optional: bool = False
+
+    def layout(self, workload: Any) -> str:
+        return workload.layout
 
 
-class Operator(Generic[Arguments]):
-    """Called, it gives the definition. `compute` and `schedule` are the tuned pair.
+@dataclasses.dataclass(frozen=True)
+class Weights(Image):
+    """A filter, in its workload's `kernel_layout`."""
 
-    `describe` checks a call's arguments, and lends the operator its signature and docstring.
+    first_axis: Axis = Axis.WEIGHTS
+
+    def layout(self, workload: Any) -> str:
+        return CHANNELS_FIRST if workload.kernel_layout == "OIK" else CHANNELS_LAST
+
+
+class Plain(Image):
+    """An operand whose axes have one order, whatever the layout."""
+
+    def layout(self, workload: Any) -> str:
+        return CHANNELS_FIRST
+
+
+class Pass(NamedTuple):
+    """`reads` and `gives` name operands, in the order of the workload's tensors. A backward pass gives gradients."""
+
+    functions: Sequence[TensorFunction]  # One for each name that its workloads have, such as one for each rank.
+    reads: tuple[str, ...]
+    gives: tuple[str, ...]
+    # The functions' argument that sizes the outputs, and the workload's field with its value.
+    sized_by: Mapping[str, str] = {}
+
+
+class Variant(NamedTuple):
+    """What a layer of a workload file is run as."""
+
+    pass_name: str
+    dtype: str
+    layout: str
+    on_gpu: bool
+
+
+class Layer(NamedTuple):
+    """An entry of a workload file. Its `op` and its fields have the names of the PyTorch function and its arguments."""
+
+    required: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    passes: Mapping[str, tuple[str, ...]]  # By the file's name for a pass, the arguments whose gradients it gives.
+    workloads: Callable[[Mapping[str, Any], Variant], list[Workload]]  # Those of one pass, from all the fields.
+    autocast_widens: bool = True  # PyTorch would run it in float32, so `bench` times that route too.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operator:
+    """An operand's gradient comes from the pass that gives it, reading the incoming gradient in place of the output.
+
+    If the operator `is_linear` in each operand, that rule also gives the gradients of its backward passes.
     """
 
-    def __init__(
-        self, name: str, describe: Callable[Arguments, Described], op: str | None = None, only: Template | None = None
-    ) -> None:
-        """`op` is its workloads' name for it, if that is not `name`. `only` takes the place of the strategy."""
-        functools.update_wrapper(self, describe)
-        self.__name__ = self.__qualname__ = name
-        self.describe, self._op, self._only = describe, op or name, only
-        FACTORIES[name] = FACTORIES[f"{name}.cuda"] = self._create_task
+    name: str
+    title: str  # For messages.
+    workload: type[Workload]  # It has a `direction`, which names its pass, and `for_pass` to change that.
+    operands: Mapping[str, Image]
+    passes: Mapping[str, Pass]
+    layers: Mapping[str, Layer]  # By `op`.
+    entry: Callable[[Any], tuple[str, dict[str, Any]]]  # A workload as a file's name for its pass, and its fields.
+    is_linear: bool = False
+    other_functions: Sequence[TensorFunction] = ()  # Further ways to spell a pass, for `topi_ext` and `topi_ext.cuda`.
+    other_pairs: Sequence[TensorFunction] = ()  # The same, for `topi_ext.cuda` alone.
 
-    def __call__(self, *args: Arguments.args, **keywords: Arguments.kwargs) -> Any:
-        workload, inputs, finish = self.describe(*args, **keywords)
-        return finish(workload.define(*inputs))
+    @property
+    def functions(self) -> list[TensorFunction]:
+        return [*(function for one in self.passes.values() for function in one.functions), *self.other_functions]
 
-    def compute(self, *args: Arguments.args, **keywords: Arguments.kwargs) -> Any:
-        """The stages of the implementation that the logs choose for the current target."""
-        workload, inputs, finish = self.describe(*args, **keywords)
-        target = Target.current(allow_none=True) or (local_target("cuda") if has_gpu() else cuda_target(80))
-        return finish(strategy.compute_selected(self._task(workload, target), inputs))
+    def is_linear_with(self, operands: Sequence[str]) -> bool:
+        """Whether a call with these operands is. One that gives the choices that it made, as an index, is not."""
+        choices = (name for name in self.passes[FORWARD].gives if not self.operands[name].differentiable)
+        return self.is_linear and not any(name in operands for name in choices)
 
-    def schedule(self, outs: te.Tensor | Sequence[te.Tensor]) -> s_tir.Schedule:
-        """Schedules the result of `compute`, and any stages before or after it."""
-        return schedule_call(self._op, outs)
-
-    def _create_task(self, args: Sequence[Any], keywords: dict[str, Any], target: Target) -> Task:
-        return self._task(self.describe(*args, **keywords).workload, target)
-
-    def _task(self, workload: Workload, target: Target) -> Task:
-        return Task(workload, target, [self._only]) if self._only else strategy.create_task(workload, target)
+    def gradient_passes(self, name: str) -> list[str]:
+        """Those that give the gradients of what a pass reads. Weights come first, while the others take no memory."""
+        return [other for other in reversed(list(self.passes)) if other != name]

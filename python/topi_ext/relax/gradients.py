@@ -1,17 +1,12 @@
 """The gradients of topi_ext's ops, as more of them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from tvm import relax
 
-from ..ops.conv import ConvWorkload
-from ..ops.conv.workload import BACKWARD_DATA, FORWARD
-from ..ops.deform_conv import DeformWorkload
-from ..ops.resize import ResizeWorkload
-from ..ops.roi_align import RoiAlignWorkload
-from . import op
-from .layer import RelaxOp, attributes, resolve
+from ..ops.operator import FORWARD
+from ..runtime.workload import FLOAT_DTYPES
+from .layer import OPS, PREFIX, SHAPE_OPERAND, RelaxOp, attributes, resolve
 from .views import as_dtype
 
 # One for each of a call's arguments, and None for those that get no gradient.
@@ -20,76 +15,37 @@ Partials = list[relax.Expr | None]
 
 def partials(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr | None, grad: relax.Expr) -> Partials:
     """`result` is the call's value, if the graph has it."""
-    workload = resolve(call).workload
-    shared = {
-        name: value
-        for name, value in attributes(call).items()
-        if name not in ("out_dtype", "kernel_size", "size", "input_size", "output_size")
-    }
-    if isinstance(workload, RoiAlignWorkload):
-        return _roi_align(bb, call, workload, shared, result, grad)
-    rules: dict[type, Callable[..., Partials]] = {
-        ConvWorkload: _convolution,
-        DeformWorkload: _deformable,
-        ResizeWorkload: _resize,
-    }
-    return rules[type(workload)](bb, call, workload, shared, grad)
+    op, workload = OPS[call.op.name], resolve(call).workload
+    operator, own = op.operator, op.operator.passes[op.pass_name]
+    known = dict(zip(op.operands, call.args))
+    if workload.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{call.op.name} has no gradient for dtype {workload.dtype}")
+    if op.pass_name != FORWARD and not operator.is_linear_with(list(known)):
+        raise ValueError(f"{call.op.name} has no gradient: this {operator.title} is differentiable once")
+    # An output that has no gradient, such as an index, is read as it is.
+    for place, name in enumerate(own.gives[: len(workload.outputs)]):
+        if not operator.operands[name].differentiable:
+            known[name] = relax.TupleGetItem(bb.emit(call) if result is None else result, place)
+            grad = relax.TupleGetItem(grad, 0) if isinstance(grad.ty, relax.TupleType) else grad
+    shared = {name: value for name, value in attributes(call).items() if name not in ("out_dtype", *own.sized_by)}
+    found = {}
+    for name in operator.gradient_passes(op.pass_name):
+        other, described = workload.for_pass(name), operator.passes[name]
+        read_as = other.inputs[described.reads.index(own.gives[0])].dtype
+        known[own.gives[0]] = grad if isinstance(grad.ty, relax.TupleType) else as_dtype(bb, bb.emit(grad), read_as)
+        sizes = {keyword: getattr(other, field) for keyword, field in described.sized_by.items()}
+        given = [one for one in described.gives if one in known and operator.operands[one].differentiable]
+        made = bb.emit(_call(OPS[PREFIX + other.op], known, known[given[0]].ty, shared | sizes))
+        found |= {one: relax.TupleGetItem(made, at) if len(given) > 1 else made for at, one in enumerate(given)}
+    return [found.get(name) for name in list(op.operands)[: len(call.args)]]
 
 
-def _passes(w: ConvWorkload) -> list[RelaxOp]:
-    return [getattr(op, w.turned(FORWARD).op + suffix) for suffix in ("", "_backward_data", "_backward_weight")]
-
-
-def _convolution(
-    bb: relax.BlockBuilder, call: relax.Call, w: ConvWorkload, shared: dict[str, Any], grad: relax.Expr
-) -> Partials:
-    """Each pass is linear in both of its operands, and the other two passes are its gradients."""
-    if w.dtype == "int8":
-        raise TypeError(f"{call.op.name} has no gradient for dtype int8")
-    (forward, to_data, to_weight), (first, second, *_) = _passes(w), call.args
-    grad = as_dtype(bb, grad, w.dtype)
-    if w.direction == FORWARD:
-        return [to_data(grad, second, first.ty.shape, **shared), to_weight(grad, first, w.kernel, **shared)]
-    if w.direction == BACKWARD_DATA:
-        return [forward(grad, second, **shared), to_weight(first, grad, w.kernel, **shared), None]
-    return [forward(second, grad, **shared), to_data(first, grad, second.ty.shape, **shared)]
-
-
-def _deformable(
-    bb: relax.BlockBuilder, call: relax.Call, w: DeformWorkload, shared: dict[str, Any], grad: relax.Expr
-) -> Partials:
-    if w.direction != FORWARD:
-        raise ValueError(f"{call.op.name} has no gradient: deformable convolution is differentiable once")
-    (_, to_data, to_weight), (data, offset, kernel, *mask) = _passes(w), call.args
-    grad, shared = as_dtype(bb, grad, w.dtype), {**shared, "mask": mask[0] if mask else None}
-    moved = bb.emit(to_data(grad, data, offset, kernel, **shared))
-    of_data, of_offset, *of_mask = (relax.TupleGetItem(moved, at) for at in range(2 + len(mask)))
-    return [of_data, of_offset, to_weight(grad, data, offset, w.kernel, **shared), *of_mask]
-
-
-def _resize(
-    bb: relax.BlockBuilder, call: relax.Call, w: ResizeWorkload, shared: dict[str, Any], grad: relax.Expr
-) -> Partials:
-    other, size = (op.resize_backward, w.size) if w.direction == FORWARD else (op.resize, w.out_size)
-    return [other(grad, size, out_dtype=w.dtype, **shared)]
-
-
-def _roi_align(
-    bb: relax.BlockBuilder,
-    call: relax.Call,
-    w: RoiAlignWorkload,
-    shared: dict[str, Any],
-    result: relax.Expr | None,
-    grad: relax.Expr,
-) -> Partials:
-    data, rois, *_ = call.args
-    if w.direction != FORWARD:
-        if w.mode == "max":
-            raise ValueError(f"{call.op.name} has no gradient in mode 'max'")
-        return [op.roi_align(grad, rois, w.out_size, **shared), None, None]
-    if w.mode == "max":
-        shared["index"] = relax.TupleGetItem(bb.emit(call) if result is None else result, 1)
-        grad = relax.TupleGetItem(grad, 0) if isinstance(grad.ty, relax.TupleType) else grad
-    is_pyramid = isinstance(data.ty, relax.TupleType)
-    shape = [level.shape for level in data.ty.fields] if is_pyramid else data.ty.shape
-    return [op.roi_align_backward(grad, rois, shape, **shared), None]
+def _call(op: RelaxOp, known: dict[str, relax.Expr], like: Any, keywords: dict[str, Any]) -> relax.Call:
+    """The pass whose first output has the type `like`."""
+    tensors = {name: known.get(name) for name in op.operands}
+    if SHAPE_OPERAND in tensors:
+        is_pyramid = isinstance(like, relax.TupleType)
+        tensors[SHAPE_OPERAND] = [level.shape for level in like.fields] if is_pyramid else like.shape
+    if "out_dtype" in op.function.signature.parameters:
+        keywords["out_dtype"] = str(like.dtype)
+    return op.call(**tensors, **keywords)

@@ -1,9 +1,6 @@
 """A TE operator as a Relax op, and a call of one as a workload."""
 
 import dataclasses
-import enum
-import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,20 +8,15 @@ import numpy as np
 from tvm import ir, relax, sym, te, tirx
 
 from ..ops import arguments
-from ..ops.operator import Operator
-from ..ops.roi_align import RoiAlignWorkload
+from ..ops.catalog import OPERATORS
+from ..ops.function import TensorFunction
+from ..ops.operator import Axis, Operator
 from ..runtime.workload import Workload, accumulator
 from . import settings
 
-_SHAPE_OPERAND = "input_shape"
-
-
-class Axis(enum.Enum):
-    """What a tensor's first axis counts. Only the first two may be symbolic."""
-
-    BATCH = "batch"
-    BOXES = "number of boxes"
-    WEIGHTS = "weights"
+PREFIX = "topi_ext."  # Of every op's name.
+SHAPE_OPERAND = "input_shape"  # An argument, and no attribute, since its batch may be symbolic.
+_USUAL_BOXES = 512  # To choose a kernel for, where their number is symbolic.
 
 
 class Layer(NamedTuple):
@@ -63,37 +55,35 @@ class Layer(NamedTuple):
 
 
 class RelaxOp:
-    """Called with the TE operator's arguments, and Relax expressions for its tensors, it gives a `relax.Call`.
+    """A pass of an operator. Its tensors become the call's arguments, and the rest of its arguments attributes."""
 
-    `operands` are the arguments that become the call's own, with an optional one last. The rest are attributes.
-    """
+    def __init__(self, operator: Operator, pass_name: str, function: TensorFunction) -> None:
+        self.operator, self.pass_name, self.function = operator, pass_name, function
+        described = operator.passes[pass_name]
+        self._result = operator.operands[described.gives[0]].first_axis
+        known = {name: operator.operands[name].first_axis for name in described.reads} | {SHAPE_OPERAND: self._result}
+        # In the function's order, which has an optional one last.
+        self.operands = {name: known[name] for name in function.signature.parameters if name in known}
 
-    def __init__(self, operator: Operator, result: Axis, **operands: Axis) -> None:
-        functools.update_wrapper(self, operator, updated=())
-        self.name = f"topi_ext.{vars(operator)['__name__']}"
-        self._operator, self._result, self._operands = operator, result, operands
-        self._signature = inspect.signature(operator.describe)
-        OPS[self.name] = self
-
-    def __call__(self, *args: Any, **keywords: Any) -> relax.Call:
-        given = dict(self._signature.bind(*args, **keywords).arguments)
+    def call(self, *args: Any, **keywords: Any) -> relax.Call:
+        given = dict(self.function.signature.bind(*args, **keywords).arguments)
         given |= given.pop("options", {})
         given = {name: value for name, value in given.items() if value is not None}
-        missing = [name for name in self._operands if name not in given and name not in ("mask", "index")]
-        if missing:
+        optional = [name for name, operand in self.operator.operands.items() if operand.optional]
+        if missing := [name for name in self.operands if name not in (*given, *optional)]:
             raise TypeError(f"{missing[0]} must be given, got None")
-        operands = [_operand(name, given.pop(name)) for name in self._operands if name in given]
-        return relax.Call(self.name, operands, {name: plain(value) for name, value in given.items()})
+        operands = [_operand(name, given.pop(name)) for name in self.operands if name in given]
+        return relax.Call(PREFIX + self.function.name, operands, {name: plain(value) for name, value in given.items()})
 
     def resolve(self, call: relax.Call) -> Layer:
         """Raises TypeError or ValueError, naming the argument, if the call is no workload."""
         chosen, tensors = settings.current(), _Tensors()
         defaults = {"allow_tf32": chosen.allow_tf32, "deterministic": chosen.deterministic}
-        keywords = {name: value for name, value in defaults.items() if name in self._signature.parameters}
+        keywords = {name: value for name, value in defaults.items() if name in self.function.signature.parameters}
         keywords |= attributes(call)
-        for (name, axis), operand in zip(self._operands.items(), call.args):
+        for (name, axis), operand in zip(self.operands.items(), call.args):
             keywords[name] = tensors.stand_in(name, operand, operand.ty, axis)
-        workload, inputs, finish = self._operator.describe(**keywords)
+        workload, inputs, finish = self.function.describe(**keywords)
         outputs = [spec.placeholder() for spec in workload.outputs]
         result = finish(outputs)
         gives_tuple = isinstance(result, list)
@@ -103,7 +93,12 @@ class RelaxOp:
         return Layer(workload, list(exprs), list(axes), self._result, tensors.lengths, gives_tuple, tensors.vdevice)
 
 
-OPS: dict[str, RelaxOp] = {}
+OPS = {
+    PREFIX + function.name: RelaxOp(operator, name, function)
+    for operator in OPERATORS
+    for name, described in operator.passes.items()
+    for function in described.functions
+}
 
 
 def resolve(call: relax.Call) -> Layer:
@@ -142,7 +137,7 @@ def _operand(name: str, value: Any) -> relax.Expr:
         return value
     if not arguments.is_sequence(value):
         raise TypeError(f"{name} must be a Relax expression, got {type(value).__name__}")
-    if name == _SHAPE_OPERAND and not any(arguments.is_sequence(v) or isinstance(v, relax.ShapeExpr) for v in value):
+    if name == SHAPE_OPERAND and not any(arguments.is_sequence(v) or isinstance(v, relax.ShapeExpr) for v in value):
         return relax.ShapeExpr(list(value))
     return relax.Tuple([_operand(name, item) for item in value])
 
@@ -159,10 +154,10 @@ class _Tensors:
         if isinstance(ty, relax.TupleType):
             fields = enumerate(ty.fields)
             return [self.stand_in(name, relax.TupleGetItem(operand, at), field, axis) for at, field in fields]
-        if not isinstance(ty, relax.ShapeType if name == _SHAPE_OPERAND else relax.TensorType):
-            raise TypeError(f"{name} must be a {'shape' if name == _SHAPE_OPERAND else 'tensor'}, got {ty}")
+        if not isinstance(ty, relax.ShapeType if name == SHAPE_OPERAND else relax.TensorType):
+            raise TypeError(f"{name} must be a {'shape' if name == SHAPE_OPERAND else 'tensor'}, got {ty}")
         shape = self._static(name, shape_of(name, ty), axis)
-        if name == _SHAPE_OPERAND:
+        if name == SHAPE_OPERAND:
             return shape
         if ty.dtype is None:
             raise TypeError(f"{name} must have a known dtype, got {ty}")
@@ -176,7 +171,7 @@ class _Tensors:
             known = self.lengths.setdefault(axis, shape[0])
             if not same_length(known, shape[0]):
                 raise ValueError(f"{name} must have the other arguments' {axis.value}, {known}, got {shape[0]}")
-            usual: Mapping[Axis, int] = {Axis.BATCH: settings.current().chunk, Axis.BOXES: RoiAlignWorkload.rois}
+            usual: Mapping[Axis, int] = {Axis.BATCH: settings.current().chunk, Axis.BOXES: _USUAL_BOXES}
             static[0] = known if isinstance(known, int) else usual[axis]
         if not all(isinstance(length, int) for length in static):
             allowed = "" if axis is Axis.WEIGHTS else f" but for its {axis.value}"

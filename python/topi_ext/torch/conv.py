@@ -28,7 +28,7 @@ _READS = {FORWARD: ("data", "kernel"), BACKWARD_DATA: ("grad", "kernel"), BACKWA
 _WRITES = {FORWARD: "grad", BACKWARD_DATA: "data", BACKWARD_WEIGHT: "kernel"}
 _WRITER = {role: direction for direction, role in _WRITES.items()}
 
-_turned = functools.lru_cache(4096)(ConvWorkload.turned)
+_turned = functools.lru_cache(4096)(ConvWorkload.for_pass)
 _create = functools.lru_cache(4096, typed=True)(ConvWorkload.create)
 _create_transposed = functools.lru_cache(4096, typed=True)(ConvWorkload.create_transposed)
 

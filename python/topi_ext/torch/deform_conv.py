@@ -28,7 +28,7 @@ from .launch import (
 Ints = int | Sequence[int]
 Shape = tuple[int, ...]
 
-_turned = functools.lru_cache(4096)(DeformWorkload.turned)
+_turned = functools.lru_cache(4096)(DeformWorkload.for_pass)
 
 
 @functools.lru_cache(4096, typed=True)

@@ -8,7 +8,7 @@ from tvm import te, topi
 
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .. import arguments
-from ..operator import Described, Operator
+from ..function import Described, TensorFunction
 from .cuda_cudnn import Cudnn
 from .workload import BACKWARD_DATA, BACKWARD_WEIGHT, DIRECTIONS, FORWARD, KERNEL_LAYOUTS, ConvWorkload
 
@@ -180,22 +180,20 @@ def _checked(
     return Described(workload, inputs)
 
 
-def _operators(rank: int) -> tuple[Operator, ...]:
+def _functions(rank: int) -> tuple[TensorFunction, ...]:
     passes = _Rank(rank)
     return (
-        Operator(f"conv{rank}d", passes.forward),
-        Operator(f"conv{rank}d_backward_data", passes.backward_data),
-        Operator(f"conv{rank}d_backward_weight", passes.backward_weight),
-        Operator(f"conv{rank}d_transpose", passes.transposed, op=f"conv{rank}d_backward_data"),
+        TensorFunction(f"conv{rank}d", passes.forward),
+        TensorFunction(f"conv{rank}d_backward_data", passes.backward_data),
+        TensorFunction(f"conv{rank}d_backward_weight", passes.backward_weight),
+        TensorFunction(f"conv{rank}d_transpose", passes.transposed, op=f"conv{rank}d_backward_data"),
     )
 
 
-conv1d, conv1d_backward_data, conv1d_backward_weight, conv1d_transpose = _operators(1)
-conv2d, conv2d_backward_data, conv2d_backward_weight, conv2d_transpose = _operators(2)
-conv3d, conv3d_backward_data, conv3d_backward_weight, conv3d_transpose = _operators(3)
+forward, backward_data, backward_weight, transposed = zip(*map(_functions, (1, 2, 3)))
 
 
-def _in_layout(layout: str) -> Operator:
+def _in_layout(layout: str) -> TensorFunction:
     def describe(
         data: te.Tensor,
         kernel: te.Tensor,
@@ -205,12 +203,9 @@ def _in_layout(layout: str) -> Operator:
         out_dtype: str | None = None,
     ) -> Described:
         """A dense 2-D convolution, under its name in old TOPI."""
-        return conv2d.describe(data, kernel, strides, padding, dilation, 1, layout, out_dtype)
+        return _Rank(2).forward(data, kernel, strides, padding, dilation, 1, layout, out_dtype)
 
-    return Operator(f"conv2d_{layout.lower()}", describe, op="conv2d")
-
-
-conv2d_nchw, conv2d_nhwc = _in_layout("NCHW"), _in_layout("NHWC")
+    return TensorFunction(f"conv2d_{layout.lower()}", describe, op="conv2d")
 
 
 def _by_cudnn(
@@ -225,7 +220,7 @@ def _by_cudnn(
 ) -> Described:
     """A 2-D convolution that cuDNN alone runs. As in old TOPI, an NHWC kernel is OHWI."""
     order = "OIHW" if arguments.data_layout(layout, 2) == CHANNELS_FIRST else "OHWI"
-    return conv2d.describe(data, kernel, strides, padding, dilation, groups, layout, out_dtype, kernel_layout=order)
+    return _Rank(2).forward(data, kernel, strides, padding, dilation, groups, layout, out_dtype, kernel_layout=order)
 
 
-conv2d_cudnn = Operator("conv2d_cudnn", _by_cudnn, op="conv2d", only=Cudnn())
+of_old_topi = _in_layout("NCHW"), _in_layout("NHWC"), TensorFunction("conv2d_cudnn", _by_cudnn, "conv2d", only=Cudnn())

@@ -159,7 +159,7 @@ class ConvWorkload(Workload):
         trimmed = ((before, after - more // step * step) for (before, after), more, step in zip(pairs, extra, stride))
         return dataclasses.replace(made, padding=tuple(trimmed))
 
-    def turned(self, direction: str) -> Self:
+    def for_pass(self, direction: str) -> Self:
         """Another pass of the same convolution."""
         return dataclasses.replace(self, direction=direction)
 

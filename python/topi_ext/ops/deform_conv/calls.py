@@ -8,7 +8,7 @@ from tvm import te
 from ...runtime.workload import CHANNELS_FIRST
 from .. import arguments
 from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, KERNEL_LAYOUTS
-from ..operator import Described, Operator
+from ..function import Described, TensorFunction
 from .workload import DeformWorkload
 
 Ints = int | Sequence[int]
@@ -42,7 +42,7 @@ class _Rank:
         layout, order = self._layouts(layout, kernel_layout)
         layer = (self._weight_shape(kernel, order), strides, padding, dilation, groups)
         workload = self._workload(data, offset, mask, layer, deformable_groups, layout, order, out_dtype, allow_tf32)
-        return _checked(workload.turned(FORWARD), data, kernel, offset, mask)
+        return _checked(workload.for_pass(FORWARD), data, kernel, offset, mask)
 
     def backward_data(
         self,
@@ -68,7 +68,7 @@ class _Rank:
         layout, order = self._layouts(layout, kernel_layout)
         layer = (self._weight_shape(kernel, order), strides, padding, dilation, groups)
         workload = self._workload(data, offset, mask, layer, deformable_groups, layout, order, out_dtype, allow_tf32)
-        return _checked(workload.turned(BACKWARD_DATA, deterministic), grad, data, kernel, offset, mask)
+        return _checked(workload.for_pass(BACKWARD_DATA, deterministic), grad, data, kernel, offset, mask)
 
     def backward_weight(
         self,
@@ -98,7 +98,7 @@ class _Rank:
         weight_shape = (filters, max(1, channels // arguments.integer("groups", groups, 1)), *taps)
         layer = (weight_shape, strides, padding, dilation, groups)
         workload = self._workload(data, offset, mask, layer, deformable_groups, layout, order, out_dtype, allow_tf32)
-        return _checked(workload.turned(BACKWARD_WEIGHT), grad, data, offset, mask)
+        return _checked(workload.for_pass(BACKWARD_WEIGHT), grad, data, offset, mask)
 
     def _shape(self, name: str, tensor: te.Tensor) -> tuple[int, ...]:
         return arguments.float_tensor(name, tensor, [self.rank + 2]).shape
@@ -145,14 +145,13 @@ def _checked(workload: DeformWorkload, *tensors: te.Tensor | None) -> Described:
     return Described(workload, inputs)
 
 
-def _operators(rank: int) -> tuple[Operator, Operator, Operator]:
+def _functions(rank: int) -> tuple[TensorFunction, TensorFunction, TensorFunction]:
     passes = _Rank(rank)
     return (
-        Operator(f"deformable_conv{rank}d", passes.forward),
-        Operator(f"deformable_conv{rank}d_backward_data", passes.backward_data),
-        Operator(f"deformable_conv{rank}d_backward_weight", passes.backward_weight),
+        TensorFunction(f"deformable_conv{rank}d", passes.forward),
+        TensorFunction(f"deformable_conv{rank}d_backward_data", passes.backward_data),
+        TensorFunction(f"deformable_conv{rank}d_backward_weight", passes.backward_weight),
     )
 
 
-deformable_conv2d, deformable_conv2d_backward_data, deformable_conv2d_backward_weight = _operators(2)
-deformable_conv3d, deformable_conv3d_backward_data, deformable_conv3d_backward_weight = _operators(3)
+forward, backward_data, backward_weight = zip(*map(_functions, (2, 3)))

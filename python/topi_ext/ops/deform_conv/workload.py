@@ -65,7 +65,7 @@ class DeformWorkload(ConvWorkload):
                 raise ValueError(f"{name} must have shape {wanted}, got {tuple(shape)}")
         return self.deformed(groups, mask_shape is not None, offset_dtype)
 
-    def turned(self, direction: str, deterministic: bool = False) -> Self:
+    def for_pass(self, direction: str, deterministic: bool = False) -> Self:
         """Only backward-data has an algorithm that is not deterministic."""
         deterministic = arguments.flag("deterministic", deterministic) and direction == BACKWARD_DATA
         return dataclasses.replace(self, direction=direction, deterministic=deterministic)

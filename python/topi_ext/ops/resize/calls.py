@@ -6,8 +6,9 @@ from typing import Any
 from tvm import te
 
 from .. import arguments
-from ..operator import Described, Operator
+from ..function import Described, TensorFunction
 from .workload import BACKWARD, FORWARD, LABEL_DTYPES, METHODS, ResizeWorkload
+from ..function import Described, TensorFunction
 
 
 def _resize(
@@ -111,5 +112,5 @@ def _describe(
     return Described(workload, [tensor])
 
 
-resize = Operator("resize", _resize)
-resize_backward = Operator("resize_backward", _resize_backward)
+resize = TensorFunction("resize", _resize)
+resize_backward = TensorFunction("resize_backward", _resize_backward)

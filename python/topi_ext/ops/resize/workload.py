@@ -176,6 +176,9 @@ class ResizeWorkload(Workload):
             input_shape, size, method, coordinates=coordinates, steps=steps, antialias=antialias, **options
         )
 
+    def for_pass(self, direction: str) -> Self:
+        return self if direction == self.direction else self.transposed()
+
     def transposed(self) -> Self:
         """The other pass of the same resize, which takes this one's result and gives its argument."""
         dtypes = (self.out_dtype, self.dtype) if self.out_dtype else (self.dtype, None)

@@ -7,7 +7,7 @@ from typing import Any
 from tvm import te, tirx
 
 from .. import arguments
-from ..operator import Described, Operator
+from ..function import Described, TensorFunction
 from .workload import BACKWARD, RoiAlignWorkload, map_shapes
 
 
@@ -100,5 +100,5 @@ def _counting(workload: RoiAlignWorkload, rois: te.Tensor) -> RoiAlignWorkload:
     return dataclasses.replace(workload, rois=getattr(rois.shape[0], "value", 0) or workload.rois)
 
 
-roi_align = Operator("roi_align", _roi_align)
-roi_align_backward = Operator("roi_align_backward", _roi_align_backward)
+roi_align = TensorFunction("roi_align", _roi_align)
+roi_align_backward = TensorFunction("roi_align_backward", _roi_align_backward)

@@ -108,6 +108,9 @@ class RoiAlignWorkload(Workload):
         rois, objects = arguments.integer("rois", rois, 1), arguments.integer("objects", objects, 0)
         return dataclasses.replace(self, rois=rois, box_pixels=sides, objects=objects)
 
+    def for_pass(self, direction: str) -> Self:
+        return dataclasses.replace(self, direction=direction)
+
     def transposed(self) -> Self:
         return dataclasses.replace(self, direction=BACKWARD if self.direction == FORWARD else FORWARD)
 

@@ -96,7 +96,7 @@ def _plan(input: Tensor, weight: Tensor, attributes: Any) -> tuple[Route, ...]:
         )
         common = tuple(input.shape), tuple(weight.shape), stride, padding
         if transposed:
-            return ConvWorkload.create_transposed(*common, output_padding, dilation, groups, **options).turned(
+            return ConvWorkload.create_transposed(*common, output_padding, dilation, groups, **options).for_pass(
                 direction
             )
         return ConvWorkload.create(*common, dilation, groups, direction=direction, **options)

@@ -59,7 +59,7 @@ def _route(direction: str, tensors: tuple[Tensor, ...], attributes: tuple, memor
         workload = plain.fitted(offset.shape, mask.shape if masked else None, dtype_name(offset))
         if workload.offset_groups != offset_groups or bias.shape != (workload.filters,):
             raise ValueError("offset groups or a bias that do not fit the other tensors")
-        return workload.turned(direction, deterministic)
+        return workload.for_pass(direction, deterministic)
 
     return remember(key, Route("deform_conv2d", tensors, describe, memory_format))
 

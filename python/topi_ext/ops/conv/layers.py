@@ -1,0 +1,37 @@
+"""Convolution and transposed convolution in a workload file."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...runtime.workload import Workload
+from .. import arguments
+from ..filter_layers import GEOMETRY, SETTINGS, filter_arguments, filter_fields
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, Layer, Variant
+from .workload import ConvWorkload
+
+_PASSES = {"forward": (), "data": ("input",), "weight": ("weight",)}
+_DIRECTIONS = (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT)
+
+
+def _layer(rank: int, transposed: bool) -> Layer:
+    directions = dict(zip(_PASSES, (BACKWARD_DATA, FORWARD, BACKWARD_WEIGHT) if transposed else _DIRECTIONS))
+    geometry = GEOMETRY | ({"output_padding": 0} if transposed else {})
+    create: Callable[..., ConvWorkload] = ConvWorkload.create_transposed if transposed else ConvWorkload.create
+
+    def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+        arguments.flag("bias", layer["bias"])
+        deterministic = arguments.flag("deterministic", layer["deterministic"]) and variant.on_gpu
+        workload = create(**filter_arguments(layer, variant, rank, geometry), deterministic=deterministic)
+        return [workload.for_pass(directions[variant.pass_name])]
+
+    return Layer(
+        ("input", "weight"), {**geometry, "bias": False, **SETTINGS}, _PASSES, workloads, autocast_widens=False
+    )
+
+
+def entry(w: ConvWorkload) -> tuple[str, dict[str, Any]]:
+    """A transposed convolution appears as the plain one whose data gradient it is."""
+    return dict(zip(_DIRECTIONS, _PASSES))[w.direction], {"op": f"conv{len(w.size)}d", **filter_fields(w)}
+
+
+LAYERS = {f"conv{form}{rank}d": _layer(rank, bool(form)) for form in ("", "_transpose") for rank in (1, 2, 3)}
