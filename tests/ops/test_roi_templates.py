@@ -35,6 +35,17 @@ def test_general(site, direction, seed):
     check_random(site, "roi_align_general.cuda", random_roi_align(seed, direction), seed)
 
 
+@each_direction
+@pytest.mark.parametrize(
+    ("site", "seed"), [("cpu", 4), ("cpu", 7), ("emulated", 5), pytest.param("gpu", 6, marks=pytest.mark.gpu)]
+)
+def test_weighted_corners(site, direction, seed):
+    workload = dataclasses.replace(random_roi_align(seed, direction), weighted_corners=True)
+    task = task_at(site, workload)
+    (only,) = task.defaults()
+    check_on(site, task, only, awkward_inputs(workload))
+
+
 @each_site
 @each_direction
 @pytest.mark.parametrize("seed", range(8))

@@ -25,7 +25,8 @@ def _roi_align(
     """Each box's bins and, in max mode, the index of their winning samples.
 
     `data` is one map, or a pyramid with a `spatial_scale` for each level. `rois` is [boxes, 5], and its length may be
-    a variable. The options are `offset`, `least_extent`, `border`, `canonical_scale` and `canonical_level`.
+    a variable. The options are `offset`, `least_extent`, `border`, `weighted_corners`, `canonical_scale` and
+    `canonical_level`.
     """
     maps = list(data) if isinstance(data, list | tuple) else [data]
     layout = arguments.data_layout(layout, 2)

@@ -15,13 +15,32 @@ from ...kernels.registers import held
 from ...runtime.workload import TensorSpec
 from ..arguments import channels_first, lay_out, take_apart
 from ..casts import converted, without_bfloat16
-from .geometry import Box, Span, Window, beats, blend, indexed_sample, pick, read_box, sample_index, taps, window
+from .geometry import (
+    Box,
+    Span,
+    Taps,
+    Window,
+    beats,
+    blend,
+    corner_index,
+    indexed_corner,
+    indexed_sample,
+    one_neighbour,
+    pick,
+    read_box,
+    sample_index,
+    taps,
+    window,
+)
 
 if TYPE_CHECKING:
     from .workload import RoiAlignWorkload
 
 # Opens the loop or launch over some number of independent planes, and yields one's number.
 Spread = Callable[[int], Iterator[Expr]]
+# A sample's number along each axis, and the side of its one neighbour that counts. None means both.
+_Sample = tuple[list[Expr], Sequence[Expr | None]]
+_BOTH_SIDES = (None, None)
 
 
 def strides(layout: str, shape: Sequence[Any]) -> tuple[Any, ...]:
@@ -83,8 +102,19 @@ def pool(w: "RoiAlignWorkload", inputs: Sequence[te.Tensor]) -> list[te.Tensor]:
         visits = [te.reduce_axis((0, one.visits), name) for one, name in zip(windows, ("row", "column"))]
         samples = [one.sample(visit.var, w.real) for one, visit in zip(windows, visits)]
         rows, columns = (taps(w, one, sample) for one, sample in zip(bins, samples))
-        pixels = [lay_out(w.layout, box.image, channel, (y, x)) for y in rows.pixels for x in columns.pixels]
-        corners = [pick(box.level, [k.cast(one(*pixel), w.real) for one in maps]) for pixel in pixels]
+
+        def read(y: Expr, x: Expr) -> Expr:
+            pixel = lay_out(w.layout, box.image, channel, (y, x))
+            return pick(box.level, [k.cast(one(*pixel), w.real) for one in maps])
+
+        if w.weighted_corners:
+            sides = [te.reduce_axis((0, 2), name) for name in ("row_side", "column_side")]
+            (y, row_weight), (x, weight) = (one_neighbour(one, side.var) for one, side in zip((rows, columns), sides))
+            counts = k.all_of(box.sampled, rows.inside, columns.inside)
+            term = k.select(counts, row_weight * weight * read(y, x), k.cast(0, w.real))
+            number = corner_index(bins, samples, [side.var for side in sides])
+            return _first_maximum((term, number), [visits[0], sides[0], visits[1], sides[1]])
+        corners = [read(y, x) for y in rows.pixels for x in columns.pixels]
         value = k.select(box.sampled, blend(rows, columns, corners, w.real), k.cast(0, w.real))
         if w.mode == "avg":
             return te.sum(value, visits)
@@ -139,11 +169,11 @@ def _scatter_level(w: "RoiAlignWorkload", level: int, boxes: Expr, spread: Sprea
                     bins = [span.bin(k.cast(place, w.real), held) for span, place in zip(box.spans, places)]
                     value = k.cast(grad[at], w.real)
                     share = held(value if index else value / bins[0].samples / bins[1].samples)
-                    for samples in _winner(w, bins, index[0][at]) if index else _every_sample(w, bins):
+                    for samples, sides in _winner(w, bins, index[0][at]) if index else _every_sample(w, bins):
                         rows, columns = (taps(w, one, sample, held) for one, sample in zip(bins, samples))
                         with k.when(k.all_of(rows.inside, columns.inside)):
-                            for y, row_weight in zip(rows.pixels, rows.weights):
-                                for x, weight in zip(columns.pixels, columns.weights):
+                            for y, row_weight in _neighbours(rows, sides[0]):
+                                for x, weight in _neighbours(columns, sides[1]):
                                     to = held(sums.offset([image, channel, y, x], map_strides))
                                     sums[to] += share * row_weight * weight
 
@@ -152,14 +182,21 @@ def box_fields(rois: Array, number: Expr) -> Callable[[int], Expr]:
     return lambda field: rois[rois.offset([number, field], [5, 1])]
 
 
-def _every_sample(w: "RoiAlignWorkload", bins: Sequence[Span]) -> Iterator[list[Expr]]:
+def _every_sample(w: "RoiAlignWorkload", bins: Sequence[Span]) -> Iterator[_Sample]:
     rows, columns = (window(w, one, True, held) for one in bins)
     for row in k.serial(rows.visits):
         for column in k.serial(columns.visits):
-            yield [rows.sample(row, w.real), columns.sample(column, w.real)]
+            yield [rows.sample(row, w.real), columns.sample(column, w.real)], _BOTH_SIDES
 
 
-def _winner(w: "RoiAlignWorkload", bins: Sequence[Span], index: Expr) -> Iterator[list[Expr]]:
-    samples = indexed_sample(w, bins[1], held(index))
+def _winner(w: "RoiAlignWorkload", bins: Sequence[Span], index: Expr) -> Iterator[_Sample]:
+    if w.weighted_corners:
+        samples, sides = indexed_corner(w, bins[1], held(index))
+    else:
+        samples = indexed_sample(w, bins[1], held(index))
     with k.when(k.all_of(index >= 0, samples[0] < bins[0].samples)):
-        yield samples
+        yield samples, sides if w.weighted_corners else _BOTH_SIDES
+
+
+def _neighbours(both: Taps, side: Expr | None) -> list[tuple[Expr, Expr]]:
+    return list(zip(both.pixels, both.weights)) if side is None else [one_neighbour(both, side)]

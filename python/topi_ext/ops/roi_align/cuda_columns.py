@@ -34,6 +34,7 @@ class Columns(RoiTemplate):
     def define_knobs(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> None:
         require(workload.dtype != "float64", "has float32 tables")
         require(workload.batch > 0, "takes no empty batch")
+        require(not workload.weighted_corners, "takes the maximum of whole samples only")
         (height, width), channels = workload.out_size, workload.channels
         last, full = workload.layout == CHANNELS_LAST, vector_width(workload.dtype, channels)
         vectors = [full, max(1, full // 2)] if last else [math.gcd(n, channels) for n in (8, 4)]

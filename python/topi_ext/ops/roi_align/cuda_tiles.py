@@ -38,6 +38,7 @@ class Tiles(RoiTemplate):
     def define_knobs(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> None:
         require(workload.dtype != "float64", "has float32 tables")
         require(workload.batch > 0, "takes no empty batch")
+        require(not workload.weighted_corners, "takes the maximum of whole samples only")
         require(max(workload.out_size) <= 4096, "numbers bins in 32 bits")
         first_layout, full = workload.layout != CHANNELS_LAST, vector_width(workload.dtype, workload.channels)
         needed = 1 << (k.ceil_div(workload.channels, LANES) - 1).bit_length()

@@ -79,7 +79,7 @@ def read_box(w: "RoiAlignWorkload", field: Callable[[int], Expr], let: Let = _in
         found.append((start, let(extent / cast(bins, w.real))))
     if w.adaptive and w.mode == "max":
         rows, columns = (maximum(tirx.ceil(size), zero) for _, size in found)
-        checks.append(rows * columns < cast(2.0**31, w.real))
+        checks.append(rows * columns < cast(2.0**31 / w.terms**2, w.real))
     valid = let(all_of(*checks))
     sampled = let(all_of(valid, *(size > zero for _, size in found if w.adaptive)))
     fixed = {count: cast(count, w.real) for count in w.samples}
@@ -146,6 +146,11 @@ def blend(rows: Taps, columns: Taps, corners: Sequence[Expr], real: str) -> Expr
     return select(all_of(rows.inside, columns.inside), rows.weights[0] * top + rows.weights[1] * bottom, cast(0, real))
 
 
+def one_neighbour(both: Taps, side: Expr) -> tuple[Expr, Expr]:
+    """The pixel and the weight of the first (0) or the second (1)."""
+    return pick(side, both.pixels), pick(side, both.weights)
+
+
 def beats(value: Expr, best: Expr) -> Expr:
     """Whether a later sample takes the maximum from an earlier one. A NaN does, once."""
     return any_of(value > best, all_of(tirx.isnan(value), tirx.Not(tirx.isnan(best))))
@@ -156,6 +161,19 @@ def sample_index(spans: Sequence[Span], samples: Sequence[Expr]) -> Expr:
     rows, columns = (cast(span.samples, "int32") for span in spans)
     row, column = (cast(sample, "int32") for sample in samples)
     return minimum(row, rows - 1) * columns + minimum(column, columns - 1)  # A large real may have rounded up.
+
+
+def corner_index(spans: Sequence[Span], samples: Sequence[Expr], sides: Sequence[Expr]) -> Expr:
+    """The same for a weighted corner. A bin's corners form a grid with two rows and two columns for each sample."""
+    counts = [cast(span.samples, "int32") for span in spans]
+    row, column = (2 * minimum(cast(at, "int32"), n - 1) + side for at, n, side in zip(samples, counts, sides))
+    return row * 2 * counts[1] + column
+
+
+def indexed_corner(w: "RoiAlignWorkload", columns: Span, index: Expr) -> tuple[list[Expr], list[Expr]]:
+    """The inverse of `corner_index`: the samples and the sides."""
+    places = [part(index, 2 * cast(columns.samples, "int32")) for part in (tirx.truncdiv, tirx.truncmod)]
+    return [cast(place // 2, w.real) for place in places], [place % 2 for place in places]
 
 
 def indexed_sample(w: "RoiAlignWorkload", columns: Span, index: Expr) -> list[Expr]:

@@ -31,7 +31,11 @@ def _weights(w: "RoiAlignWorkload", start: Any, bin_size: Any, axis: int, length
     at = (start + bins * bin_size + (samples + 0.5) * bin_size / max(count, 1)).astype(np.float64)[..., None]
     if w.border == "clamp":
         at = np.where((at >= -1) & (at <= length), at.clip(0, length - 1), np.inf)
-    return np.maximum(1 - np.abs(at - np.arange(length)), 0)
+    weights = np.maximum(1 - np.abs(at - np.arange(length)), 0)
+    if w.weighted_corners:  # Each of a sample's two neighbours is then a sample of its own.
+        sides = [weights * (np.arange(length) == np.floor(at) + side) for side in (0, 1)]
+        return np.stack(sides, 2).reshape(len(weights), 2 * count, length)
+    return weights
 
 
 def _valid_boxes(w: "RoiAlignWorkload", rois: np.ndarray) -> Iterator[_Box]:
@@ -43,7 +47,7 @@ def _valid_boxes(w: "RoiAlignWorkload", rois: np.ndarray) -> Iterator[_Box]:
         start, end = (corner * w.scales[level] - w.offset for corner in (low, high))
         extent = end - start if w.least_extent is None else np.maximum(end - start, w.least_extent)
         bin_size = extent / np.array(w.out_size, w.real)
-        if w.mode == "max" and w.adaptive and np.ceil(bin_size.clip(0)).prod(dtype=np.float64) >= 2**31:
+        if w.mode == "max" and w.adaptive and np.ceil(bin_size.clip(0)).prod(dtype=np.float64) >= 2**31 / w.terms**2:
             continue
         rows, columns = (_weights(w, start[axis], bin_size[axis], axis, w.sizes[level][axis]) for axis in (0, 1))
         yield _Box(number, int(row[0]), level, rows, columns)

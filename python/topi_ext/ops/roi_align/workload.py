@@ -53,6 +53,7 @@ class RoiAlignWorkload(Workload):
     rois: int = 512
     box_pixels: tuple[float, ...] = (16.0, 256.0)
     objects: int = 0
+    weighted_corners: bool = False  # ONNX's max mode: a sample's four terms compete, and not their sum.
 
     @classmethod
     def create(
@@ -73,6 +74,7 @@ class RoiAlignWorkload(Workload):
         border: str = "clamp",
         canonical_scale: float = 224,
         canonical_level: int = 4,
+        weighted_corners: bool = False,
     ) -> Self:
         """Checks a call. There is a shape for each level, in PyTorch's order."""
         shapes = map_shapes("input", input_shapes)
@@ -81,6 +83,9 @@ class RoiAlignWorkload(Workload):
         if boxes_dtype not in (None, dtype, accumulator(dtype)):
             allowed = " or ".join(sorted({dtype, accumulator(dtype)}))
             raise TypeError(f"rois must be {allowed} beside {dtype} features, got {boxes_dtype}")
+        mode = arguments.one_of("mode", mode, MODES)
+        if arguments.flag("weighted_corners", weighted_corners) and mode != "max":
+            raise ValueError(f"weighted_corners needs mode 'max', got {mode!r}")
         usual_extent = None if aligned else 1.0
         return cls(
             direction,
@@ -92,12 +97,13 @@ class RoiAlignWorkload(Workload):
             _samples(sampling_ratio),
             layout,
             dtype,
-            arguments.one_of("mode", mode, MODES),
+            mode,
             0.5 * aligned if offset is None else arguments.real("offset", offset),
             usual_extent if least_extent is None else arguments.real("least_extent", least_extent),
             arguments.one_of("border", border, BORDERS),
             _level_areas(scales, canonical_scale, canonical_level),
             boxes_dtype == dtype and itemsize(dtype) == 2,
+            weighted_corners=bool(weighted_corners),
         )
 
     def timed_on(self, rois: Any, box_pixels: Any, objects: Any = 0) -> Self:
@@ -121,6 +127,11 @@ class RoiAlignWorkload(Workload):
     @property
     def adaptive(self) -> bool:
         return self.samples[0] == 0
+
+    @property
+    def terms(self) -> int:
+        """How many of max mode's candidates a sample gives along each axis."""
+        return 2 if self.weighted_corners else 1
 
     @property
     def real(self) -> str:
