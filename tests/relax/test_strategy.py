@@ -20,7 +20,6 @@ from topi_ext.autotvm.dispatch import forget_kernels
 from topi_ext.contrib import cudnn
 from topi_ext.relax import op
 from topi_ext.runtime import nvrtc
-from topi_ext.runtime.target import cuda_target
 
 from .graphs import (
     SITES,
@@ -139,7 +138,7 @@ def test_a_virtual_device_names_the_target():
 
 
 @pytest.mark.skipif(nvrtc.version() == "none", reason="needs NVRTC")
-def test_our_cuda_kernels_and_dlights_compile_in_one_module():
+def test_our_cuda_kernels_and_dlights_compile_in_one_module(tmp_path):
     def function(x, dense, offset, deformable, rois):
         constant = nn.conv2d(*map(relax.const, normal((1, 3, 3, 1), (3, 3, 1, 1), dtype="float16")), **layouts)
         x = nn.relu(nn.conv2d(x, dense, padding=1, **layouts) + constant)
@@ -151,13 +150,14 @@ def test_our_cuda_kernels_and_dlights_compile_in_one_module():
     layouts = dict(data_layout="NHWC", kernel_layout="HWIO")
     arrays = [*normal((1, 4, 4, 64), (3, 3, 64, 64), (1, 4, 4, 2), (1, 1, 64, 64), dtype="float16"), boxes(0)]
     mod = with_gradients(function, variables(arrays, [None] * 4 + ["boxes"]))
-    library = tvm.compile(mod, Target({"kind": "cuda", "arch": "sm_90"})).mod.imports[0]
+    executable = tvm.compile(mod, Target({"kind": "cuda", "arch": "sm_90"}))
+    library = executable.mod.imports[0]
     dlights, ours = sorted((one.inspect_source("cuda") for one in library.imports), key=lambda s: "topi_ext_" in s)
     assert "relu" in dlights and "topi_ext_" not in dlights
     assert "topi_ext_deformable_conv2d_backward_data" in ours and "relu" not in ours
-    with cuda_target(90):
-        cubin = tvm_ffi.get_global_func("tvm_callback_cuda_compile")(ours)
-    assert cubin[:4] == b"\x7fELF" and b"-arch sm_90a" in cubin and b"-ftz true" not in cubin
+    executable.export_library(str(tmp_path / "step.so"))
+    exported = (tmp_path / "step.so").read_bytes()
+    assert b"-arch sm_90a" in exported and ours.encode() not in exported
 
 
 _RUNTIME_ALONE = """

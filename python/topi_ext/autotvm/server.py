@@ -1,6 +1,5 @@
 """A worker's side of remote trials: TVM's RPC server, with one function that runs what a `LocalRunner` would."""
 
-import contextlib
 import faulthandler
 import logging
 import os
@@ -16,9 +15,8 @@ from tvm.rpc import server
 from tvm.support import utils
 from tvm.target import Target
 
-from ..runtime.build import _our_cuda_compiler
 from ..runtime.cache import Library
-from ..runtime.target import is_cuda, local_memory, local_target
+from ..runtime.target import local_memory, local_target
 from ..runtime.workload import TensorSpec
 from . import trial
 from .measure import RUNS_PER_PROCESS
@@ -43,9 +41,7 @@ class _Server:
     def call(self, pickled: bytes, timeout: float) -> bytes:
         """Returns (failure, result). Nothing can interrupt a kernel, so overrunning ends the process."""
         self._calls += 1
-        # A host with no GPU driver sends CUDA source, which must compile as it does for a user.
-        compiler = _our_cuda_compiler(self.target) if is_cuda(self.target) else contextlib.nullcontext()
-        with Path(os.devnull).open("w") as nowhere, compiler:
+        with Path(os.devnull).open("w") as nowhere:
             faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
             try:
                 function, args = pickle.loads(bytes(pickled))

@@ -10,6 +10,7 @@ from .. import strategy
 from ..autotvm.dispatch import DispatchContext
 from ..autotvm.fallback import choose_buildable
 from ..autotvm.task import Task
+from ..runtime import exact_math
 from ..runtime.target import is_cuda
 from ..runtime.workload import Workload
 from . import host_loops, settings, targets
@@ -43,8 +44,7 @@ def legalize(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     inputs = [bb.emit(tensor) if isinstance(tensor, relax.TupleGetItem) else tensor for tensor in layer.inputs]
     types = [*layer.output_types, *_scratch_types(func, layer)]
     if is_cuda(target):
-        targets.install_compiler()
-        func = func.with_attr("target", targets.set_apart(targets.kernel_target(target)))
+        func = exact_math.marked(func).with_attr("target", targets.set_apart(targets.kernel_target(target)))
     elif layer.vdevice is not None:
         func = func.with_attr("target", target)
     if "target" in func.attrs:

@@ -18,14 +18,13 @@ Lowering = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 @functools.cache
 def register() -> None:
-    """Gives Relax's convolutions, resizes and ROIAlign our gradients and kernels, for the rest of the process."""
+    """Gives our gradients and kernels to Relax's own versions of our operators, for the rest of the process."""
     for name in ops.STOCK:
         lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
         ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
         relax.op.register_gradient(name, _stock_gradient, _LEVEL)
     for name in ("default", "default_build"):
         relax.pipeline.PIPELINE_MAP[name] = _for_the_cpu_by_default(relax.pipeline.PIPELINE_MAP[name])
-    targets.install_compiler()
 
 
 def _for_the_cpu_by_default(make_pipeline: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:

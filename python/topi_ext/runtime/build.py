@@ -1,23 +1,16 @@
 """From a scheduled function to a shared library whose caller owns all of its memory."""
 
 import contextlib
-import threading
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import tvm
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.target import Target
 
-from . import nvrtc
+from . import exact_math
 from .lengths import formula, is_own_axis
 from .overlap import overlap_launches
-from .target import is_cuda
 from .workload import TensorSpec
-
-_CUDA_COMPILER = "tvm_callback_cuda_compile"
-_compiling = threading.RLock()
 
 
 class Program(NamedTuple):
@@ -41,22 +34,6 @@ def expose_scratch(func: tirx.PrimFunc) -> Program:
     return Program(exposed, tuple(specs))
 
 
-@contextlib.contextmanager
-def _our_cuda_compiler(target: Target) -> Iterator[None]:
-    stock, owner = tvm_ffi.get_global_func(_CUDA_COMPILER), threading.get_ident()
-
-    def compile_source(source: str) -> bytearray:
-        if threading.get_ident() != owner:
-            return stock(source)
-        return nvrtc.compile_cubin(str(source), str(target.attrs["arch"]))
-
-    tvm_ffi.register_global_func(_CUDA_COMPILER, compile_source, override=True)
-    try:
-        yield
-    finally:
-        tvm_ffi.register_global_func(_CUDA_COMPILER, stock, override=True)
-
-
 def lowering_of(func: tirx.PrimFunc) -> contextlib.AbstractContextManager[object]:
     """Skips the pass that trims a schedule's stages, if there are none. It can take most of a build's time."""
     if isinstance(func.body, s_tir.SBlockRealize) and func.body.block.alloc_buffers:
@@ -65,11 +42,11 @@ def lowering_of(func: tirx.PrimFunc) -> contextlib.AbstractContextManager[object
 
 
 def compile_function(func: tirx.PrimFunc, target: Target) -> tvm.runtime.Executable:
-    """Compiles `func` as "main". With no GPU driver, TVM keeps CUDA source and compiles it when it loads."""
-    module = tvm.IRModule({"main": overlap_launches(func, target).with_attr("global_symbol", "main")})
-    with _compiling, lowering_of(func), _our_cuda_compiler(target) if is_cuda(target) else contextlib.nullcontext():
-        return tvm.compile(module, target)
+    """Compiles `func` as "main". With no GPU driver, it holds CUDA source until it is exported."""
+    func = exact_math.marked(overlap_launches(func, target))
+    with exact_math.compiling, lowering_of(func):
+        return tvm.compile(tvm.IRModule({"main": func.with_attr("global_symbol", "main")}), target)
 
 
 def cuda_source(func: tirx.PrimFunc, target: Target) -> str:
-    return compile_function(func, target).mod.imports[0].inspect_source("cuda")
+    return exact_math.unsigned(compile_function(func, target).mod.imports[0].inspect_source("cuda"))

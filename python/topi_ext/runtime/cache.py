@@ -24,7 +24,7 @@ from tvm.target import Target
 from . import nvrtc
 from .build import Program, compile_function
 from .faults import CacheError, MachineError, blaming
-from .target import has_gpu, is_cuda
+from .target import is_cuda
 from .workload import TensorSpec, freeze
 
 _PACKAGE = Path(__file__).parents[1]
@@ -215,4 +215,4 @@ def _toolchain(cuda: bool) -> list[str]:
     folders = ("runtime", "autotvm", "kernels", "ops")
     files = sorted(path for folder in folders for path in (_PACKAGE / folder).rglob("*.py"))
     tools = [_digest(b"".join(path.read_bytes() for path in files)), tvm.__version__, tvm_ffi.__version__]
-    return [*tools, nvrtc.version(), "cubin" if has_gpu() else "source"] if cuda else tools
+    return [*tools, nvrtc.version()] if cuda else tools

@@ -5,6 +5,7 @@ It also turns on fast math, which flushes denormals and approximates division.
 """
 
 import functools
+from collections.abc import Callable
 
 from cuda import pathfinder
 from cuda.bindings import nvrtc
@@ -45,7 +46,20 @@ def _include_folder() -> str:
     return folder
 
 
+def compile_code(source: str, arch: str) -> tuple[str, bytearray]:
+    """The format and the code. TVM names a GPU too old for NVRTC when it knows of none: PTX then serves any."""
+    _include_folder()
+    oldest = min(nvrtc.nvrtcGetSupportedArchs()[1])
+    if int(arch.removeprefix("sm_").rstrip("af")) >= oldest:
+        return "cubin", compile_cubin(source, arch)
+    return "ptx", _compile(source, f"compute_{oldest}", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+
+
 def compile_cubin(source: str, arch: str) -> bytearray:
+    return _compile(source, arch, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+
+
+def _compile(source: str, arch: str, get_size: Callable, get_code: Callable) -> bytearray:
     options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "-w", f"-I{_include_folder()}"]
     _, program = nvrtc.nvrtcCreateProgram(
         source.encode(),
@@ -60,8 +74,8 @@ def compile_cubin(source: str, arch: str) -> bytearray:
             log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC failed: {log[:-1].decode(errors='replace')}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return cubin
+        code = bytearray(get_size(program)[1])
+        get_code(program, code)
+        return code
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -8,6 +8,7 @@ from tvm import s_tir, te, tirx
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.target import Target
 
+from . import exact_math
 from .lengths import axis, is_own_axis
 from .target import is_cuda
 from .workload import INT32_LIMIT, TensorSpec
@@ -59,7 +60,7 @@ def to_schedule(args: Sequence[te.Tensor]) -> s_tir.Schedule:
     made = [tensor.op.output(i) for tensor in stages(args) for i in range(tensor.op.num_outputs)]
     # These are parameters until `expose_scratch` puts the tensors that bind them in their place.
     axes = {str(length.name): length for tensor in made for length in tensor.shape if is_own_axis(length)}
-    return s_tir.Schedule(te.create_prim_func([*args, *axes.values()], "int64" if huge else None))
+    return s_tir.Schedule(exact_math.marked(te.create_prim_func([*args, *axes.values()], "int64" if huge else None)))
 
 
 def split_loops(s: s_tir.Schedule, block: SBlockRV) -> tuple[list[LoopRV], list[LoopRV]]:

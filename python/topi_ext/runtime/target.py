@@ -70,6 +70,11 @@ def capability(target: Target) -> int:
     return int(str(target.attrs["arch"]).removeprefix("sm_").rstrip("af"))
 
 
+def full_arch(target: Target) -> str:
+    """With all of the GPU's instructions: `sm_90a` where TVM's own description says `sm_90`."""
+    return max(str(target.attrs["arch"]), str(cuda_target(capability(target)).attrs["arch"]))
+
+
 def shared_memory_limit(target: Target) -> int:
     stated = target.attrs.get("max_shared_memory_per_block", 0)
     return max(int(stated), _SHARED_KIB.get(capability(target), 48) << 10)
