@@ -57,6 +57,20 @@ def with_gradients(function, params):
     return tvm.IRModule({"main": adjoint.with_attr("global_symbol", "main")})
 
 
+def differentiated(mod, count=None):
+    """`with_gradients` for an imported module, with those of its first `count` parameters."""
+    main, bb = mod["main"], relax.BlockBuilder()
+    seed = relax.Var("seed", main.ret_ty)
+    with bb.function("main", [*main.params, seed]):
+        with bb.dataflow():
+            for binding in main.body.blocks[0].bindings:
+                bb.emit_normalized(binding)
+            loss = bb.emit_output(relax.op.sum(relax.op.astype(main.body.body * seed, "float32")))
+        bb.emit_func_output([loss, main.body.body])
+    adjoint = relax.transform.Gradient("main", list(main.params)[:count])(bb.get())["main_adjoint"]
+    return tvm.IRModule({"main": adjoint.with_attr("global_symbol", "main")})
+
+
 def compiled(mod, site="llvm"):
     """A function from arrays to arrays."""
     device = tvm.cuda() if site == "cuda" else tvm.cpu()

@@ -44,6 +44,26 @@ def test_backward_adds_what_the_gradient_pass_would():
     assert counts(extract_from_program(differentiated, target="llvm", backward=True)) == want
 
 
+def test_a_forward_pass_may_use_backward_operators():
+    def autoencoder(x, w, rois):
+        x = op.conv2d_backward_data(op.conv2d(x, w), w, (2, 4, 9, 9), strides=3)
+        return op.roi_align_backward(op.resize_backward(x, (3, 3)), rois, (1, 4, 5, 5))
+
+    given = variables([*normal((2, 4, 5, 5), (4, 4, 3, 3)), boxes(0, 0)])
+    differentiated = with_gradients(autoencoder, given)
+    want = counts(extract_from_program(differentiated, target="llvm"))
+    assert len(want) == 10
+    for mod in (module(autoencoder, given), differentiated):
+        assert counts(extract_from_program(mod, target="llvm", backward=True)) == want
+
+
+def test_backward_passes_over_what_has_no_gradient_or_has_its_own():
+    mod = module(lambda *args: op.deformable_conv2d_backward_weight(*args, 3), [tensor(2, 4, 3, 3), X, OFFSET])
+    assert len(extract_from_program(mod, target="llvm", backward=True)) == 1
+    both = relax.transform.Gradient("main")(module(lambda *args: relax.op.sum(op.conv2d(*args)), [X, KERNEL]))
+    assert sorted(counts(extract_from_program(both, target="llvm", backward=True)).values()) == [1, 1, 2]
+
+
 def test_options_reach_the_workloads():
     mod = module(network, params(["n", None, "n", "boxes"]))
     with topi_ext.relax.options(chunk=4, allow_tf32=True), topi_ext.relax.options(deterministic=True):
@@ -78,7 +98,7 @@ def test_a_saved_module_gives_the_same_workloads(tmp_path):
         ("model.json", "[]", "it has no root_index and nodes"),
         ("model.json", '{"root_index": 0, "nodes": [{"type": "unheard.Of"}]}', "unheard.Of"),
         ("model.json", tvm.ir.save_json(relax.ShapeExpr([1])), "must hold an IRModule, got ShapeExpr"),
-        ("model.json", tvm.ir.save_json(module(nn.relu, variables(normal((2,))))), "has no convolution"),
+        ("model.json", tvm.ir.save_json(module(nn.relu, variables(normal((2,))))), "has none of topi_ext's operators"),
     ],
     ids=["code", "list", "damaged", "other object", "no workload"],
 )

@@ -16,18 +16,22 @@ from .legalize import create_task
 from .ops import STOCK
 from .stock import Unsupported, translate
 
+_ADJOINT = "_adjoint"  # What the `Gradient` pass adds to the name of a function, and of each variable.
+
 
 def count_workloads(mod: ir.IRModule | relax.Function, backward: bool = False) -> dict[Workload, int]:
     """Each distinct workload with its number of calls, in order of first use.
 
-    `backward` adds every call's gradients, unless the module has been differentiated already.
+    `backward` adds the gradients of each function that has not been differentiated already.
     """
-    functions = [function for _, function in _as_module(mod).functions_items() if isinstance(function, relax.Function)]
-    found = [call for function in functions for call in _calls_in(function)]
-    differentiated = any(call.op.name in OPS and "_backward" in call.op.name for call in found)
-    calls = [ours for ours in map(_as_ours, found) if ours is not None]
-    if backward and not differentiated:
-        calls += [gradient for call in reversed(calls) for gradient in _gradient_calls(call)]
+    functions = {name.name_hint: one for name, one in _as_module(mod).functions_items()}
+    calls = []
+    for name, function in functions.items():
+        if isinstance(function, relax.Function):
+            own = [ours for ours in map(_as_ours, _calls_in(function)) if ours is not None]
+            calls += own
+            if backward and name + _ADJOINT not in functions and not _is_adjoint(function):
+                calls += [gradient for call in reversed(own) for gradient in _gradient_calls(call)]
     layers = map(resolve, calls)
     return dict(collections.Counter(layer.kernel_workload for layer in layers if layer.workload.batch))
 
@@ -61,6 +65,11 @@ def _as_module(mod: Any) -> ir.IRModule:
     return mod if isinstance(mod, ir.IRModule) else ir.IRModule({"main": mod})
 
 
+def _is_adjoint(function: relax.Function) -> bool:
+    """Its operators cannot tell, since a forward pass may use a backward one, as a transposed convolution does."""
+    return any(variable.name.endswith((_ADJOINT, f"{_ADJOINT}_out")) for variable in relax.analysis.all_vars(function))
+
+
 def _calls_in(expr: relax.Expr) -> list[relax.Call]:
     calls = []
 
@@ -81,10 +90,13 @@ def _as_ours(call: relax.Call) -> relax.Call | None:
 
 
 def _gradient_calls(call: relax.Call) -> list[relax.Call]:
-    layer = resolve(call)
-    if layer.workload.dtype == "int8":
-        return []
-    bb, result, grad = relax.BlockBuilder(), *(relax.Var(name, layer.result_type) for name in ("result", "grad"))
+    """Empty for a call that has no gradient."""
+    result, grad = (relax.Var(name, resolve(call).result_type) for name in ("result", "grad"))
+    bb = relax.BlockBuilder()
     with bb.function("gradient", [*relax.analysis.free_vars(call), result, grad]):
-        bb.emit_func_output([one for one in gradients.partials(bb, call, result, grad) if one is not None])
+        try:
+            partials = gradients.partials(bb, call, result, grad)
+        except (TypeError, ValueError):
+            partials = []
+        bb.emit_func_output([one for one in partials if one is not None])
     return _calls_in(bb.get()["gradient"])

@@ -31,7 +31,7 @@ def workloads_in_file(path: str | os.PathLike, backward: bool = True) -> dict[Wo
     """Each distinct workload of a model with its number of calls. `backward` adds the gradients if it has none."""
     counts = count_workloads(load_module(path), backward)
     if not counts:
-        raise ValueError(f"{path}: has no convolution, resize or ROIAlign whose shape is static but for the batch")
+        raise ValueError(f"{path}: has none of topi_ext's operators with a shape that is static but for the batch")
     return counts
 
 

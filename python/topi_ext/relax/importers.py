@@ -1,5 +1,6 @@
-"""TVM's ONNX and PyTorch importers, with the operators that they lack or get wrong."""
+"""TVM's ONNX and PyTorch importers, with our own converters for our operators."""
 
+import functools
 import importlib
 import threading
 from collections.abc import Callable
@@ -19,19 +20,16 @@ def require_onnx() -> Any:
         raise RuntimeError("reading an ONNX model needs the `onnx` extra") from None
 
 
-class _OnnxConverter(NamedTuple):
-    convert: Callable[..., relax.Expr]
-
-    def get_converter(self, opset: int) -> Callable[..., relax.Expr]:
-        return lambda *arguments: self.convert(*arguments, opset)
-
-
 def from_onnx(model: Any, *args: Any, **keywords: Any) -> ir.IRModule:
-    """`tvm.relax.frontend.onnx.from_onnx`, with `DeformConv`, and with `RoiAlign` right at any `spatial_scale`."""
+    """`tvm.relax.frontend.onnx.from_onnx`, where a node that is one of our operators becomes that."""
     require_onnx()
+    from onnx.inliner import inline_local_functions
     from tvm.relax.frontend.onnx import onnx_frontend as frontend
 
-    ours = {name: _OnnxConverter(convert) for name, convert in ops.ONNX.items()}
+    if model.functions:
+        model = inline_local_functions(model)
+    _refuse_namesakes(model.graph)
+    ours = {name: _OnnxConverter(name, convert) for name, convert in ops.ONNX.items()}
     with _importing:  # This importer takes no converters as an argument.
         stock = frontend._get_convert_map
         frontend._get_convert_map = lambda: stock() | ours
@@ -41,9 +39,63 @@ def from_onnx(model: Any, *args: Any, **keywords: Any) -> ir.IRModule:
             frontend._get_convert_map = stock
 
 
-def from_exported_program(program: Any, **keywords: Any) -> ir.IRModule:
-    """TVM's `from_exported_program`, with torchvision's operators, and with PyTorch's own rules for resizing."""
-    from tvm.relax.frontend import torch as frontend
+def from_exported_program(
+    exported_program: Any,
+    *,
+    keep_params_as_input: bool = False,
+    unwrap_unit_return_tuple: bool = False,
+    no_bind_return_tuple: bool = False,
+    custom_convert_map: dict[str, Callable[..., relax.Expr]] | None = None,
+    run_ep_decomposition: bool = True,
+) -> ir.IRModule:
+    """TVM's `from_exported_program`, where a node that is one of our operators becomes that."""
+    from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-    converters = ops.EXPORTED | (keywords.pop("custom_convert_map", None) or {})
-    return frontend.from_exported_program(program, custom_convert_map=converters, **keywords)
+    program = _decomposed(exported_program) if run_ep_decomposition else exported_program
+    importer = ExportedProgramImporter()
+    # Not as custom converters, which TVM calls wrongly in the branches of `torch.cond`.
+    for name, convert in ops.EXPORTED.items():
+        importer.convert_map[name] = functools.partial(_convert_exported, convert, importer=importer)
+    options = (keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple, custom_convert_map)
+    return importer.from_exported_program(program, *options)
+
+
+class _OnnxConverter(NamedTuple):
+    name: str
+    convert: Callable[..., relax.Expr]
+
+    def get_converter(self, opset: int) -> Callable[..., relax.Expr]:
+        return lambda *arguments: _naming(self.name, self.convert, *arguments, opset)
+
+
+def _convert_exported(convert: Callable[..., relax.Expr], node: Any, importer: Any) -> relax.Expr:
+    return _naming(str(node.target), convert, node, importer)
+
+
+def _naming(operator: str, convert: Callable[..., relax.Expr], *arguments: Any) -> relax.Expr:
+    try:
+        return convert(*arguments)
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{operator}: {error}") from error
+
+
+def _refuse_namesakes(graph: Any) -> None:
+    """TVM goes by a node's name alone, and another domain's operator of that name has other rules."""
+    for node in graph.node:
+        if node.op_type in ops.ONNX and node.domain not in ("", "ai.onnx"):
+            raise ValueError(f"{node.op_type} of the domain {node.domain!r} is not ONNX's own, and has no converter")
+        for attribute in node.attribute:
+            _refuse_namesakes(attribute.g)
+
+
+def _decomposed(program: Any) -> Any:
+    """In the core operators that TVM knows, but for those that we convert whole."""
+    import torch
+
+    tensors = (*program.state_dict.values(), *program.constants.values())
+    if any(isinstance(one, torch.Tensor) and one.layout != torch.strided for one in tensors):
+        return program  # PyTorch cannot decompose one with sparse weights.
+    table = torch.export.default_decompositions()
+    for operator in [operator for operator in table.keys() if operator.__name__ in ops.EXPORTED]:  # noqa: SIM118
+        del table[operator]
+    return program.run_decompositions(table)

@@ -169,7 +169,8 @@ class _Tensors:
         static = list(shape)
         if shape and axis is not Axis.WEIGHTS:
             known = self.lengths.setdefault(axis, shape[0])
-            if not same_length(known, shape[0]):
+            # -1 is that length too: Relax's `Gradient` fails on a shape with a symbolic one among a call's arguments.
+            if not (same_length(known, shape[0]) or same_length(-1, shape[0])):
                 raise ValueError(f"{name} must have the other arguments' {axis.value}, {known}, got {shape[0]}")
             usual: Mapping[Axis, int] = {Axis.BATCH: settings.current().chunk, Axis.BOXES: _USUAL_BOXES}
             static[0] = known if isinstance(known, int) else usual[axis]

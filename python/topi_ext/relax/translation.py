@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from tvm import relax
 
 from ..ops.arguments import SPATIAL_LETTERS
+from ..runtime.workload import accumulator
 from . import gradients
-from .layer import RelaxOp
-from .views import View, letters
+from .layer import RelaxOp, same_length, shape_of
+from .views import View, as_dtype, letters
 
 
 class Translation(NamedTuple):
@@ -47,7 +48,31 @@ def spatial_rank(layout: str) -> int:
 
 
 def with_bias(bb: relax.BlockBuilder, image: relax.Expr, bias: relax.Expr | None) -> relax.Expr:
+    """Added in at least float32, since Relax sums the gradient of the bias in the dtype of the addition."""
     image = bb.emit(image)
     if bias is None:
         return image
-    return bb.emit(relax.op.add(image, relax.op.reshape(bias, [-1, *[1] * (image.ty.ndim - 2)])))
+    dtype, bias = str(image.ty.dtype), bb.emit(relax.op.reshape(bias, [-1, *[1] * (image.ty.ndim - 2)]))
+    return as_dtype(bb, bb.emit(relax.op.add(*(as_dtype(bb, one, accumulator(dtype)) for one in (image, bias)))), dtype)
+
+
+def without_axis(bb: relax.BlockBuilder, tensor: relax.Expr, axis: int) -> relax.Expr:
+    """Of length 1. Relax has no gradient for `squeeze`, nor for a `reshape` to a symbolic shape."""
+    return bb.emit(relax.op.sum(tensor, axis))
+
+
+def with_length(bb: relax.BlockBuilder, tensor: relax.Expr, length: Any) -> relax.Expr:
+    """A model may give two names to one length of a first axis. They are then compared when it runs."""
+    own, *rest = shape_of("tensor", tensor.ty)
+    if same_length(own, length) or (isinstance(own, int) and isinstance(length, int)):
+        return tensor
+    return bb.match_cast(tensor, relax.TensorType([length, *rest], tensor.ty.dtype))
+
+
+def exported_arguments(node: Any, importer: Any) -> dict[str, Any]:
+    """An exported node's arguments under the names of its schema, with the defaults that it leaves out."""
+    from torch.fx.node import map_arg
+    from torch.fx.operator_schemas import normalize_function
+
+    named: Any = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
+    return dict(map_arg(named.kwargs, importer.env.__getitem__))

@@ -6,23 +6,30 @@ from tvm import relax
 
 from .. import op
 from ..layer import shape_of
-from ..translation import with_bias
+from ..translation import with_bias, with_length, without_axis
+from .conv import Window
 
 
 def _onnx_deform_conv(
     bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int
 ) -> relax.Expr:
-    data, kernel, offset = inputs[0], inputs[1], inputs[2]
-    bias, mask = (inputs[at] if at < len(inputs) else None for at in (3, 4))
-    if data.ty.ndim not in (4, 5):
-        raise ValueError(f"DeformConv must have 2 or 3 spatial axes, got an input of {data.ty.ndim} axes")
-    taps = shape_of("W", kernel.ty)[2:]
-    if tuple(attrs.get("kernel_shape", taps)) != taps:
-        raise ValueError(f"kernel_shape must be that of W, {taps}, got {attrs['kernel_shape']}")
-    layer = [attrs.get(name, 0 if name == "pads" else 1) for name in ("strides", "pads", "dilations")]
-    groups = (attrs.get("offset_group", 1), attrs.get("group", 1))
-    function = op.deformable_conv2d if data.ty.ndim == 4 else op.deformable_conv3d
-    return with_bias(bb, function(data, offset, kernel, *layer, *groups, mask=mask), bias)
+    data, kernel, offset, bias, mask = inputs[:5]
+    w, batch = Window.of_onnx(data, kernel, attrs), shape_of("X", data.ty)[0]
+    offset, mask = (None if one is None else with_length(bb, one, batch) for one in (offset, mask))
+    layer, groups = (w.strides, w.onnx_pads(attrs), w.dilation), (attrs.get("offset_group", 1), w.groups)
+    if len(w.size) > 1:
+        function = getattr(op, f"deformable_conv{len(w.size)}d")
+        return with_bias(bb, function(data, offset, kernel, *layer, *groups, mask=mask), bias)
+    # One axis is an image of one row, whose taps move only along it.
+    taps = shape_of("offset", offset.ty)[1]
+    in_pairs = relax.const([half * taps + tap for tap in range(taps) for half in (0, 1)], "int64")
+    offset = relax.op.take(relax.op.concat([relax.op.zeros_like(offset), offset], 1), in_pairs, 1)
+    data, kernel, offset, mask = (
+        None if one is None else relax.op.expand_dims(one, 2) for one in (data, kernel, offset, mask)
+    )
+    of_row = [(first, *along) for first, along in zip((1, (0, 0), 1), layer)]
+    row = op.deformable_conv2d(data, offset, kernel, *of_row, *groups, mask=mask)
+    return with_bias(bb, without_axis(bb, bb.emit(row), 2), bias)
 
 
 def _torch_deform_conv(node: Any, importer: Any) -> relax.Expr:

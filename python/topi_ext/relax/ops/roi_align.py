@@ -6,8 +6,8 @@ from tvm import relax
 
 from ...runtime.workload import accumulator
 from .. import op
-from ..layer import plain
-from ..translation import Translation
+from ..layer import plain, shape_of
+from ..translation import Translation, with_length
 from ..views import View, as_dtype
 
 
@@ -32,11 +32,14 @@ def _onnx_roi_align(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], 
     if coordinates not in ("half_pixel", "output_half_pixel"):
         raise ValueError(f"coordinate_transformation_mode must be half_pixel or output_half_pixel: {coordinates!r}")
     real = "float64" if str(data.ty.dtype) == "float64" else "float32"
-    images = relax.op.astype(relax.op.expand_dims(images, 1), real)
+    images = relax.op.astype(relax.op.expand_dims(with_length(bb, images, shape_of("rois", corners.ty)[0]), 1), real)
     rois = relax.op.concat([images, as_dtype(bb, corners, real)], axis=1)
-    size, mode = (attrs.get("output_height", 1), attrs.get("output_width", 1)), attrs.get("mode", b"avg").decode()
-    scale, samples = attrs.get("spatial_scale", 1.0), attrs.get("sampling_ratio", 0)
-    pooled = bb.emit(op.roi_align(data, rois, size, scale, mode, samples, coordinates == "half_pixel"))
+    size, mode = (
+        (attrs.get("output_height", 1), attrs.get("output_width", 1)),
+        attrs.get("mode", b"avg").decode().lower(),
+    )
+    layer = (size, attrs.get("spatial_scale", 1.0), mode, attrs.get("sampling_ratio", 0), coordinates == "half_pixel")
+    pooled = bb.emit(op.roi_align(data, rois, *layer, weighted_corners=mode == "max"))
     return bb.emit(pooled[0]) if mode == "max" else pooled
 
 
