@@ -7,6 +7,7 @@ from tvm import tirx
 from tvm.target import Target
 from tvm.tirx.script import builder as T
 
+from ..runtime.overlap import wait_for_writes_to
 from ..runtime.workload import itemsize
 from .builder import Array, Expr, cast, helper, ptx, unrolled
 
@@ -56,9 +57,10 @@ def fence_shared_memory() -> None:
     ptx("fence.proxy.async.shared::cta")
 
 
-def wait_for_earlier_kernels() -> None:
-    """In a kernel launched `side_by_side` with others, their results can be read after this."""
-    ptx("griddepcontrol.wait")
+def wait_for_earlier_kernels(*written: Array) -> None:
+    """In a kernel launched `side_by_side` with others, the arrays that they write can be read after this."""
+    for call in wait_for_writes_to(*(array.buffer for array in written)):
+        T.evaluate(call)
 
 
 def set_registers(count: int, more: bool) -> None:

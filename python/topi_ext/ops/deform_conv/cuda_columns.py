@@ -43,15 +43,19 @@ def _write_columns(
         (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, lanes])
         exists, pixel = patches.pixel(patch, member)
         column = k.let((line * lanes + lane) * width)
-        done = k.local("done", width * (w.taps if taps_last else 1), w.dtype)
+        at_once = w.taps if w.taps <= _TAPS_IN_REGISTERS else 1
+        done = k.local("done", width * at_once, w.dtype)
         with k.when(exists):
-            for tap in (k.unrolled if w.taps <= _TAPS_IN_REGISTERS else k.serial)(w.taps):
-                sample = sample_vector(packing, motion, image, chunk, pixel, tap, column)
-                for v in k.unrolled(width):
-                    done[v * w.taps + tap if taps_last else v] = packing.operand(k.let(sample(v)))
-                if not taps_last:
+            for turn in k.serial(w.taps // at_once):
+                for i in k.unrolled(at_once):
+                    sample = sample_vector(packing, motion, image, chunk, pixel, turn * at_once + i, column)
+                    for v in k.unrolled(width):
+                        done[v * at_once + i if taps_last else i * width + v] = packing.operand(k.let(sample(v)))
+                if not taps_last:  # Only now, since the compiler moves no load above a store.
                     bundle, own = k.unravel(column, [packing.bundles, packing.bundle_width])
-                    move(columns, matrix.index(bundle, pixel, tap * packing.bundle_width + own), done, 0, width)
+                    for i in k.unrolled(at_once):
+                        at = matrix.index(bundle, pixel, (turn * at_once + i) * packing.bundle_width + own)
+                        move(columns, at, done, i * width, width)
         if taps_last:
             # Lanes swap their runs, so that each store of theirs covers a whole line.
             (swap,) = k.shared((_THREADS * done.size, w.dtype))

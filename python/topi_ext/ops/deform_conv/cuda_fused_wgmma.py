@@ -81,7 +81,7 @@ class _Kernel(FusedKernel):
         k.barrier()
         fragments = k.local("fragments", 4 * _WORDS, "uint32")
         sampler.tabulate(0)
-        hopper.wait_for_earlier_kernels()
+        hopper.wait_for_earlier_kernels(weights, *[sampler.image.array] * self.packing.image.copies)
         with k.when(is_first):
             fill(0, 0)
         for step in k.serial(self.steps):

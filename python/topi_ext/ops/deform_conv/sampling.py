@@ -98,7 +98,7 @@ class WarpSampler:
         self, table: Sequence[Array], image: Rows, motion: Motion, bundle: Expr, thread: Expr, steps: Expr, work: Work
     ) -> None:
         self._weights, self._firsts = table
-        self._image, self._motion, self._bundle, self._steps, self._work = image, motion, bundle, steps, work
+        self.image, self._motion, self._bundle, self._steps, self._work = image, motion, bundle, steps, work
         own_warp, self._lane = map(held, k.unravel(thread, [1024 // WARP, WARP]))
         self._table = k.let(own_warp * self._entries)
         count = len(self.packing.w.size) + self.packing.w.masked
@@ -160,7 +160,7 @@ class WarpSampler:
             values = k.local("corners", self.in_flight * self._corners * width, packing.w.dtype)
             for i, (slot, (_, vector)) in enumerate(zip(slots, taken)):
                 at, column = i * self._corners * width, self._column(slab, vector)
-                load_corners(values, at, self._image, steps, self._firsts[slot], column, width)
+                load_corners(values, at, self.image, steps, self._firsts[slot], column, width)
             weights = k.local("weights", self.in_flight * self._corners, "float32")
             done = k.local("done", self.in_flight * width, packing.w.dtype)
             for i, slot in enumerate(slots):
