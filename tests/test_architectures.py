@@ -37,17 +37,24 @@ def hungriest_defaults(target):
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_default_compiles_within_the_shared_memory(capability):
     target = cuda_target(capability)
-    for task, config in hungriest_defaults(target):
+    defaults, launches_checked = hungriest_defaults(target), 0
+    assert {task.name.split("_")[0] for task, _ in defaults} >= {"conv2d", "deformable", "resize", "roi"}
+    for task, config in defaults:
         module = tvm.IRModule({"main": task.program(config).func.with_attr("global_symbol", "main")})
         # The launcher is C++ then, and shows what it asks for.
         with target.with_host("cuda_host") as both, lowering_of(module["main"]):
             built = tvm.compile(module, both).mod
         # NVRTC itself refuses too much static shared memory.
-        assert nvrtc.compile_cubin(built.imports[0].inspect_source("cuda"), str(target.attrs["arch"])), config
+        source = built.imports[0].inspect_source("cuda")
+        assert nvrtc.compile_cubin(source, str(target.attrs["arch"])), config
         launcher = export_cuda_host(built)
-        for name in re.findall(r"dynamicSmemBytes = (cuda_arg_\d+);", launcher):
+        names = re.findall(r"dynamicSmemBytes = (cuda_arg_\d+);", launcher)
+        assert len(names) >= source.count("extern __shared__"), (task, config)
+        launches_checked += len(names)
+        for name in names:
             asked = re.search(rf" {name} = [^;]*?\b(\d+)\)*;", launcher)[1]
             assert 0 < int(asked) <= SHARED_KIB[capability] << 10, (task, config)
+    assert launches_checked
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

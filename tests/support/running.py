@@ -1,6 +1,7 @@
 """Runs one config of one workload on the CPU, the emulated GPU or the real one, and holds it to the reference."""
 
 import contextlib
+import itertools
 import random
 import tempfile
 from pathlib import Path
@@ -32,13 +33,13 @@ def default_config(task, implementation):
 
 
 def random_config(task, implementation, seed):
-    """A legal config, or the default where draws find none."""
-    default, space, rng = (
-        default_config(task, implementation),
-        task.config_space.spaces[implementation],
-        random.Random(seed),
-    )
-    return next(filter(task.is_legal, (space.get(rng.randrange(len(space))) for _ in range(300))), default)
+    """A legal config, drawn from the whole space."""
+    assert implementation in task.templates, task.declined
+    space, rng = task.config_space.spaces[implementation], random.Random(seed)
+    draws = itertools.chain((rng.randrange(len(space)) for _ in range(300)), range(len(space)))
+    config = next(filter(task.is_legal, map(space.get, draws)), None)
+    assert config is not None, f"{implementation} has no legal config for {task}"
+    return config
 
 
 @contextlib.contextmanager
