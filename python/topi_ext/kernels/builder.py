@@ -308,7 +308,11 @@ def unravel(index: Expr, lengths: Sequence[Expr]) -> list[Expr]:
 
 
 def divide(index: Expr, length: Expr) -> list[Expr]:
-    """The quotient and remainder of a non-negative index. A `Length` divides by two multiplications."""
+    """The quotient and remainder of a non-negative index. A `Length` divides by two multiplications.
+
+    Use it for `//` and `%` of a `held` or loaded value under a `when` that bounds it from above. TVM would add nearly
+    2^31 to make it positive, and the constants of the index that it goes into would overflow.
+    """
     if not isinstance(length, Length):
         return unravel(index, [1, length])
     # 2^62 / length, rounded up, is exact for every 31-bit index. Twice that makes two 32-bit arguments.

@@ -47,14 +47,12 @@ class Channels:
     def is_padded(self) -> bool:
         return self.run != self.padded_run
 
-    def packed(self, channel: Expr) -> Expr:
-        return channel // self.run * self.padded_run + channel % self.run if self.is_padded else channel
-
     def unpacked(self, column: Expr) -> tuple[Expr, Expr]:
         """Whether a column holds a channel, and which."""
         if not self.is_padded:
             return True, column
-        return column % self.padded_run < self.run, column // self.padded_run * self.run + column % self.padded_run
+        run, within = k.divide(column, self.padded_run)
+        return within < self.run, run * self.run + within
 
 
 @dataclass(frozen=True)
