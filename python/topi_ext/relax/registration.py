@@ -23,8 +23,6 @@ def register() -> None:
         lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
         ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
         relax.op.register_gradient(name, _stock_gradient, _LEVEL)
-    for name in ("default", "default_build"):
-        relax.pipeline.PIPELINE_MAP[name] = _for_the_cpu_by_default(relax.pipeline.PIPELINE_MAP[name])
 
 
 def _for_the_cpu_by_default(make_pipeline: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:
@@ -87,3 +85,5 @@ for _name in OPS:
     ir.register_op_attr(_name, "FInferType", lambda call, _: resolve(call).result_type)
     ir.register_op_attr(_name, "FLegalize", legalize)
     relax.op.register_gradient(_name, _own_gradient)
+for _name in ("default", "default_build"):
+    relax.pipeline.PIPELINE_MAP[_name] = _for_the_cpu_by_default(relax.pipeline.PIPELINE_MAP[_name])

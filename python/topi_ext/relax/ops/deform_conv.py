@@ -23,7 +23,7 @@ def _onnx_deform_conv(
     # One axis is an image of one row, whose taps move only along it.
     taps = shape_of("offset", offset.ty)[1]
     in_pairs = relax.const([half * taps + tap for tap in range(taps) for half in (0, 1)], "int64")
-    offset = relax.op.take(relax.op.concat([relax.op.zeros_like(offset), offset], 1), in_pairs, 1)
+    offset = relax.op.take(relax.op.concat([relax.op.zeros_like(offset), offset], 1), in_pairs, 1, "clip")
     data, kernel, offset, mask = (
         None if one is None else relax.op.expand_dims(one, 2) for one in (data, kernel, offset, mask)
     )
