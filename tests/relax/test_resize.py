@@ -110,7 +110,25 @@ def test_bytes_become_floats_in_our_kernel_and_stay_bytes_in_tvms():
 
 def test_a_lowering_that_tvm_gets_wrong_is_refused():
     def function(x):
-        return image.resize3d(x, (4, 4, 4), (0.0, 0.0, 0.0, 1.0, 1.0, 1.0), "NCDHW", "cubic", CROP, cubic_exclude=1)
+        return image.resize3d(x, (4, 4, 4), None, "NCDHW", "cubic", cubic_exclude=1)
 
-    with pytest.raises(ValueError, match=r"coordinate_transformation_mode.*cubic_exclude"):
-        kernel_names(module(function, variables(normal((1, 1, 3, 3, 3)))), "llvm")
+    with pytest.raises(ValueError, match=r"int32.*cubic_exclude"):
+        kernel_names(module(function, variables([np.zeros((1, 1, 3, 3, 3), "int32")])), "llvm")
+
+
+@pytest.mark.parametrize("site", SITES)
+def test_nearest_keeps_labels_that_no_float_holds(site):
+    x = 2**62 + np.arange(12).reshape(1, 1, 3, 4)
+    mod = module(lambda x: image.resize2d(x, (6, 8), method="nearest_neighbor"), variables([x]))
+    assert np.array_equal(compiled(mod, site)(x), x.repeat(2, 2).repeat(2, 3))
+
+
+def test_a_flipped_crops_gradient_has_a_gradient():
+    resize = as_tvm_resizes((5,), (7,), "linear", CROP, "", -0.75, 0, [(1.2, -0.1)])
+
+    def reference(grad):
+        x = torch.zeros(1, 2, 5, dtype=grad.dtype, requires_grad=True)
+        return torch.autograd.grad(resize(x), x, grad, create_graph=True)[0]
+
+    options = dict(coordinate_transformation_mode=CROP, roi=(1.2, -0.1))
+    check("llvm", lambda grad: op.resize_backward(grad, 5, **options), reference, normal((1, 2, 7)))

@@ -58,6 +58,7 @@ class Pass(NamedTuple):
     gives: tuple[str, ...]
     # The functions' argument that sizes the outputs, and the workload's field with its value.
     sized_by: Mapping[str, str] = {}
+    own_arguments: tuple[str, ...] = ()  # Further ones that the other passes do not take.
 
 
 class Variant(NamedTuple):

@@ -27,7 +27,8 @@ def partials(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr | None
         if not operator.operands[name].differentiable:
             known[name] = relax.TupleGetItem(bb.emit(call) if result is None else result, place)
             grad = relax.TupleGetItem(grad, 0) if isinstance(grad.ty, relax.TupleType) else grad
-    shared = {name: value for name, value in attributes(call).items() if name not in ("out_dtype", *own.sized_by)}
+    unshared = ("out_dtype", *own.sized_by, *own.own_arguments)
+    shared = {name: value for name, value in attributes(call).items() if name not in unshared}
     found = {}
     for name in operator.gradient_passes(op.pass_name):
         other, described = workload.for_pass(name), operator.passes[name]

@@ -1,5 +1,6 @@
 """TVM's ONNX and PyTorch importers, with our own converters for our operators."""
 
+import contextlib
 import functools
 import importlib
 import threading
@@ -98,4 +99,12 @@ def _decomposed(program: Any) -> Any:
     table = torch.export.default_decompositions()
     for operator in [operator for operator in table.keys() if operator.__name__ in ops.EXPORTED]:  # noqa: SIM118
         del table[operator]
-    return program.run_decompositions(table)
+    with contextlib.ExitStack() as restore:
+        # A few operators also decompose in a Python kernel for autograd, whatever the table says.
+        for operator in {node.target for node in program.graph.nodes if node.op == "call_function"}:
+            if operator.__name__ in ops.EXPORTED and torch.DispatchKey.Autograd in operator.py_kernels:
+                restore.callback(operator._dispatch_cache.clear)
+                restore.callback(operator.py_kernels.update, dict(operator.py_kernels))
+                del operator.py_kernels[torch.DispatchKey.Autograd]
+                operator._dispatch_cache.clear()
+        return program.run_decompositions(table)

@@ -64,9 +64,6 @@ def _stock_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: re
     try:
         translation = translate(call)
     except Unsupported as reason:
-        fallback = ops.FALLBACK_GRADIENT.get(call.op.name)
-        if fallback and (partials := fallback(bb, call, grad)):
-            return _for_relax(call, partials)
         raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
     return _for_relax(call, translation.partials(bb, call, grad))
 

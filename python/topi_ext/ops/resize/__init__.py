@@ -12,7 +12,13 @@ OPERATOR = Operator(
     ResizeWorkload,
     operands={"data": Image("input"), RESULT: Image()},
     passes={
-        FORWARD: Pass([calls.resize], reads=("data",), gives=(RESULT,), sized_by={"size": "out_size"}),
+        FORWARD: Pass(
+            [calls.resize],
+            reads=("data",),
+            gives=(RESULT,),
+            sized_by={"size": "out_size"},
+            own_arguments=("extrapolation_value",),
+        ),
         BACKWARD: Pass([calls.resize_backward], reads=(RESULT,), gives=("data",), sized_by={"input_size": "size"}),
     },
     layers=layers.LAYERS,

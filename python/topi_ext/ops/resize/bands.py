@@ -38,16 +38,16 @@ def spans(results: np.ndarray, sources: np.ndarray, tiles: int, length: int, ali
 
 
 @functools.lru_cache(1024)
-def windows(found: Filter | None, transposed: bool, tile: int) -> Windows:
+def windows(axis_filter: Filter | None, transposed: bool, tile: int) -> Windows:
     """None stands for a missing axis."""
-    if found is None:
+    if axis_filter is None:
         return Windows(np.zeros(1, np.int32), np.ones((1, 1, 1), np.float32))
-    require(max(found.n, found.m * found.taps) <= MOST_ENTRIES, "would need too long a table")
-    pixels, weights = found.on_host()
+    require(max(axis_filter.n, axis_filter.m * axis_filter.taps) <= MOST_ENTRIES, "would need too long a table")
+    pixels, weights = axis_filter.on_host()
     used = weights != 0
-    outs = np.broadcast_to(np.arange(found.m)[:, None], used.shape)
+    outs = np.broadcast_to(np.arange(axis_filter.m)[:, None], used.shape)
     results, sources = (pixels[used], outs[used]) if transposed else (outs[used], pixels[used])
-    length, source_length = (found.n, found.m) if transposed else (found.m, found.n)
+    length, source_length = (axis_filter.n, axis_filter.m) if transposed else (axis_filter.m, axis_filter.n)
     tiles = -(-length // tile)
     first, span = spans(results // tile, sources, tiles, source_length)
     require(tiles * span * tile <= MOST_ENTRIES, "would need too long a table")
@@ -58,12 +58,12 @@ def windows(found: Filter | None, transposed: bool, tile: int) -> Windows:
 
 
 @functools.lru_cache(1024)
-def column_tiles(found: Filter, transposed: bool, tile: int, align: int) -> tuple[np.ndarray, int]:
+def column_tiles(axis_filter: Filter, transposed: bool, tile: int, align: int) -> tuple[np.ndarray, int]:
     """The source run that holds the windows of each `tile` results."""
-    each = windows(found, transposed, 1)
+    each = windows(axis_filter, transposed, 1)
     owners = np.tile(np.arange(len(each.first)) // tile, 2)
     ends = np.concatenate([each.first, each.first + each.span - 1])
-    return spans(owners, ends, int(owners.max()) + 1, found.m if transposed else found.n, align)
+    return spans(owners, ends, int(owners.max()) + 1, axis_filter.m if transposed else axis_filter.n, align)
 
 
 class CompiledBands:
@@ -73,8 +73,8 @@ class CompiledBands:
     """
 
     def __init__(self, axes: Sequence[Filter | None], transposed: bool, tile: Sequence[int], most_rows: int) -> None:
-        self._across, self._transposed, self._tile = axes[2], transposed, tile
-        self._windows = [windows(found, transposed, n) for found, n in zip(axes, (*tile[:2], 1))]
+        self._width_filter, self._transposed, self._tile = axes[2], transposed, tile
+        self._windows = [windows(axis_filter, transposed, n) for axis_filter, n in zip(axes, (*tile[:2], 1))]
         self.spans = [one.span for one in self._windows]
         self.chunks = k.ceil_div(self.spans[1], most_rows)
         self.in_flight = k.ceil_div(self.spans[1], self.chunks)
@@ -82,11 +82,11 @@ class CompiledBands:
 
     def run(self, align: int) -> int:
         """The source pixels that hold the windows of a tile's columns."""
-        return column_tiles(self._across, self._transposed, self._tile[2], align)[1]
+        return column_tiles(self._width_filter, self._transposed, self._tile[2], align)[1]
 
     def locate(self, place: Sequence[Expr], align: int) -> tuple[list[Expr], list[Expr]]:
         """A tile's first source pixel, and how many planes and rows it reads."""
-        starts = column_tiles(self._across, self._transposed, self._tile[2], align)[0]
+        starts = column_tiles(self._width_filter, self._transposed, self._tile[2], align)[0]
         firsts = [one.first for one in self._windows[:2]] + [starts]
         return [_look_up(first, at) for first, at in zip(firsts, place)], self.spans[:2]
 

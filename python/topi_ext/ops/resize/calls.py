@@ -8,7 +8,6 @@ from tvm import te
 from .. import arguments
 from ..function import Described, TensorFunction
 from .workload import BACKWARD, FORWARD, LABEL_DTYPES, METHODS, ResizeWorkload
-from ..function import Described, TensorFunction
 
 
 def _resize(
@@ -49,14 +48,13 @@ def _resize_backward(
     antialias: bool = False,
     scale_factor: float | Sequence[float] | None = None,
     roi: Sequence[float] | None = None,
-    extrapolation_value: float = 0.0,
     onnx_rules: bool = False,
 ) -> Described:
     """The gradient of a resize's input, whose spatial size is `input_size`."""
     layout, shape, known_size = _shapes("grad", grad, "input_size", input_size, layout)
     input_shape, size = (*shape[:2], *known_size), shape[2:]
     filter_options = (method, coordinate_transformation_mode, rounding_method, cubic_alpha, cubic_exclude)
-    options = dict(antialias=antialias, roi=roi, extrapolation_value=extrapolation_value, onnx_rules=onnx_rules)
+    options = dict(antialias=antialias, roi=roi, onnx_rules=onnx_rules)
     return _describe(BACKWARD, grad, layout, input_shape, size, *filter_options, out_dtype, scale_factor, options)
 
 

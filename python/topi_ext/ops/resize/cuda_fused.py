@@ -30,7 +30,7 @@ from .workload import BACKWARD, ResizeWorkload
 _PLAIN_SHARED_BYTES, _UNBOUNDED_THREADS = 48 << 10, 256
 
 
-class _Shape:
+class _Geometry:
     def __init__(self, w: ResizeWorkload) -> None:
         require(w.batch != 0, "takes no empty batch")
         require(w.dtype != "float64" and not w.has_labels, "sums in float32")
@@ -47,7 +47,7 @@ class Fused(Template):
     resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target) -> None:
-        shape = _Shape(workload)
+        shape = _Geometry(workload)
         (depth, height, width), channels = shape.result, shape.channels
         full = VECTOR_BYTES // itemsize(workload.dtype)
         slices = [n for n in (32, 64, 16, 128, 8) if channels % n == 0]
@@ -83,23 +83,24 @@ class Fused(Template):
 
     def features(self, cfg: ConfigEntity, workload: ResizeWorkload, target: Target) -> dict[str, float]:
         kernel = _ExactKernel(workload, cfg)
-        in_flight = kernel.bands.in_flight * kernel.load * (itemsize(workload.dtype) if kernel.packed else 4)
+        in_flight = kernel.bands.in_flight * kernel.load * (itemsize(workload.dtype) if kernel.loads_vectors else 4)
         registers = max(kernel.rows * kernel.load + in_flight // 4, kernel.rows * kernel.store) + 28
         blocks, shared = math.prod(kernel.grid), k.shared_bytes(kernel.parked)
-        reads = blocks * kernel.planes * kernel.length * math.prod(kernel.bands.spans[:2])
+        reads = blocks * kernel.planes * kernel.row_length * math.prod(kernel.bands.spans[:2])
         uses = [
-            n * kernel.planes / k.round_up(n * kernel.planes, kernel.threads) for n in (kernel.lanes, kernel.groups)
+            n * kernel.planes / k.round_up(n * kernel.planes, kernel.threads)
+            for n in (kernel.load_lanes, kernel.store_groups)
         ]
         return {
             **launch_features(target, blocks, kernel.threads, shared, registers),
             "rereads": reads / workload.inputs[0].size,
-            "load_bytes": itemsize(workload.dtype) * (kernel.load if kernel.packed else 1),
+            "load_bytes": itemsize(workload.dtype) * (kernel.load if kernel.loads_vectors else 1),
             "bytes_in_flight": in_flight,
             "bytes_per_block": workload.nbytes / blocks,
             "first_step_use": uses[0],
             "second_step_use": uses[1],
-            "first_step_turns": kernel.lanes * kernel.planes / kernel.threads,
-            "second_step_turns": kernel.groups * kernel.planes / kernel.threads,
+            "first_step_turns": kernel.load_lanes * kernel.planes / kernel.threads,
+            "second_step_turns": kernel.store_groups * kernel.planes / kernel.threads,
             "ratio": workload.inputs[0].size / workload.outputs[0].size,
         }
 
@@ -126,76 +127,83 @@ class Fused(Template):
         return Program(func, (*(TensorSpec(step, (0, step), "float32") for step in steps), *scratch))
 
 
-class _Kernel(_Shape):
+class _Kernel(_Geometry):
     bands: CompiledBands | ScratchBands
 
     def __init__(self, w: ResizeWorkload, cfg: ConfigEntity) -> None:
         super().__init__(w)
         self.tile = [cfg[name].val for name in ("depth", "height", "width")]
-        self.slice, self.load, self.store = cfg["channels"].val, cfg["load"].val, cfg["store"].val
+        self.tile_channels, self.load, self.store = cfg["channels"].val, cfg["load"].val, cfg["store"].val
         self.rows = self.tile[0] * self.tile[1]
-        self.stack = min(4, self.rows)  # Rows of an element that are parked side by side, to move in one access.
-        self.whole = self.slice == self.channels
-        self.row_multiple = self.source[2] * self.channels if self.whole else self.slice
+        self.stacked_rows = min(4, self.rows)  # Rows of an element that are parked side by side, to move in one access.
+        self.has_all_channels = self.tile_channels == self.channels
+        self.row_multiple = self.source[2] * self.channels if self.has_all_channels else self.tile_channels
 
     def _lay_out_row(self) -> None:
         # Where rows are not aligned, a thread's elements lie a whole team apart instead of in one vector.
-        self.packed = self.load != 3 and self.row_multiple % self.load == 0
-        self.align = self.load // math.gcd(self.load, self.slice) if self.packed else 1
-        self.length = self.bands.run(self.align) * self.slice  # Of a parked row.
-        self.lanes, self.groups = k.ceil_div(self.length, self.load), self.tile[2] * self.slice // self.store
-        self.pitch = (self._skewed(self.lanes * self.load) + 1) * self.stack
+        self.loads_vectors = self.load != 3 and self.row_multiple % self.load == 0
+        self.align = self.load // math.gcd(self.load, self.tile_channels) if self.loads_vectors else 1
+        self.row_length = self.bands.run(self.align) * self.tile_channels  # Of a parked row.
+        self.load_lanes, self.store_groups = (
+            k.ceil_div(self.row_length, self.load),
+            self.tile[2] * self.tile_channels // self.store,
+        )
+        self.pitch = (self._skewed(self.load_lanes * self.load) + 1) * self.stacked_rows
 
     def _lay_out_block(self, wanted: int, most_threads: int, most_planes: Expr) -> None:
-        work = k.maximum(self.lanes, self.groups)
+        work = k.maximum(self.load_lanes, self.store_groups)
         self.planes_total, self.planes = self.planes, k.maximum(1, k.minimum(most_planes, wanted // work))
         turns = k.ceil_div(self.planes * work, most_threads)
         self.threads = k.round_up(k.ceil_div(self.planes * work, turns), 32)
         counts = [k.ceil_div(length, n) for length, n in zip(self.result, self.tile)]
-        self.grid = [k.ceil_div(self.planes_total, self.planes), *counts, self.channels // self.slice]
-        self.parked = (self.planes * (self.rows // self.stack) * self.pitch, "float32")
+        self.grid = [k.ceil_div(self.planes_total, self.planes), *counts, self.channels // self.tile_channels]
+        self.parked = (self.planes * (self.rows // self.stacked_rows) * self.pitch, "float32")
 
     def _skewed(self, element: Expr) -> Expr:
         """One slot in each line of banks is skipped, so that strides of 2, 4 and 8 do not conflict."""
-        line = 32 // self.stack
+        line = 32 // self.stacked_rows
         return element + (element // line if isinstance(element, Length) else element >> line.bit_length() - 1)
 
     def _slot(self, plane: Expr, first_row: Expr, skewed: Expr) -> Expr:
-        return (plane * self.rows + first_row) // self.stack * self.pitch + skewed * self.stack
+        return (plane * self.rows + first_row) // self.stacked_rows * self.pitch + skewed * self.stacked_rows
 
     def emit(self, source: Array, result: Array) -> None:
         with k.launch(math.prod(self.grid), self.threads) as (block, thread):
             (parked,) = k.shared(self.parked)
             plane_block, *place, channel_block = k.unravel(block, self.grid)
             corner, self.counts = self.bands.locate(place, self.align)
-            channel = channel_block * self.slice
-            for item in k.shared_out(self.planes * self.lanes, thread, self.threads):
-                own, lane = k.unravel(item, [self.planes, self.lanes])
-                with k.when(plane_block * self.planes + own < self.planes_total):
+            channel = channel_block * self.tile_channels
+            for item in k.shared_out(self.planes * self.load_lanes, thread, self.threads):
+                block_plane, lane = k.unravel(item, [self.planes, self.load_lanes])
+                with k.when(plane_block * self.planes + block_plane < self.planes_total):
                     strides = k.row_major([self.planes_total, *self.source, self.channels])
-                    start = k.let(source.offset([plane_block * self.planes + own, *corner, channel], strides))
-                    self._park(parked, own, lane, self._sum_rows(source, start, strides, place, lane))
+                    start = k.let(source.offset([plane_block * self.planes + block_plane, *corner, channel], strides))
+                    self._park(parked, block_plane, lane, self._sum_rows(source, start, strides, place, lane))
             k.barrier()
-            for item in k.shared_out(self.planes * self.groups, thread, self.threads):
-                own, group = k.unravel(item, [self.planes, self.groups])
-                column, member = k.unravel(group * self.store, [self.tile[2], self.slice])
-                plane, column = plane_block * self.planes + own, place[2] * self.tile[2] + column
+            for item in k.shared_out(self.planes * self.store_groups, thread, self.threads):
+                block_plane, group = k.unravel(item, [self.planes, self.store_groups])
+                column, member = k.unravel(group * self.store, [self.tile[2], self.tile_channels])
+                plane, column = plane_block * self.planes + block_plane, place[2] * self.tile[2] + column
                 with k.when(k.all_of(plane < self.planes_total, column < self.result[2])):
-                    sums = self._sum_columns(parked, own, column, member, corner[2])
+                    sums = self._sum_columns(parked, block_plane, column, member, corner[2])
                     self._store(result, sums, plane, place, column, channel + member)
 
     def _element(self, lane: Expr, v: Expr) -> Expr:
-        return lane * self.load + v if self.packed else lane + v * self.lanes
+        return lane * self.load + v if self.loads_vectors else lane + v * self.load_lanes
 
     def _sum_rows(self, source: Array, start: Expr, strides: list[Expr], place: list[Expr], lane: Expr) -> Array:
         """Sums over depth and height, as [row, element]."""
         (depth, height), lines, in_flight = self.counts, self.tile[1], self.bands.in_flight
         known = isinstance(height, int)
-        count, width = (1, self.load) if self.packed else (self.load, 1)
+        count, width = (1, self.load) if self.loads_vectors else (self.load, 1)
         offsets = k.local("offsets", count, "int32")
         for v in k.unrolled(count):
-            element = k.minimum(self._element(lane, v), self.length - width)
-            offsets[v] = element if self.whole else k.dot(k.unravel(element, [1, self.slice]), [self.channels, 1])
+            element = k.minimum(self._element(lane, v), self.row_length - width)
+            offsets[v] = (
+                element
+                if self.has_all_channels
+                else k.dot(k.unravel(element, [1, self.tile_channels]), [self.channels, 1])
+            )
         sums = k.local("sums", self.rows * self.load, "float32")
         sums.clear()
         for kd in k.serial(depth):
@@ -216,36 +224,38 @@ class _Kernel(_Shape):
                 _add_products(sums, self.bands.plane_weights(place[0], kd), in_plane, 0, in_plane.size)
         return sums
 
-    def _park(self, parked: Array, own: Expr, lane: Expr, sums: Array) -> None:
+    def _park(self, parked: Array, block_plane: Expr, lane: Expr, sums: Array) -> None:
         for v in k.unrolled(self.load):
-            skewed = self._skewed(lane * self.load) + v if self.packed else self._skewed(self._element(lane, v))
-            for part in k.unrolled(self.rows // self.stack):
-                stack = k.local("stack", self.stack, "float32")
-                for i in k.unrolled(self.stack):
-                    stack[i] = sums[(part * self.stack + i) * self.load + v]
-                move(parked, self._slot(own, part * self.stack, skewed), stack, 0, self.stack)
+            skewed = self._skewed(lane * self.load) + v if self.loads_vectors else self._skewed(self._element(lane, v))
+            for part in k.unrolled(self.rows // self.stacked_rows):
+                stack = k.local("stack", self.stacked_rows, "float32")
+                for i in k.unrolled(self.stacked_rows):
+                    stack[i] = sums[(part * self.stacked_rows + i) * self.load + v]
+                move(parked, self._slot(block_plane, part * self.stacked_rows, skewed), stack, 0, self.stacked_rows)
 
-    def _sum_columns(self, parked: Array, own: Expr, column: Expr, member: Expr, run_start: Expr) -> Array:
+    def _sum_columns(self, parked: Array, block_plane: Expr, column: Expr, member: Expr, run_start: Expr) -> Array:
         """Sums over width, as [element, row]."""
         per_read = self.bands.per_read
-        together = self.store if self.slice % self.store == 0 else 1  # Elements that share a column.
+        together = self.store if self.tile_channels % self.store == 0 else 1  # Elements that share a column.
         sums = k.local("sums", self.store * self.rows, "float32")
         sums.clear()
         for p in k.unrolled(self.store // together):
-            ahead, channel = (0, member) if together == self.store else k.unravel(member + p, [self.store, self.slice])
+            ahead, channel = (
+                (0, member) if together == self.store else k.unravel(member + p, [self.store, self.tile_channels])
+            )
             first, taps = self.bands.column_window(column + ahead)
-            left, reads = k.let((first - run_start) * self.slice + channel), _groups_of(taps, per_read)
+            left, reads = k.let((first - run_start) * self.tile_channels + channel), _groups_of(taps, per_read)
             for read in (k.unrolled if isinstance(reads, int) and reads <= 8 else k.serial)(reads):
                 weights = self.bands.column_weights(column + ahead, read)
                 for q in k.unrolled(per_read):
                     tap = read * per_read + q
                     with k.when(not isinstance(taps, int) or tap < taps):
                         values = k.local("values", together * self.rows, "float32")
-                        skewed = k.let(self._skewed(left + tap * self.slice))
+                        skewed = k.let(self._skewed(left + tap * self.tile_channels))
                         for v in k.unrolled(together):
-                            for part in k.unrolled(self.rows // self.stack):
-                                slot = self._slot(own, part * self.stack, skewed + v)
-                                move(values, v * self.rows + part * self.stack, parked, slot, self.stack)
+                            for part in k.unrolled(self.rows // self.stacked_rows):
+                                slot = self._slot(block_plane, part * self.stacked_rows, skewed + v)
+                                move(values, v * self.rows + part * self.stacked_rows, parked, slot, self.stacked_rows)
                         with k.when(weights[q] != 0):
                             for i in k.unrolled(values.size):
                                 sums[p * self.rows + i] += weights[q] * values[i]
@@ -270,7 +280,8 @@ class _ExactKernel(_Kernel):
     def __init__(self, w: ResizeWorkload, cfg: ConfigEntity) -> None:
         super().__init__(w, cfg)
         require(
-            self.slice % self.store == 0 or (self.whole and self.tile[2] * self.slice % self.store == 0),
+            self.tile_channels % self.store == 0
+            or (self.has_all_channels and self.tile[2] * self.tile_channels % self.store == 0),
             "splits a store",
         )
         self.bands = CompiledBands(self.axes, self.transposed, self.tile, cfg["rows_in_flight"].val)
@@ -289,21 +300,23 @@ class _ResizableKernel(_Kernel):
         if self.load == 8 and self.row_multiple % 8 != 0:
             self.load = 4
         tiles = k.maximum((2 * self.result[2] + self.tile[2]) // (2 * self.tile[2]), 1)
-        like = _ExactKernel(w.typical, cfg).bands
+        typical_bands = _ExactKernel(w.typical, cfg).bands
         # A column's last read of weights may reach past its window. Those are zeros, and what they meet is ignored.
-        spare = (self._skewed(like.per_read * self.slice) + 1) * self.stack
-        room = max(1, (_PLAIN_SHARED_BYTES // 4 - spare) // (self.rows // self.stack))
-        self._cut_rows(tiles, like)
+        spare = (self._skewed(typical_bands.per_read * self.tile_channels) + 1) * self.stacked_rows
+        room = max(1, (_PLAIN_SHARED_BYTES // 4 - spare) // (self.rows // self.stacked_rows))
+        self._cut_rows(tiles, typical_bands)
         # Tiles that do not fit are cut further, with a margin since their overlap does not shrink.
-        self._cut_rows(tiles * (1 + k.minimum(self.pitch // room, 1) * (3 * self.pitch // (2 * room))), like)
+        self._cut_rows(tiles * (1 + k.minimum(self.pitch // room, 1) * (3 * self.pitch // (2 * room))), typical_bands)
         fitting = room // self.pitch
         wanted, most = (min(n, _UNBOUNDED_THREADS) for n in (cfg["threads"].val, cfg["threads"].val * 4 // 3))
         self._lay_out_block(wanted, most // 32 * 32, k.minimum(self.planes, fitting))
         self.parked = (self.parked[0] + spare, "float32")
 
-    def _cut_rows(self, tiles: Expr, like: CompiledBands) -> None:
-        self.tile[2] = k.round_up(k.ceil_div(self.result[2], tiles), self.store // math.gcd(self.store, self.slice))
-        self.bands = ScratchBands(self.axes, self.transposed, self.tile, like)
+    def _cut_rows(self, tiles: Expr, typical_bands: CompiledBands) -> None:
+        self.tile[2] = k.round_up(
+            k.ceil_div(self.result[2], tiles), self.store // math.gcd(self.store, self.tile_channels)
+        )
+        self.bands = ScratchBands(self.axes, self.transposed, self.tile, typical_bands)
         self._lay_out_row()
 
     def emit_from(self, source: Array, table: Array, result: Array) -> None:

@@ -181,7 +181,7 @@ class Filter(NamedTuple):
             return out / number(factor)
         centre = (out + half) / number(factor)
         if self.coordinates == SYMMETRIC:
-            centre = centre + number(n / 2 * (1 - m / (factor * n)))
+            centre = centre + number((n - m / factor) / 2)
         return centre if self.coordinates == "tf_half_pixel_for_nn" else centre - half
 
     def is_inside(self, xp: Any, out: Any) -> Any:

@@ -71,7 +71,7 @@ def _onnx_coordinate(w: "ResizeWorkload", axis: int, out: int) -> tuple[float, n
     across = (end * (n - 1) - start * (n - 1)) * out / max(m - 1, 1)
     x = {
         "half_pixel": (out + 0.5) / factor - 0.5,
-        "half_pixel_symmetric": (out + 0.5) / factor + n / 2 * (1 - m / (factor * n)) - 0.5,
+        "half_pixel_symmetric": (out + 0.5) / factor + (n - m / factor) / 2 - 0.5,
         "pytorch_half_pixel": (out + 0.5) / factor - 0.5 if m > 1 else 0,
         "tf_half_pixel_for_nn": (out + 0.5) / factor if factor != 1 else out,
         "asymmetric": out / factor,

@@ -18,11 +18,17 @@ _THREADS = 128
 class _Band:
     """One axis, from `start` on: each tile's first source and their number, then [chunk, tile, source, result]."""
 
-    def __init__(self, found: Filter, transposed: bool, tile: int, chunk: int, start: Expr) -> None:
-        self.found, self.transposed, self.tile, self.chunk, self.start = found, transposed, tile, chunk, start
-        self.results, self.sources = (found.n, found.m) if transposed else (found.m, found.n)
+    def __init__(self, axis_filter: Filter, transposed: bool, tile: int, chunk: int, start: Expr) -> None:
+        self.axis_filter, self.transposed, self.tile, self.chunk, self.start = (
+            axis_filter,
+            transposed,
+            tile,
+            chunk,
+            start,
+        )
+        self.results, self.sources = (axis_filter.n, axis_filter.m) if transposed else (axis_filter.m, axis_filter.n)
         self.tiles = k.ceil_div(self.results, tile)
-        self.entries = k.round_up(found.most_sources(tile, transposed), chunk) * self.tiles * tile
+        self.entries = k.round_up(axis_filter.most_sources(tile, transposed), chunk) * self.tiles * tile
         self.first_weight = start + k.round_up(2 * self.tiles, 4)
         self.end = self.first_weight + k.round_up(self.entries, 4)
 
@@ -39,7 +45,9 @@ class _Band:
 
     def write(self, table: Array, entry: Expr) -> None:
         chunk, tile, position, own = k.unravel(entry, [1, self.tiles, self.chunk, self.tile])
-        first, end = self._reach(k.held(tile * self.tile), k.held(k.minimum((tile + 1) * self.tile, self.results) - 1))
+        first, end = self._sources_of(
+            k.held(tile * self.tile), k.held(k.minimum((tile + 1) * self.tile, self.results) - 1)
+        )
         with k.when(k.equal(chunk + position + own, 0)):
             for i, value in enumerate((first, end - first)):
                 table[self.start + 2 * tile + i] = tirx.reinterpret("float32", value)
@@ -49,11 +57,13 @@ class _Band:
             table[self.first_weight + entry] = self._weight(*(source, result)[:: 1 if self.transposed else -1])
 
     def _pixel(self, out: Expr, tap: Expr) -> Expr:
-        return k.held(k.cast(self.found.pixel(ON_EXPRESSIONS, k.cast(out, "int64"), k.cast(tap, "int64")), "int32"))
+        return k.held(
+            k.cast(self.axis_filter.pixel(ON_EXPRESSIONS, k.cast(out, "int64"), k.cast(tap, "int64")), "int32")
+        )
 
-    def _reach(self, low: Expr, high: Expr) -> tuple[Expr, Expr]:
+    def _sources_of(self, low: Expr, high: Expr) -> tuple[Expr, Expr]:
         """The first source of the results from `low` to `high`, and the end of them."""
-        last_tap = self.found.taps - 1
+        last_tap = self.axis_filter.taps - 1
         if not self.transposed:
             return self._pixel(low, 0), self._pixel(high, last_tap) + 1
         # Pixels never fall as outputs rise, so bisection counts the outputs that end before `low` or start by `high`.
@@ -67,28 +77,31 @@ class _Band:
 
     def _weight(self, out: Expr, pixel: Expr) -> Expr:
         own, total = (cleared(name, 1, "float32") for name in ("own", "total"))
-        for tap in k.serial(self.found.taps):
-            weight = k.held(self.found.weight(ON_EXPRESSIONS, k.cast(out, "int64"), k.cast(tap, "int64")))
+        for tap in k.serial(self.axis_filter.taps):
+            weight = k.held(self.axis_filter.weight(ON_EXPRESSIONS, k.cast(out, "int64"), k.cast(tap, "int64")))
             own[0] += k.select(k.equal(self._pixel(out, tap), pixel), weight, 0.0)
             total[0] += weight
-        return own[0] / k.select(total[0] != 0, total[0], 1.0) if self.found.normalises else own[0]
+        return own[0] / k.select(total[0] != 0, total[0], 1.0) if self.axis_filter.normalises else own[0]
 
 
 class ScratchBands:
-    """As `CompiledBands`. It unrolls as those of the typical shape, `like`, do."""
+    """As `CompiledBands`. It unrolls as those of the typical shape, `typical_bands`, do."""
 
     table: Array
 
     def __init__(
-        self, axes: Sequence[Filter | None], transposed: bool, tile: Sequence[Expr], like: CompiledBands
+        self, axes: Sequence[Filter | None], transposed: bool, tile: Sequence[Expr], typical_bands: CompiledBands
     ) -> None:
-        self._width, self.per_read = tile[2], like.per_read
-        self.in_flight = k.ceil_div(like.spans[1] + 1, like.chunks) if axes[1] else 1  # Uneven ratios read a row more.
+        self._width, self.per_read = tile[2], typical_bands.per_read
+        # Uneven ratios read a row more.
+        self.in_flight = k.ceil_div(typical_bands.spans[1] + 1, typical_bands.chunks) if axes[1] else 1
         self._bands: dict[int, _Band] = {}
         self._size: Expr = 0
-        for axis, (found, side, chunk) in enumerate(zip(axes, (*tile[:2], 1), (1, self.in_flight, self.per_read))):
-            if found:
-                self._bands[axis] = _Band(found, transposed, side, chunk, self._size)
+        for axis, (axis_filter, side, chunk) in enumerate(
+            zip(axes, (*tile[:2], 1), (1, self.in_flight, self.per_read))
+        ):
+            if axis_filter:
+                self._bands[axis] = _Band(axis_filter, transposed, side, chunk, self._size)
                 self._size = self._bands[axis].end
         self._columns = self._bands[2]
 
@@ -108,7 +121,7 @@ class ScratchBands:
 
     def run(self, align: int) -> Expr:
         columns = self._columns
-        most = columns.found.most_sources(self._width, columns.transposed)
+        most = columns.axis_filter.most_sources(self._width, columns.transposed)
         return k.minimum(k.round_up(most + (align - 1), align), columns.sources)
 
     def locate(self, place: Sequence[Expr], align: int) -> tuple[list[Expr], list[Expr]]:
@@ -118,7 +131,7 @@ class ScratchBands:
         return [first for first, _ in leading] + [start], [count for _, count in leading]
 
     def column_window(self, column: Expr) -> tuple[Expr, Expr]:
-        (first, count), taps = self._columns.window(self.table, column), self._columns.found.taps
+        (first, count), taps = self._columns.window(self.table, column), self._columns.axis_filter.taps
         fixed = not self._columns.transposed and isinstance(taps, int) and taps <= self.per_read
         return first, taps if fixed else count
 

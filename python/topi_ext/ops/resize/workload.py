@@ -168,10 +168,7 @@ class ResizeWorkload(Workload):
                 ignored = pytorch_rules.shortcut_ratios(mode, antialias, in_size, size, on_gpu, pixel_channels)
                 steps = [n / m if m / n in ignored else 1 / factor for n, m, factor in zip(in_size, size, factors)]
         corners = align_corners is not None and arguments.flag("align_corners", align_corners)
-        if corners and mode == "lanczos":
-            raise ValueError("align_corners must not be true in mode 'lanczos'")
-        nearest = {"nearest": "asymmetric", "nearest-exact": "tf_half_pixel_for_nn"}
-        coordinates = nearest.get(mode, "align_corners" if corners else "half_pixel")
+        coordinates = pytorch_rules.coordinates_of(mode, corners)
         return cls.create(
             input_shape, size, method, coordinates=coordinates, steps=steps, antialias=antialias, **options
         )

@@ -16,4 +16,3 @@ ONNX = _merged("ONNX")  # ONNX's node: (bb, inputs, attrs, params, opset) -> Exp
 EXPORTED = _merged("EXPORTED")  # An exported program's operator: (node, importer) -> Expr
 # For the calls of a stock op that stay with TVM, where its own handling will not do.
 FALLBACK_LOWERING = _merged("FALLBACK_LOWERING")  # (bb, call, reason) -> Expr, or None for TVM's lowering
-FALLBACK_GRADIENT = _merged("FALLBACK_GRADIENT")  # (bb, call, grad) -> Partials, or None if it has none
