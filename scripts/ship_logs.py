@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from topi_ext.autotvm import record
-from topi_ext.autotvm.dispatch import shipped_folder
+from topi_ext.autotvm.shipped import shipped_folder
 
 
 def main() -> None:
@@ -26,7 +26,10 @@ def main() -> None:
         # An old time may be that of an older kernel, so it does not compete.
         retuned = {best.input.key for best in fresh}
         old = [one for one in record.load_from_file(path) if one.input.key not in retuned] if path.exists() else []
-        record.write(path, sorted([*old, *fresh], key=lambda one: one.input.key))
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(
+            "".join(record.encode(*one) + "\n" for one in sorted([*old, *fresh], key=lambda one: one.input.key))
+        )
         print(f"{path}: {len(retuned)} workloads")
 
 

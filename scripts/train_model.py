@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--replace", action="store_true", help="drop the stored trials of the logs' workloads")
     parser.add_argument("--evaluate", action="store_true")
     args = parser.parse_args()
-    fresh = [trial for log in args.logs for trial in record.load_from_file(log)]
+    fresh = [trial for log in args.logs for trial in record.load_from_file(log) if not trial.result.is_machine_fault]
     keys = {trial.input.key for trial in fresh}
     if unknown := {device for device, _ in keys} - set(shipped_devices()):
         parser.error(f"{min(unknown)} needs a line in tuning_logs/devices.json, and its folder from ship_logs.py")

@@ -26,6 +26,8 @@ def test_the_wheel_works_outside_the_checkout_with_its_logs_and_without_torch(tm
     )
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    (metadata,) = (tmp_path / "site").glob("*.dist-info/METADATA")
+    assert all("extra ==" in line for line in re.findall("Requires-Dist: xgboost.*", metadata.read_text()))
     native = tmp_path / "site/topi_ext/torch/reroute/native"
     assert {path.suffix for path in native.iterdir()} == {".cpp", ".h"}
     script = f"""
@@ -66,3 +68,18 @@ print(tvm.get_global_func("device_api.cuda", allow_missing=True) is not None)
 """
     loader = ["/lib64/ld-linux-x86-64.so.2", "--inhibit-cache", "--library-path", tmp_path]
     assert subprocess.check_output([*loader, sys.executable, "-c", script], text=True) == "True\n"
+
+
+def test_tasks_can_be_extracted_with_only_the_package_imported():
+    script = """
+import sys
+sys.modules["torch"] = None
+import topi_ext
+from tvm import relax
+builder = relax.BlockBuilder()
+x, w = (relax.Var("v", relax.TensorType(shape, "float32")) for shape in ((1, 2, 5), (3, 2, 3)))
+with builder.function("main", [x, w]):
+    builder.emit_func_output(builder.emit(relax.op.nn.conv1d(x, w)))
+print(*(task.name for task in topi_ext.autotvm.task.extract_from_program(builder.get(), target="llvm")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "conv1d\n"

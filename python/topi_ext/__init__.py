@@ -11,6 +11,15 @@ globals().update(_FUNCTIONS)
 __all__ = ["__version__", "autotvm", "cuda", "strategy"]
 __all__ += sorted(_FUNCTIONS)
 
+
+def _extract_from_relax(*args: Any) -> list[autotvm.task.Task]:
+    from .relax.extract import extract_tasks  # On first use, since importing it registers ops with TVM.
+
+    return extract_tasks(*args)
+
+
+autotvm.task.EXTRACTORS["relax"] = _extract_from_relax
+
 if TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any: ...

@@ -11,7 +11,8 @@ from tvm.target import Target
 from .autotvm.dispatch import Choice, DispatchContext, forget_kernels, set_workspace_limit
 from .autotvm.fallback import choose_buildable
 from .autotvm.implementation import Template
-from .autotvm.registry import Call, PairTemplate, remember
+from .autotvm.provenance import Call, remember
+from .autotvm.registry import PairTemplate
 from .autotvm.task import Task
 from .runtime.target import resolve_target
 from .runtime.workload import Workload

@@ -1,4 +1,5 @@
 import itertools
+import threading
 import time
 from concurrent.futures import Future
 
@@ -102,12 +103,13 @@ def search(runners, log, trials=None, seconds=None):
     return dict(session.search(TrialScheduler(dict.fromkeys(tuners, 1), trials, seconds), lambda: None))
 
 
-def test_a_budget_ends_the_search_and_a_rerun_goes_on_from_the_log(tmp_path):
-    clock, tried = Clock(lambda config: time.sleep(0.01) or 1.0), []
+def test_a_budget_ends_the_search_and_a_rerun_goes_on_from_the_log(tmp_path, monkeypatch):
+    clock, tried = Clock(lambda config: 1.0), []
+    monkeypatch.setattr(time, "monotonic", lambda: float(len(clock.order)))  # A timing takes one second.
     for _ in range(2):
         start = time.monotonic()
-        ended = search([clock], tmp_path / "log", seconds=1.5)
-        assert 1.5 < time.monotonic() - start < 10
+        ended = search([clock], tmp_path / "log", seconds=40)
+        assert 40 <= time.monotonic() - start < 80
         assert list(ended.values()) == [None] * 4
         tried.append(
             [(inp.key, inp.config) for inp, res in record.load_from_file(tmp_path / "log") if not res.finalist]
@@ -117,10 +119,13 @@ def test_a_budget_ends_the_search_and_a_rerun_goes_on_from_the_log(tmp_path):
 
 def test_the_other_devices_take_over_from_a_lost_one(tmp_path):
     def lose(config):
+        lost.set()
         raise DeviceLostError("it is gone")
 
+    lost = threading.Event()
+
     with pytest.warns(UserWarning, match="it is gone; going on"):
-        ended = search([Clock(lose), Clock(lambda config: time.sleep(0.01) or 1.0)], tmp_path / "log", trials=5)
+        ended = search([Clock(lose), Clock(lambda config: lost.wait(120) and 1.0)], tmp_path / "log", trials=5)
     assert [(len(tuner.measured), error) for tuner, error in ended.items()] == [(5, None)] * 4
     with pytest.raises(DeviceLostError):
         search([Clock(lose)], tmp_path / "log", trials=6)

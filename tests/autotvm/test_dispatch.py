@@ -1,10 +1,17 @@
+import dataclasses
+import itertools
+import re
+
 import pytest
+from tvm import te
+from tvm.target import Target
 
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult
 from topi_ext.autotvm.dispatch import DispatchContext
 from topi_ext.ops.conv import ConvWorkload
-from topi_ext.runtime.target import cuda_target
+from topi_ext.ops.deform_conv import DeformWorkload
+from topi_ext.runtime.target import cuda_target, local_target
 
 H100 = cuda_target(90, "NVIDIA H100 80GB HBM3")
 
@@ -85,3 +92,85 @@ def test_a_context_keeps_one_cache_of_a_kind_until_the_choices_change():
     assert (context.cache(list), context.cache(dict), DispatchContext().cache(list)) == ([1], {}, [])
     strategy.set_workspace_limit(None)
     assert context.cache(list) == []
+
+
+HERE = local_target("llvm")
+SPELLINGS = [
+    "llvm",
+    Target("llvm"),
+    {"kind": "llvm", "mcpu": str(HERE.attrs["mcpu"])},
+    {"kind": "llvm", "mcpu": "native"},
+    {"kind": "llvm", "num-cores": 2},
+    Target("llvm", host="llvm"),
+]
+
+
+def best_of(task):
+    config = task.config_space.get(1)
+    return config, (MeasureInput(task.device, task.workload.to_json(), config), MeasureResult.now([1.0]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_every_spelling_of_this_cpu_takes_the_records_of_every_other():
+    for tuned_for, used_for in itertools.product(SPELLINGS, repeat=2):
+        config, trial = best_of(strategy.create_task(layer(), tuned_for))
+        with autotvm.apply_history_best([trial]) as logs:
+            assert choice(layer(), used_for).config == logs.query(used_for, layer()) == config
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_users_template_tuned_for_llvm_is_dispatched_under_a_bare_target(tmp_path):
+    @autotvm.template("test/scale")
+    def scale(length):
+        autotvm.get_config().define_knob("factor", [2, 3])
+        a = te.placeholder((length,), "float32")
+        b = te.compute(a.shape, lambda i: a[i] * autotvm.get_config()["factor"].val)
+        return autotvm.create_schedule(b), [a, b]
+
+    autotvm.record.append(tmp_path / "log", [best_of(autotvm.task.create("test/scale", (4,), "llvm"))[1]])
+    with autotvm.apply_history_best(tmp_path / "log"), Target("llvm"):
+        assert "T.float32(3.0)" in scale(4)[0].mod.script()
+
+
+def test_a_gpu_and_its_bare_architecture_take_each_others_records():
+    bare = Target({"kind": "cuda", "arch": "sm_90"}, host="llvm")
+    for tuned_for, used_for in ((H100, bare), (bare, H100)):
+        with autotvm.apply_history_best([logged(layer(), target=tuned_for)]):
+            assert choice(layer(), used_for).config == logged(layer())[0].config
+
+
+def test_each_named_log_that_serves_no_look_up_warns_once(tmp_path):
+    for name, trial in (("exact", logged(layer())), ("other", logged(layer(), target=cuda_target(80, "A100")))):
+        autotvm.record.append(tmp_path / name, [trial])
+    logs = autotvm.apply_history_best([tmp_path / "exact", tmp_path / "other"])
+    with pytest.warns(UserWarning) as caught:
+        for _ in range(2):
+            with logs:
+                choice(layer())
+    (warning,) = caught
+    assert re.search(r"other served no look-up: .*H100.* its records are for \['A100'\]", str(warning.message))
+    with pytest.warns(UserWarning, match="no kernel was chosen"), autotvm.apply_history_best(tmp_path / "exact"):
+        pass
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_record_serves_both_modes_of_determinism_unless_the_mode_has_its_own(deterministic):
+    wanted, tuned = (dataclasses.replace(layer(3), deterministic=flag) for flag in (deterministic, not deterministic))
+    with autotvm.apply_history_best([logged(tuned)]) as logs:
+        task, (config, reason) = strategy.select_kernel(wanted, H100)
+        assert (task.workload, config, logs.query(H100, wanted)) == (wanted, *[logged(tuned)[0].config] * 2)
+        assert reason.startswith("recorded")
+    with autotvm.apply_history_best([logged(tuned), logged(wanted, 128, microseconds=2000)]):
+        assert choice(wanted).config["threads"].val == 128
+
+
+def test_a_record_of_a_kernel_with_atomics_does_not_serve_deterministic_mode():
+    plain = DeformWorkload.create([2, 64, 9, 9], [64, 64, 3, 3], dtype="float16").deformed(1, True)
+    free = dataclasses.replace(plain, direction="backward_data")
+    task, fixed = strategy.create_task(free, H100), strategy.create_task(free.twin(), H100)
+    assert task.templates.keys() - fixed.templates.keys() == set(free.NONDETERMINISTIC)
+    for config in task.defaults():
+        trial = MeasureInput(task.device, free.to_json(), config), MeasureResult.now([1.0])
+        with autotvm.apply_history_best([trial]) as logs:
+            assert logs.is_logged(H100, fixed.workload) == (config.implementation in fixed.templates)
+            assert logs.choose(fixed).config.implementation in fixed.templates

@@ -1,6 +1,5 @@
 import lzma
 import statistics
-import time
 
 import numpy as np
 import pytest
@@ -75,11 +74,13 @@ def test_a_pickle_in_place_of_a_model_is_not_loaded(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_an_unseen_shape_gets_the_models_choice_quickly_and_always_the_same():
+def test_an_unseen_shape_gets_the_models_choice_from_few_configs_and_always_the_same(monkeypatch):
     task, first = strategy.select_implementation(UNSEEN, H100)
-    start = time.process_time()
+    ranked, speeds = [], PretrainedModel.speeds
+    monkeypatch.setattr(PretrainedModel, "speeds", lambda self, rows: ranked.append(len(rows)) or speeds(self, rows))
     assert strategy.select_implementation(UNSEEN, H100)[1] == first
-    assert time.process_time() - start < 0.2
+    assert len(ranked) <= 5
+    assert sum(ranked) < 250
     assert first.reason == f"ranked first by the model of {NAME}"
     model, extractor = shipped.shipped_model(H100)[0], FeatureExtractor(task)
     chosen, default = model.speeds([extractor.all_features(config) for config in (first.config, task.defaults()[0])])

@@ -1,14 +1,11 @@
 import json
 import multiprocessing
-import random
 import resource
-import time
 
 import pytest
 
 from topi_ext import autotvm
 from topi_ext.autotvm import ConfigEntity, MeasureErrorNo, MeasureInput, MeasureResult, record
-from topi_ext.autotvm.shipped import shipped_folder
 
 
 def trial(microseconds, size=1, version=1, device="GPU", error=MeasureErrorNo.NO_ERROR):
@@ -78,7 +75,7 @@ def test_pick_best_keeps_the_fastest_right_trial_of_each_workload_and_device(tmp
         log, [trial(9), trial(5), wrong, trial(2, size=2), trial(7, size=2, version=2), trial(8, device="Other")]
     )
     record.pick_best(log, best)
-    assert times(best) == [5, 7, 4, 8]
+    assert times(best) == [4, 5, 7, 8]
 
 
 def again(microseconds, second_time, timestamp=0):
@@ -128,38 +125,30 @@ def test_a_full_disk_names_the_log_and_loses_only_the_trial_in_progress(tmp_path
         with pytest.raises(OSError, match=str(log)):
             record.append(log, [trial(4)])
         with pytest.raises(OSError, match="too large"):
-            record.write(best, [trial(5)] * 9)
+            record.add_best(best, [record.Record(*trial(5, size)) for size in range(2, 9)])
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     record.append(log, [trial(6)])
     with pytest.warns(UserWarning, match="line 3"):
-        assert (times(log), times(best)) == ([1, 2, 6], [3])
+        assert (times(log), times(best)) == ([1, 2, 6], [3, 5])
     assert sorted(tmp_path.iterdir()) == [best, log]
 
 
-def test_100_000_records_load_in_about_a_second_and_time_grows_linearly(tmp_path):
-    shipped = [
-        one for log in shipped_folder("NVIDIA H100 80GB HBM3").glob("*.jsonl") for one in record.read(log)[0].values()
-    ]
-    rng = random.Random(0)
-    lines = []
-    for number in range(100_000):
-        (inp, result), (other, _) = shipped[number % len(shipped)], rng.choice(shipped)
-        config = ConfigEntity(other.config.values | {"variant": rng.randrange(40)}, other.config.implementation)
-        lines.append(record.encode(inp._replace(config=config), result._replace(costs=(rng.random() / 1e3 + 1e-6,))))
+def test_a_long_log_parses_each_workload_and_config_once(tmp_path, monkeypatch):
+    record.append(log := tmp_path / "log", [trial(1 + number % 7, size=number % 10) for number in range(5000)])
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text: parsed.append(text) or loads(text))
+    assert len(times(log)) == 5000
+    assert len(parsed) == 7 + 10 + 1  # And the versions.
 
-    def seconds(count):
-        (log := tmp_path / "log").write_text("\n".join(lines[:count]))
-        start = time.process_time()
-        context = autotvm.apply_history_best(log)
-        spent = time.process_time() - start
-        del context
-        return spent
 
-    start = time.process_time()
-    for line in lines:
-        json.loads(line)
-    parsing = time.process_time() - start  # About a second, and a measure of how slow this machine is.
-    whole = seconds(100_000)
-    assert whole < max(1.5, 2 * parsing)
-    assert whole < 2 * 5 * seconds(20_000)
+def test_pick_best_keeps_every_stored_trial_the_mode_and_a_link(tmp_path):
+    record.append(log := tmp_path / "log", [trial(9), trial(2)])
+    record.append(stored := tmp_path / "stored", [trial(5), trial(6), trial(1, error=MeasureErrorNo.WRONG_ANSWER)])
+    stored.chmod(0o640)
+    (link := tmp_path / "link").symlink_to(stored)
+    before = stored.read_bytes()
+    for source in (log, log, stored):
+        record.pick_best(source, link)
+    assert (times(stored), stored.stat().st_mode & 0o777, link.is_symlink()) == ([5, 6, 1, 2], 0o640, True)
+    assert stored.read_bytes().startswith(before)

@@ -7,7 +7,6 @@ import re
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import psutil
@@ -19,6 +18,7 @@ from topi_ext.autotvm import MeasureErrorNo, record
 from topi_ext.autotvm.measure import DeviceLostError
 from topi_ext.autotvm.remote import tracker_keys
 from topi_ext.cli import main
+from topi_ext.runtime.faults import MachineError
 
 HOST = "127.0.0.1"
 
@@ -67,13 +67,19 @@ def test_servers_listen_on_loopback_only(tracker, worker):
     assert listening == [HOST, HOST]
 
 
-def test_a_killed_worker_loses_no_trial_and_a_faulty_trial_no_worker(port, worker):
+def test_a_killed_worker_loses_no_trial_and_a_faulty_trial_no_worker(port, worker, tmp_path):
+    once = str(tmp_path / "killed")  # Only the first run of the "kill" trial ends its server.
+
     @autotvm.template("test/remote")
     def faulty(length):
         cfg = autotvm.get_config()
-        cfg.define_knob("fault", ["none", "slow", "wrong", "hang", "crash", "none again"])
+        cfg.define_knob("fault", ["none", "kill", "wrong", "hang", "crash", "none again"])
         fault, a = cfg["fault"].val, te.placeholder((length,), "float32")
-        call = {"slow": ("usleep", 500_000), "hang": ("pause",), "crash": ("abort",)}.get(fault, ("abs", 0))
+        call = {
+            "kill": ("system", f"mkdir {once} 2>/dev/null && kill -9 $PPID; true"),
+            "hang": ("pause",),
+            "crash": ("abort",),
+        }.get(fault, ("abs", 0))
         scale = 2.01 if fault == "wrong" else 2
         b = te.compute(a.shape, lambda i: a[i] * scale + tirx.call_extern("int32", *call).astype("float32"))
         return autotvm.create_schedule(b, [a, b]), [a, b]
@@ -83,17 +89,16 @@ def test_a_killed_worker_loses_no_trial_and_a_faulty_trial_no_worker(port, worke
 
     def note(_, inputs, results):
         found[inputs[0].config["fault"].val] = results[0].error_no
-        if len(found) == 1:  # The slow trial comes next, and takes 1.5 s.
-            threading.Timer(0.7, first_server.kill).start()
 
-    runner = autotvm.RPCRunner("cpu", HOST, port, timeout=4)
+    runner = autotvm.RPCRunner("cpu", HOST, port, timeout=10)
     with contextlib.closing(autotvm.measure_option(autotvm.LocalBuilder(n_parallel=1), runner)) as measure:
         tuner = autotvm.GridSearchTuner(autotvm.task.create("test/remote", (1,), "llvm"))
         tuner.batch_size = lambda _: 6
         tuner.tune(6, measure, callbacks=[note])
+    assert (tmp_path / "killed").exists()
     assert not first_server.is_running()
     assert found == {
-        **dict.fromkeys(["none", "slow", "none again"], MeasureErrorNo.NO_ERROR),
+        **dict.fromkeys(["none", "kill", "none again"], MeasureErrorNo.NO_ERROR),
         "wrong": MeasureErrorNo.WRONG_ANSWER,
         "hang": MeasureErrorNo.RUN_TIMEOUT,
         "crash": MeasureErrorNo.RUNTIME_ERROR,
@@ -137,3 +142,16 @@ def test_a_wrong_key_or_address_is_one_line(port, worker, capsys):
             assert main(args) == 1
             (line,) = capsys.readouterr().err.splitlines()
             assert message in line
+
+
+def test_a_fault_of_the_workers_machine_is_no_trial(port, worker, monkeypatch):
+    def run_out_of_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(autotvm.trial, "run_locally", run_out_of_memory)
+    task, trials = autotvm.task.create("resize", (te.placeholder((1, 1, 4)), 8, "NCW"), "llvm"), []
+    measure = autotvm.measure_option(autotvm.LocalBuilder(n_parallel=1), autotvm.RPCRunner("cpu", HOST, port))
+    wait_until(lambda: tracker_keys((HOST, port))["cpu"])
+    with contextlib.closing(measure), pytest.raises(MachineError, match=r"on the worker .* out of memory"):
+        autotvm.GridSearchTuner(task).tune(1, measure, callbacks=[lambda *trial: trials.append(trial)])
+    assert trials == []

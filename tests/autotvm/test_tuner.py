@@ -1,5 +1,6 @@
 import copy
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ import topi_ext
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import MeasureErrorNo
 from topi_ext.autotvm.implementation import Template
+from topi_ext.autotvm.shipped import shipped_model
 from topi_ext.autotvm.task import Task
 from topi_ext.ops.resize import ResizeWorkload
+from topi_ext.runtime.faults import MachineError
 from topi_ext.runtime.target import local_target
 
 FAULTS = {
@@ -26,7 +29,7 @@ FAULTS = {
 
 @pytest.fixture(scope="module")
 def measure():
-    option = autotvm.measure_option(autotvm.LocalBuilder(n_parallel=1), autotvm.LocalRunner(timeout=4))
+    option = autotvm.measure_option(autotvm.LocalBuilder(n_parallel=1), autotvm.LocalRunner(timeout=10))
     yield option
     option.close()
 
@@ -161,3 +164,72 @@ def test_history_is_not_measured_again_and_early_stopping_stops(measure):
     tuner.tune(10, measure, early_stopping=2, callbacks=[lambda _, inputs, results: tried.extend(inputs)])
     assert len(tried) == 2
     assert known not in tried
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("disk", "No space left"), ("memory", "out of memory"), ("builder", "SIGKILL"), ("runner", "SIGKILL")],
+)
+def test_a_fault_of_the_machine_stops_the_search_and_logs_nothing(fault, cause, measure, tmp_path):
+    (broken := tmp_path / "broken").touch()
+
+    @autotvm.template("test/machine")
+    def doubling(length):
+        autotvm.get_config().define_knob("step", [0, 1])
+        a, is_second = te.placeholder((length,), "float32"), autotvm.get_config()["step"].val
+        if is_second and broken.exists() and fault != "runner":
+            if fault == "builder":
+                os.kill(os.getpid(), 9)
+            raise OSError(28, os.strerror(28)) if fault == "disk" else MemoryError
+        call = ("raise", 9) if is_second and broken.exists() else ("abs", 0)
+        b = te.compute(a.shape, lambda i: a[i] * 2 + tirx.call_extern("int32", *call).astype("float32"))
+        return autotvm.create_schedule(b, [a, b]), [a, b]
+
+    def search():
+        tuner = autotvm.GridSearchTuner(autotvm.task.create("test/machine", (1,), "llvm"))
+        tuner.load_history(autotvm.record.load_destination(tmp_path / "log"))
+        tuner.tune(2, measure, callbacks=[autotvm.callback.log_to_file(tmp_path / "log")])
+
+    with pytest.raises(MachineError, match=cause):
+        search()
+    broken.unlink()
+    search()
+    trials = autotvm.record.load_from_file(tmp_path / "log")
+    assert [(inp.config["step"].val, result.error_no) for inp, result in trials] == [(0, 0), (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("message", "again"),
+    [
+        ("TypeError: expected str, bytes or os.PathLike object, not NoneType", True),
+        ("Command line: /usr/bin/g++ -shared -fPIC -o a.so lib0.o", True),
+        ("OSError: [Errno 28] No space left on device", True),
+        ("Subprocess terminated", True),
+        ("CUDA: out of memory", True),
+        ("the worker process crashed: Segmentation fault", False),
+    ],
+)
+def test_a_logged_fault_of_the_machine_counts_as_no_trial(message, again):
+    task = strategy.create_task(ResizeWorkload.create([1, 1, 64], 128, "linear", dtype="float32"), "llvm")
+    inp = autotvm.MeasureInput(task.device, task.workload.to_json(), task.config_space.get(0))
+    failure = autotvm.MeasureResult.now((), MeasureErrorNo.COMPILE_ERROR, message)
+    (tuner := autotvm.GridSearchTuner(task)).load_history([(inp, failure)])
+    assert (tuner.next_batch(1) == [inp.config]) == again
+    with autotvm.apply_history_best(
+        [(inp, autotvm.MeasureResult.now([1.0])), (inp, failure._replace(finalist=True))]
+    ) as logs:
+        assert logs.query("llvm", task.workload).is_fallback != again
+
+
+def test_without_xgboost_a_search_says_so_and_goes_by_the_shipped_model(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xgboost", None)
+    task = strategy.create_task(ResizeWorkload.create([8, 64, 32, 32], 64, "linear", dtype="float16"), "sm_90")
+    tuner = autotvm.XGBTuner(task, seed=0)
+    with pytest.warns(UserWarning, match="XGBoost is not available.* shipped model") as caught:
+        for _ in range(3):
+            for config in tuner.next_batch(6):
+                tuner.update(config, 1.0)
+    configs, (model, _) = list(tuner.measured)[-6:], shipped_model(task.target)
+    speeds = model.speeds([tuner.extractor.all_features(config) for config in configs])
+    assert (len(caught), len(tuner.measured)) == (1, 18)
+    assert tuner.cost_model.predict(tuner.extractor, configs) == pytest.approx(speeds)

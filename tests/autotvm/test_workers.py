@@ -76,3 +76,9 @@ jobs[0].result()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_job_whose_worker_is_killed_gets_another(pool):
+    first = pool.submit(os.getpid).result()
+    os.kill(first, 9)
+    assert pool.submit(os.getpid).result() != first

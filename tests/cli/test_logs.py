@@ -48,7 +48,7 @@ def test_best_prints_or_adds_to_a_file_and_never_thins_its_input(log, tmp_path, 
     record.append(out := tmp_path / "best", [trial(35, 128, batch=2)])
     assert main(["logs", "best", log, "--out", str(out)]) == 0
     assert main(["logs", "best", log, "--out", log]) == 1
-    assert (times(out), times(log)) == ([10, 35], [30, 20, 10, 40])
+    assert (times(out), times(log)) == ([35, 10], [30, 20, 10, 40])
 
 
 def test_merge_adds_each_record_once(log, tmp_path):
@@ -123,3 +123,21 @@ def test_nothing_in_a_log_or_a_workload_file_is_run_or_used_as_a_path(tmp_path, 
     assert [main(["logs", name, "log"]) for name in ("show", "best", "verify")] == [0, 0, 1]
     assert main(["explain", "layers.json", "--log", "log", "--target", "sm_90", "--dtypes", "float16"]) == 0
     assert {path.name for path in tmp_path.rglob("*")} == {"inner", "most", "log", "layers.json"}
+
+
+@pytest.mark.parametrize("name", ["kept.jsonl", "kept.png", "kept.csv"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_no_output_replaces_a_log(name, encoding, log, tmp_path, capsys):
+    (out := tmp_path / name).write_text(Path(log).read_text(), encoding=encoding)
+    before = out.read_bytes()
+    for command in (["logs", "plot", log], ["bench", "--target", "llvm"]):
+        assert main([*command, "--out", str(out)]) == 1
+        assert "is a tuning log" in capsys.readouterr().err
+    assert main(["logs", "plot", log, "--out", str(out.with_suffix(""))]) == 0
+    assert out.read_bytes() == before
+
+
+def test_a_target_that_no_record_needs_is_not_passed_over_in_silence(log, capsys):
+    assert [main(["logs", "verify", log, "--target", target]) for target in ("sm_89", "llvm")] == [0, 1]
+    unused, refused = capsys.readouterr().err.splitlines()
+    assert ("changes nothing" in unused, "must be a GPU's architecture" in refused) == (True, True)

@@ -59,6 +59,19 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
     [
         ("", "not valid JSON"),
         ("[{]", "line 1 column 3"),
+        (CLEAN[:-2] + ",\n]", "no trailing comma"),
+        ('[{"op": "conv2d",}]', "no trailing comma"),
+        ("// Layers\n" + CLEAN, "no comment: line 1"),
+        ('[{"op": "conv2d" /* dense */}]', "no comment"),
+        ("[{'op': 1}]", "double quotes"),
+        ('[{"bias": True}]', "write true for True"),
+        (CLEAN[:-9], "not valid JSON"),
+        ("[" * 100_000, "nested too deeply"),
+        (json.dumps([{}] * 100_001), "the limit is 100,000"),
+        (json.dumps([dict.fromkeys(range(100_000))]), "entry 1: has 100,000 fields"),
+        (json.dumps(dict.fromkeys(range(100_000))), "must hold a JSON list"),
+        (json.dumps([{**CONV, "name": "x" * 9999, "y" * 9999: 1}]), "is no field"),
+        (json.dumps([list(range(9999))]), "must be an object"),
         ("{}", "must hold a JSON list"),
         ("[3]", "entry 1: must be an object"),
         ('[{"op": "conv2d", "OP": "conv3d"}]', "entry 1: op is given twice"),
@@ -75,19 +88,39 @@ def test_a_file_reads_the_same_however_it_was_saved(saved, tmp_path):
                 (CONV, "groups", 3, "groups must divide"),
                 (CONV, "padding", {"top": 1}, "padding must be an integer"),
                 (CONV, "passes", ["backward"], "passes must be one of"),
+                (CONV, "input", [1, 4, 10**9, 10**9], "its data would be 1x1000000000x1000000000x4, past the limit"),
+                (
+                    CONV,
+                    "input",
+                    [2**20, 4, 2**20, 2**20],
+                    "its data would be 1048576x1048576x1048576x4, past the limit",
+                ),
+                (CONV, "stride", [1] * 9999, "stride must have one value"),
+                (CONV, "stride", 10**999, "stride must be under 2^31"),
+                (CONV, "dtype", "a\nb" * 999, "dtype must be"),
+                (
+                    RESIZE | {"size": None},
+                    "scale_factor",
+                    1e8,
+                    "its grad would be 1x400000000x400000000x2, past the limit",
+                ),
+                (RESIZE | {"size": None}, "scale_factor", 1e308, "scale_factor must be finite"),
+                (RESIZE | {"size": None}, "scale_factor", 10**400, "scale_factor must be finite"),
                 (RESIZE, "mode", "sinc", "mode must be one of"),
                 (RESIZE, "align_corners", "yes", "align_corners must be true or false"),
                 (RESIZE, "recompute_scale_factor", "no", "recompute_scale_factor must be true or false"),
             ]
         ),
     ],
+    ids=lambda value: value[:40],
 )
 def test_a_bad_file_gets_one_line_naming_the_file_entry_and_field(text, message, tmp_path, capsys):
     (path := tmp_path / "w.json").write_text(text)
-    assert main(["explain", str(path)]) == 1
+    assert main(["explain", str(path), "--layouts", "channels_last"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith(f"topi-ext: {path}: ")
     assert message in line
+    assert len(line) < len(str(path)) + 400
 
 
 def test_a_pipe_serves_as_a_file(capsys):
@@ -97,3 +130,17 @@ def test_a_pipe_serves_as_a_file(capsys):
     assert main(["explain", f"/dev/fd/{reading}", "--target", "llvm", "--only", "b"]) == 0
     assert "resize_backward" in capsys.readouterr().out
     os.close(reading)
+
+
+def test_an_image_past_32_bits_is_taken_or_refused_by_name(tmp_path, capsys):
+    (path := tmp_path / "w.json").write_text(json.dumps([{**RESIZE, "size": 40_000}]))
+    assert main(["explain", str(path), "--target", "sm_90"]) == 0
+    path.write_text(json.dumps([{**CONV, "weight": [4, 1, 2**16, 2**16], "padding": 2**16}]))
+    assert main(["explain", str(path), "--target", "llvm"]) == 1
+    assert re.fullmatch(r"topi-ext: a forward .* is too large to index in this shape\n", capsys.readouterr().err)
+
+
+def test_a_name_stays_on_its_line_and_sends_the_terminal_no_codes(tmp_path, capsys):
+    (path := tmp_path / "w.json").write_text(json.dumps([{**RESIZE, "name": "é\x1b[2J\n\ud800"}]))
+    assert main(["explain", str(path), "--target", "llvm"]) == 0
+    assert capsys.readouterr().out.startswith(r"é\x1b[2J\n\ud800 backward")

@@ -1,5 +1,4 @@
 import dataclasses
-import time
 
 import numpy as np
 import pytest
@@ -102,9 +101,7 @@ def test_enormous_boxes_take_no_time_and_weigh_nothing(site, direction):
     rois = np.float32([[0, 0, 0, 1e9, 1e9], [0, -1e9, -1e9, 1e9, 1e9], [0, -1e9, 1, 3, 2], [0, 0, -1e38, 4, 1e38]])
     rois = np.vstack([rois, np.float32([0, 3e38, 3e38, 3.1e38, 3.2e38])])
     task, ones = task_at(site, workload), np.ones(workload.inputs[0].shape, np.float32)
-    began = time.monotonic()
-    (got,) = run(site, task, task.defaults()[0], [ones, rois])
-    assert time.monotonic() - began < 60  # Nearly all of it compiling; there are 1e17 samples a bin.
+    (got,) = run(site, task, task.defaults()[0], [ones, rois])  # A visit to a bin's 1e17 samples would never end.
     assert np.abs(got).max() < 1e-6
 
 

@@ -1,9 +1,13 @@
 """An XGBoost model that learns from a search's trials where the shipped model is wrong."""
 
+import functools
+import importlib
 import math
 import threading
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +24,7 @@ _NO_PRIOR = 0.5
 
 
 class _Trial(NamedTuple):
-    row: tuple[np.ndarray, np.ndarray]  # Columns and their values.
+    features: tuple[np.ndarray, np.ndarray]  # Columns and their values.
     prior: float
     seconds: float
 
@@ -29,6 +33,7 @@ class XGBoostCostModel:
     """Predicts speed as a fraction of a workload's best. Tuners that share one learn from each other.
 
     It starts from the model that ships for the GPU, unless `warm_start` is false.
+    Without XGBoost it ranks by that model alone.
     """
 
     def __init__(self, warm_start: bool = True) -> None:
@@ -41,6 +46,19 @@ class XGBoostCostModel:
     def __len__(self) -> int:
         with self._lock:
             return sum(map(len, self._trials.values()))
+
+    @functools.cached_property
+    def xgboost(self) -> ModuleType | None:
+        """It is slow to import, and only a search needs it."""
+        try:
+            return importlib.import_module("xgboost")
+        except (ImportError, ValueError) as error:  # The second if its shared library does not load.
+            warnings.warn(
+                f"XGBoost is not available ({str(error).strip().splitlines()[0]}), so the search goes by the shipped "
+                "model, where there is one, and does not learn from its trials: install the `xgboost` extra",
+                stacklevel=1,
+            )
+            return None
 
     def _untimed(self, extractor: FeatureExtractor, configs: Sequence[ConfigEntity]) -> list[_Trial]:
         rows, priors = [extractor.all_features(config) for config in configs], np.full(len(configs), _NO_PRIOR)
@@ -75,10 +93,10 @@ class XGBoostCostModel:
 
     def predict(self, extractor: FeatureExtractor, configs: Sequence[ConfigEntity]) -> np.ndarray:
         """Trains on the trials so far, and scores legal configs. Higher is faster."""
-        import xgboost  # It is slow to import, and only tuning needs it.
-
         own, candidates = extractor.task.workload, self._untimed(extractor, configs)
         priors = np.array([candidate.prior for candidate in candidates])
+        if (xgboost := self.xgboost) is None:
+            return priors
         known: list[_Trial] = []
         speeds, weights = [], []
         for workload in self._nearest(own):
@@ -94,10 +112,12 @@ class XGBoostCostModel:
                 weights.append((0.2 + speeds[-1]) * (4.0 if workload == own else 1.0))
         if len(known) < 4:
             return priors
-        width, margins = len(self._columns), [trial.prior for trial in known]
-        data = xgboost.DMatrix(_matrix(known, width), speeds, weight=weights, base_margin=margins, nthread=1)
+        width, margins = len(self._columns), np.array([trial.prior for trial in known])
+        data = xgboost.DMatrix(
+            _matrix(known, width), np.array(speeds), weight=np.array(weights), base_margin=margins, nthread=1
+        )
         booster = xgboost.train(_PARAMETERS, data, _TREES)
-        return booster.inplace_predict(_matrix(candidates, width), base_margin=priors)
+        return booster.predict(xgboost.DMatrix(_matrix(candidates, width), base_margin=priors, nthread=1))
 
 
 def _matrix(trials: Sequence[_Trial], width: int) -> np.ndarray:

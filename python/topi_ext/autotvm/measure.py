@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tvm.target import Target
 
 from ..runtime.cache import Library, build_library, cached_library
+from ..runtime.faults import MachineError, blaming
 from ..runtime.target import is_cuda, local_device, local_memory, require_memory
 from ..runtime.workload import Workload
 from . import trial
@@ -21,7 +22,7 @@ from .implementation import Template
 from .record import MeasureErrorNo, MeasureInput, MeasureResult, Record
 from .space import ConfigEntity
 from .task import Task
-from .workers import Worker, WorkerPool, cores, last_line
+from .workers import KilledError, Worker, WorkerPool, cores, last_line
 
 SETUP_SECONDS = 600  # For the oracle, which is slow by design.
 RUNS_PER_PROCESS = 5000  # TVM never unloads a library, and Linux limits the mappings of a process.
@@ -29,7 +30,7 @@ FINALISTS = 3
 _ROUNDS = 3
 
 
-class DeviceLostError(RuntimeError):
+class DeviceLostError(MachineError):
     """The runner has no device any more. The trial that it was to run is not at fault."""
 
 
@@ -50,13 +51,15 @@ class LocalBuilder:
     def __init__(self, timeout: float = 60, n_parallel: int | None = None) -> None:
         self.n_parallel = n_parallel or cores()
         self._pool = WorkerPool(self.n_parallel, timeout)
-        self._folder = tempfile.TemporaryDirectory(prefix="topi_ext_", ignore_cleanup_errors=True)
+        with blaming(MachineError, "cannot create a temporary folder for the builds"):
+            self._folder = tempfile.TemporaryDirectory(prefix="topi_ext_", ignore_cleanup_errors=True)
         self._problems: weakref.WeakKeyDictionary[Task, concurrent.futures.Future] = weakref.WeakKeyDictionary()
         self._kept: weakref.WeakKeyDictionary[Task, dict[ConfigEntity, tuple[float, concurrent.futures.Future]]]
         self._kept = weakref.WeakKeyDictionary()
 
     def problem(self, task: Task) -> "concurrent.futures.Future[trial.Problem]":
-        if task not in self._problems:
+        known = self._problems.get(task)
+        if known is None or (known.done() and known.exception()):  # The machine may have been mended since.
             template = next(iter(task.templates.values()))
             self._problems[task] = self._pool.submit(_describe, template, task.workload, str(task.target))
         return self._problems[task]
@@ -125,26 +128,40 @@ class LocalRunner:
                 self._call(SETUP_SECONDS, trial.open_device, str(target))
 
     def run(self, problem: trial.Problem, library: Library) -> MeasureResult:
+        """Raises `MachineError` for a failure that is not the trial's."""
         with self._busy:
-            self._runs += 1
-            if self._runs % RUNS_PER_PROCESS == 0:
-                self._worker.kill()
             try:
-                self._call(SETUP_SECONDS, trial.prepare_locally, problem, self.tasks_kept)
-            except DeviceLostError:
+                return self._run_once(problem, library)
+            except KilledError:
+                return self._run_once(problem, library)
+
+    def _run_once(self, problem: trial.Problem, library: Library) -> MeasureResult:
+        self._runs += 1
+        if self._runs % RUNS_PER_PROCESS == 0:
+            self._worker.kill()
+        try:
+            self._call(SETUP_SECONDS, trial.prepare_locally, problem, self.tasks_kept)
+        except Exception as error:
+            self._worker.kill()
+            if isinstance(error, MachineError):
                 raise
-            except Exception as error:
-                self._worker.kill()
-                raise RuntimeError(f"cannot set up the trials on the device: {last_line(error)}") from error
-            try:
-                return self._call(self.timeout, trial.run_locally, problem.key, library, self.timing)
-            except TimeoutError:
-                return MeasureResult.now((), MeasureErrorNo.RUN_TIMEOUT, f"ran for over {self.timeout} s")
-            except Exception as error:
-                if self.closed:
-                    raise concurrent.futures.CancelledError from error
-                self._worker.kill()  # A fault leaves the CUDA context unusable.
-                return MeasureResult.now((), MeasureErrorNo.RUNTIME_ERROR, last_line(error))
+            raise RuntimeError(f"cannot set up the trials on the device: {last_line(error)}") from error
+        # Running out of memory is a config's own fault only if it asks for most of the device.
+        scratch = sum(spec.sized(problem.sizes).nbytes for spec in library.scratch)
+        if scratch > self.memory(Target(problem.target)) // 2:
+            message = f"its workspace of {scratch:,} bytes is over half of the device"
+            return MeasureResult.now((), MeasureErrorNo.RUNTIME_ERROR, message)
+        try:
+            return self._call(self.timeout, trial.run_locally, problem.key, library, self.timing)
+        except TimeoutError:
+            return MeasureResult.now((), MeasureErrorNo.RUN_TIMEOUT, f"ran for over {self.timeout} s")
+        except Exception as error:
+            if self.closed:
+                raise concurrent.futures.CancelledError from error
+            self._worker.kill()  # A fault leaves the CUDA context unusable.
+            if isinstance(error, MachineError):
+                raise
+            return MeasureResult.now((), MeasureErrorNo.RUNTIME_ERROR, last_line(error))
 
     def reference_error(self, task: Task, library: Library) -> float:
         with self._busy:
@@ -166,7 +183,7 @@ class MeasureOption(NamedTuple):
         require_memory(f"tuning {task.workload.key}", trial.footprint(signature), self.runner.memory(task.target))
 
     def measure(self, task: Task, configs: Sequence[ConfigEntity]) -> Iterator[Record]:
-        """Yields each trial as soon as it is measured."""
+        """Yields each trial as soon as it is measured. A fault of the machine is no trial: it raises `MachineError`."""
         problem = self.builder.problem(task)
         builds = [self.builder.build(task, config) for config in configs]
         try:
@@ -201,6 +218,8 @@ class MeasureOption(NamedTuple):
         error = build.exception()
         if self.runner.closed:
             raise concurrent.futures.CancelledError
+        if isinstance(error, MachineError):
+            raise error
         if isinstance(error, TimeoutError):
             return MeasureResult.now((), MeasureErrorNo.BUILD_TIMEOUT, "the build ran out of time")
         if error:

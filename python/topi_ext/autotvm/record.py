@@ -21,6 +21,7 @@ import tvm
 
 from .._version import VERSION
 from ..runtime import nvrtc
+from ..runtime.faults import names_machine_fault
 from ..runtime.workload import workload_key
 from .space import ConfigEntity
 
@@ -28,8 +29,12 @@ __all__ = ["decode", "encode", "load_from_file", "pick_best"]
 
 FORMAT = 1
 _MOST_WARNINGS = 20
+_RECORD_LIKE = re.compile(rb'{\s*"format"\s*:|"implementation_version"\s*:')
 # A right trial as `encode` writes it, in the parts that repeat from line to line and those that do not.
 _WRITTEN = re.compile(r'(.*),"time_us":(\d{1,15}\.\d+),"timestamp":(\d{1,15}),(.*)')
+
+# How older logs word a missing g++, a failed link, and a worker that was perhaps killed.
+_LOGGED_MACHINE_FAULT = re.compile(r"os\.PathLike object, not NoneType|^Command line: |^Subprocess terminated")
 
 
 class MeasureErrorNo(enum.IntEnum):
@@ -77,6 +82,11 @@ class MeasureResult(NamedTuple):
     def seconds(self) -> float:
         """The least repeat, since a busy host only ever adds time. Infinite for a failed trial."""
         return math.inf if self.error_no else min(self.costs)
+
+    @property
+    def is_machine_fault(self) -> bool:
+        """Such a failure says nothing about the config, so it counts as no trial."""
+        return bool(self.error_no and (names_machine_fault(self.message) or _LOGGED_MACHINE_FAULT.search(self.message)))
 
 
 class Record(NamedTuple):
@@ -218,7 +228,7 @@ def load_from_file(filename: str | os.PathLike) -> Iterator[Record]:
 def load_destination(filename: str | os.PathLike) -> list[Record]:
     """The records of a file that is about to be written to. It may be missing, but must not be anything else."""
     path = Path(filename)
-    if not path.exists():
+    if not path.is_file():
         return []
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         start = file.read(4096).lstrip()
@@ -258,8 +268,8 @@ def ranked(trials: Sequence[Record]) -> list[Record]:
     A finalist counts with its latest second timing. A trial that had lost to a finalist stays behind them all,
     since its one timing may be as lucky as theirs were.
     """
-    timed_again = sorted((one for one in trials if one.result.finalist), key=lambda one: one.result.timestamp)
-    finalists = {one.input.config: one for one in timed_again}
+    timed_again = (one for one in trials if one.result.finalist and not one.result.is_machine_fault)
+    finalists = {one.input.config: one for one in sorted(timed_again, key=lambda one: one.result.timestamp)}
     others, to_beat = [], math.inf
     for one in trials:
         if not finalists or one.input.config not in finalists:
@@ -282,18 +292,23 @@ def best_records(records: Iterable[Record]) -> list[Record]:
     return best
 
 
-def write(filename: str | os.PathLike, records: Iterable[Record]) -> None:
-    """Replaces a log in one step, so that an interruption leaves the old one."""
-    path = Path(filename)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f"{path.name}.{os.getpid()}.part")
-    try:
-        draft.write_text("".join(encode(*record) + "\n" for record in records), encoding="utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def add_best(filename: str | os.PathLike, records: Iterable[Record]) -> int:
+    """Appends each workload's best record, unless the log has it or a better one. Returns how many it added."""
+    stored = load_destination(filename)
+    known = {encode(*one) for one in stored}
+    better = [one for one in best_records([*stored, *records]) if encode(*one) not in known]
+    append(filename, better)
+    return len(better)
 
 
 def pick_best(in_file: str | os.PathLike, out_file: str | os.PathLike) -> None:
-    """Writes the best record of each workload to `out_file`, keeping those there that are better."""
-    write(out_file, best_records([*load_destination(out_file), *load_from_file(in_file)]))
+    """Adds the best record of each workload to `out_file`, which keeps all that it holds."""
+    add_best(out_file, load_from_file(in_file))
+
+
+def holds_records(path: Path) -> bool:
+    """Whether any line of a file looks like a record, even a damaged one, or one in another format or encoding."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as lines:
+        return any(_RECORD_LIKE.search(line.replace(b"\0", b"")) for line in lines)

@@ -18,6 +18,7 @@ from ..runtime.target import resolve_target
 from ..runtime.workload import TensorSpec, Workload
 from .fallback import choose_buildable
 from .implementation import Template
+from .provenance import Call, calls_behind, remember
 from .space import ConfigEntity
 from .task import FACTORIES, Task
 
@@ -30,16 +31,7 @@ class _Building(NamedTuple):
     args: Sequence[te.Tensor] | None  # The function's parameters, where the caller has fixed them.
 
 
-class Call(NamedTuple):
-    """How a tensor was made, so that the schedule function can go on with the same choice."""
-
-    task: Task
-    cfg: ConfigEntity
-    inputs: Sequence[te.Tensor]
-
-
 _building: contextvars.ContextVar[_Building | None] = contextvars.ContextVar("building", default=None)
-_calls: dict[te.Tensor, Call] = {}
 
 
 @contextlib.contextmanager
@@ -62,14 +54,6 @@ def get_config() -> ConfigEntity:
 
 def as_list(tensors: te.Tensor | Sequence[te.Tensor]) -> list[te.Tensor]:
     return [tensors] if isinstance(tensors, te.Tensor) else list(tensors)
-
-
-def remember(outs: Sequence[te.Tensor], call: Call) -> None:
-    _calls.update(dict.fromkeys(outs, call))
-
-
-def calls_behind(outs: Sequence[te.Tensor]) -> list[Call]:
-    return [_calls[tensor] for tensor in stages(outs) if tensor in _calls]
 
 
 def parameters(outs: Sequence[te.Tensor]) -> list[te.Tensor]:

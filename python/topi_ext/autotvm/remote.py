@@ -14,7 +14,8 @@ from tvm import rpc
 from tvm.target import Target
 
 from ..runtime.cache import Library
-from ..runtime.target import device_model
+from ..runtime.faults import MachineError, as_machine_error
+from ..runtime.target import capability, device_model, is_cuda
 from . import server, trial
 from .measure import DeviceLostError, LocalRunner
 from .record import MeasureErrorNo, MeasureResult
@@ -46,7 +47,7 @@ class _Connection:
         self._uploaded.move_to_end(name)
         if len(self._uploaded) > _FILES_KEPT:
             self._session.remove(self._uploaded.popitem(last=False)[0])
-        return server.uploaded, (name, library.scratch)
+        return server.uploaded, (name, library.path.stat().st_size, library.scratch)
 
     def call(self, timeout: float, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         class Uploader(cloudpickle.Pickler):
@@ -56,9 +57,9 @@ class _Connection:
             Uploader(sent := io.BytesIO()).dump((function, args))
             failure, result = pickle.loads(bytes(self._call(sent.getvalue(), float(timeout))))
         except RuntimeError as error:
-            raise ConnectionError("the worker died or lost its connection") from error
+            raise as_machine_error(error) or ConnectionError("the worker died or lost its connection") from error
         if failure:
-            raise RuntimeError(failure)
+            raise failure
         return result
 
 
@@ -126,7 +127,9 @@ class RPCRunner(LocalRunner):
     def check_target(self, target: Target) -> None:
         theirs = Target(self.device().target)
         named = str(target.attrs.get("model", "unknown")) != "unknown"
-        fits = target.kind.name == theirs.kind.name and target.attrs.get("arch") == theirs.attrs.get("arch")
+        fits = target.kind.name == theirs.kind.name and (
+            not is_cuda(target) or capability(target) == capability(theirs)
+        )
         if not fits or (named and device_model(target) != device_model(theirs)):
             raise ValueError(f"the target is {device_model(target)}, but key {self.key!r} has {device_model(theirs)}")
 
@@ -167,7 +170,8 @@ class RPCRunner(LocalRunner):
         try:
             if (result := super().run(problem, library)).error_no != MeasureErrorNo.RUNTIME_ERROR:
                 return result
-        except RuntimeError as error:
-            if isinstance(error, DeviceLostError):
-                raise
+        except MachineError:
+            raise
+        except RuntimeError:
+            pass  # It died while the tensors were being made.
         return super().run(problem, library)

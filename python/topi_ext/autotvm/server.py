@@ -16,6 +16,7 @@ from tvm.support import utils
 from tvm.target import Target
 
 from ..runtime.cache import Library
+from ..runtime.faults import MachineError, as_machine_error
 from ..runtime.target import local_memory, local_target
 from ..runtime.workload import TensorSpec
 from . import trial
@@ -39,7 +40,7 @@ class _Server:
         self._spoiled, self._calls = False, 0
 
     def call(self, pickled: bytes, timeout: float) -> bytes:
-        """Returns (failure, result). Nothing can interrupt a kernel, so overrunning ends the process."""
+        """Returns (error, result). Nothing can interrupt a kernel, so overrunning ends the process."""
         self._calls += 1
         with Path(os.devnull).open("w") as nowhere:
             faulthandler.dump_traceback_later(timeout, exit=True, file=nowhere)
@@ -48,7 +49,9 @@ class _Server:
                 return pickle.dumps((None, function(*args)))
             except Exception as error:
                 self._spoiled = True  # A fault leaves the CUDA context unusable.
-                return pickle.dumps((last_line(error), None))
+                fault = as_machine_error(error)
+                named = MachineError(f"on the worker {socket.gethostname()}: {fault}") if fault else None
+                return pickle.dumps((named or RuntimeError(last_line(error)), None))
             finally:
                 faulthandler.cancel_dump_traceback_later()
 
@@ -68,8 +71,11 @@ def device() -> Device:
     return _Server.current.device
 
 
-def uploaded(name: str, scratch: tuple[TensorSpec, ...]) -> Library:
-    return Library(_Server.current.uploads / name, scratch)
+def uploaded(name: str, size: int, scratch: tuple[TensorSpec, ...]) -> Library:
+    path = _Server.current.uploads / name
+    if not path.exists() or path.stat().st_size != size:  # TVM's upload does not report a failed write.
+        raise MachineError(f"cannot store a library in {path.parent}: is the disk full?")
+    return Library(path, scratch)
 
 
 def start(kind: str, index: int, host: str, tracker: tuple[str, int], key: str, folder: Path) -> int:

@@ -17,6 +17,8 @@ __all__ = ["Task", "create", "extract_from_program"]
 
 # By task name: a function from a call's arguments, its keywords and a target to the task.
 FACTORIES: dict[str, Callable[[Sequence[Any], dict[str, Any], Target], "Task"]] = {}
+# By front end: what finds a program's tasks. Front ends import this module, so the package's root fills it in.
+EXTRACTORS: dict[str, Callable[..., list["Task"]]] = {}
 
 
 class Task:
@@ -141,6 +143,4 @@ def extract_from_program(
 
     `ops` keeps only the operators of these names. `backward` adds the gradients, if the module has none.
     """
-    from ..relax.extract import extract_tasks  # The front end imports this module.
-
-    return extract_tasks(mod, params, target, ops, backward)
+    return EXTRACTORS["relax"](mod, params, target, ops, backward)

@@ -15,7 +15,7 @@ from tvm import te, tirx
 from tvm.target import Target
 
 from ..runtime.build import Program
-from ..runtime.cache import Library, cached_library
+from ..runtime.cache import Library, cached_library, load_module
 from ..runtime.schedule import schedule_rest, to_schedule
 from ..runtime.target import is_cuda, local_device
 from ..runtime.workload import TensorSpec, Workload, accumulator, relative_error
@@ -80,7 +80,7 @@ class Site:
         self.target, self.device = target, local_device(target, index)
 
     def module(self, path: Path) -> Any:
-        return tvm.runtime.load_module(str(path))
+        return load_module(path)
 
     def empty(self, spec: TensorSpec) -> Any:
         return tvm.runtime.empty(spec.shape, spec.dtype, self.device)

@@ -81,7 +81,9 @@ class Tuner:
     def load_history(self, data_set: Iterable[Record]) -> None:
         """Takes earlier trials as its own, so that tuning goes on where they stopped."""
         own = (Record(*pair) for pair in data_set if pair[0].key == (self.task.device, self.task.workload.key))
-        self._learn([one for one in own if self.features(one.input.config) is not None])
+        self._learn(
+            [one for one in own if not one.result.is_machine_fault and self.features(one.input.config) is not None]
+        )
 
     def time_finalists(self, measure_option: MeasureOption, callbacks: Sequence[Callback] = ()) -> None:
         """Times the best configs again if they are too close to tell apart, and some have had only one timing."""
@@ -105,6 +107,7 @@ class Tuner:
         """Measures `n_trial` configs, unless `early_stopping` in a row bring no gain or the monotonic `deadline` comes.
 
         Callbacks hear of each trial as it ends, so an interruption loses only the one in progress.
+        A fault of the machine, such as a full disk, ends the search with a RuntimeError, and is no trial.
         """
         measure_option.check(self.task)
         done = since_gain = 0
@@ -186,7 +189,7 @@ class XGBTuner(RandomTuner):
         super().load_history(records)
         others: dict[tuple[str, str], FeatureExtractor | None] = {(task.device, task.workload.key): None}
         for inp, result in records:
-            if inp.device == task.device and inp.workload["op"] == task.name:
+            if inp.device == task.device and inp.workload["op"] == task.name and not result.is_machine_fault:
                 if inp.key not in others:
                     sibling = task.sibling(inp.workload)
                     others[inp.key] = FeatureExtractor(sibling) if sibling else None

@@ -1,7 +1,9 @@
 """TVM's worker processes, quick to start, and a pool of them that never holds up the program's exit."""
 
+import contextlib
 import os
 import queue
+import signal
 import subprocess
 import sys
 import threading
@@ -11,8 +13,12 @@ from typing import Any
 
 from tvm.support.popen_pool import PopenWorker
 
+from ..runtime.faults import MachineError, as_machine_error
+
 _IDLE_SECONDS = 30
+_EXIT_SECONDS = 10
 _NICENESS = 10
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU, signal.SIGXFSZ)
 # The parent handles Ctrl-C. TVM and cuDNN's frontend import PyTorch if they can, which would double a worker's start-up
 # time and memory. A user's template may live in any module that the parent could import, even one that imports PyTorch.
 _MAIN = """
@@ -30,6 +36,10 @@ del sys.modules["torch"]
 with contextlib.suppress(BrokenPipeError):
     main()
 """
+
+
+class KilledError(MachineError, ChildProcessError):
+    """Something outside ended a worker. Its own faults end it by other signals."""
 
 
 def cores() -> int:
@@ -64,6 +74,31 @@ class Worker(PopenWorker):
         os.close(worker_reads)
         os.close(worker_writes)
         self._reader, self._writer = os.fdopen(results, "rb"), os.fdopen(jobs, "wb")
+
+    def recv(self) -> Any:
+        try:
+            return super().recv()
+        except ChildProcessError:
+            raise
+        except MachineError as error:
+            raise type(error)(str(error).strip().splitlines()[-1].partition("Error: ")[2]) from None
+        except Exception as error:
+            if fault := as_machine_error(error):
+                raise fault from error
+            raise
+
+    def _child_process_error(self) -> ChildProcessError:
+        code = None
+        if process := self._proc:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                code = process.wait(_EXIT_SECONDS)
+        self.kill()
+        if code is None or code >= 0:
+            return ChildProcessError(f"the worker process exited with status {code}")
+        if -code in _OUTSIDE_SIGNALS:
+            hint = ", as happens when the machine runs out of memory" * (-code == signal.SIGKILL)
+            return KilledError(f"a worker process was killed by {signal.Signals(-code).name}{hint}")
+        return ChildProcessError(f"the worker process crashed: {signal.strsignal(-code)}")
 
     def interrupt(self) -> None:
         """Fails the job in progress. Unlike `kill`, it is safe while another thread waits for the result."""
@@ -115,13 +150,23 @@ class WorkerPool:
                 future.cancel()
             if future.set_running_or_notify_cancel():
                 try:
-                    worker.send(function, args, timeout=self._timeout)
-                    future.set_result(worker.recv())
+                    future.set_result(self._run(worker, function, args))
                 except Exception as error:
                     future.set_exception(error)
             with self._lock:
                 self._unfinished -= 1
         worker.kill()
+
+    def _run(self, worker: Worker, function: Callable[..., Any], args: tuple) -> Any:
+        """A worker may die of something other than its job, so the job gets a second one."""
+        try:
+            worker.send(function, args, timeout=self._timeout)
+            return worker.recv()
+        except ChildProcessError:
+            if self._closed:
+                raise
+        worker.send(function, args, timeout=self._timeout)
+        return worker.recv()
 
     def _next_job(self, worker: Worker) -> tuple[Future, Callable[..., Any], tuple] | None:
         """None once the worker should end."""

@@ -16,7 +16,7 @@ from tvm.target import Target
 
 from .. import strategy
 from ..ops.catalog import LAYERS
-from ..runtime.target import device_model, is_cuda, local_device
+from ..runtime.target import device_model, device_names, is_cuda, local_device, local_target
 from ..runtime.workload import TF32_TOLERANCE
 from .calls import Call, call_of
 from .output import Table, progress
@@ -133,6 +133,9 @@ def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]
 
 def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     local_device(target)
+    if device_model(here := local_target(target.kind.name)) not in device_names(target):
+        raise ValueError(f"bench runs the kernels for {device_model(here)}, but --target is {device_model(target)}")
+    target = here
     gains, failures = defaultdict(list), 0
     with contextlib.ExitStack() as stack:
         file = args.out and stack.enter_context(args.out.open("w", buffering=1, newline=""))

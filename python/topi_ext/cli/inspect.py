@@ -1,59 +1,93 @@
 """The commands that look at the chosen kernels: compile, check and explain."""
 
 import argparse
-import concurrent.futures
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import contextlib
+import functools
+import itertools
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
 
 from tvm.target import Target
 
 from .. import strategy
-from ..autotvm.dispatch import workspace_limit
+from ..autotvm.dispatch import Choice, DispatchContext, workspace_limit
+from ..autotvm.fallback import first_that_builds
+from ..autotvm.implementation import Template
 from ..autotvm.space import ConfigEntity
+from ..autotvm.task import Task
 from ..autotvm.trial import reference_error
 from ..autotvm.workers import WorkerPool, cores, last_line
 from ..runtime.build import cuda_source
 from ..runtime.cache import Library, cache_folder
+from ..runtime.faults import MachineError
 from ..runtime.target import is_cuda, local_device
-from ..runtime.workload import Workload
+from ..runtime.workload import INT32_LIMIT, Workload
 from .output import Table, progress
 from .workload_file import LayerPass, distinct_workloads
 
 _CHECKERS = 4  # Each holds several float64 copies of a layer's tensors.
 
 
-def _library(workload: Workload, target: str, config: ConfigEntity) -> Library:
-    return strategy.create_task(workload, Target(target)).library(config)
+def require_indexable(rows: Sequence[LayerPass], target: Target) -> None:
+    """Tensors past 2^31 elements work, but TVM works out some products of their axes in 32 bits."""
+    for workload, label in distinct_workloads(rows).items():
+        if (largest := max(spec.size for spec in (*workload.inputs, *workload.outputs))) > INT32_LIMIT:
+            task = strategy.create_task(workload, target)
+            defaults = [Choice(config, "") for config in task.defaults()]
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    first_that_builds(defaults, task.program)
+            except (RuntimeError, ValueError) as error:
+                if "exceeds range of int32" not in str(error):
+                    raise
+                raise ValueError(
+                    f"{label}: a tensor of {largest:,} elements is too large to index in this shape"
+                ) from None
 
 
-def _error(workload: Workload, target: str, config: ConfigEntity) -> float:
-    return reference_error(workload, target, _library(workload, target, config))
+def _library(workload: Workload, target: str, template: Template, config: ConfigEntity) -> Library:
+    return Task(workload, Target(target), [template]).library(config)
 
 
-def _in_workers(
-    verb: str, job: Callable[..., Any], rows: Sequence[LayerPass], target: Target, most: int | None = None
-) -> Iterator[tuple[str, Workload, ConfigEntity, concurrent.futures.Future]]:
-    """Runs `job` on each workload's chosen config, and yields the finished jobs in order."""
-    labels = distinct_workloads(rows)
-    configs = {workload: strategy.select_implementation(workload, target)[1].config for workload in labels}
-    pool = WorkerPool(min(cores(), most or len(labels)))
-    try:
-        jobs = {workload: pool.submit(job, workload, str(target), config) for workload, config in configs.items()}
-        with progress(verb, len(jobs)) as advance:
-            for workload, future in jobs.items():
-                concurrent.futures.wait([future])
-                advance(1)
-                yield labels[workload], workload, configs[workload], future
-    finally:
-        pool.close()
+def _built(
+    pool: WorkerPool, workloads: Collection[Workload], target: Target
+) -> Iterator[tuple[ConfigEntity, Library | Exception]]:
+    """For each workload in turn, the best config that builds and its library, or else the best and its error."""
+    tasks = {workload: strategy.create_task(workload, target) for workload in workloads}
+    choices = [DispatchContext.current.choices(task) for task in tasks.values()]
+    firsts = [next(ranked) for ranked in choices]
+
+    @functools.cache
+    def job(workload: Workload, config: ConfigEntity) -> Future[Library]:
+        return pool.submit(_library, workload, str(target), tasks[workload].templates[config.implementation], config)
+
+    def build(workload: Workload, config: ConfigEntity) -> Library:
+        return job(workload, config).result()
+
+    for workload, first in zip(workloads, firsts):  # On all cores at once.
+        job(workload, first.config)
+    for workload, first, others in zip(workloads, firsts, choices):
+        try:
+            choice, library = first_that_builds(itertools.chain([first], others), functools.partial(build, workload))
+        except MachineError:
+            raise
+        except Exception as error:
+            yield first.config, error
+        else:
+            yield choice.config, library
 
 
 def compile_all(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
-    table, failures = Table([*distinct_workloads(rows).values()], ("implementation", -24), ("", -1)), 0
-    for label, _, config, job in _in_workers("compiling", _library, rows, target):
-        error = job.exception()
-        failures += bool(error)
-        table.add(label, config.implementation, f"FAILED: {last_line(error)}" if error else "ready")
+    labels = distinct_workloads(rows)
+    table, failures = Table([*labels.values()], ("implementation", -24), ("", -1)), 0
+    with contextlib.closing(WorkerPool(cores())) as pool, progress("compiling", len(labels)) as advance:
+        for label, (config, built) in zip(labels.values(), _built(pool, labels, target)):
+            failures += isinstance(built, Exception)
+            table.add(
+                label, config.implementation, f"FAILED: {last_line(built)}" if isinstance(built, Exception) else "ready"
+            )
+            advance(1)
     print(f"{failures} failed" if failures else f"The kernels are in {cache_folder()}")
     return int(failures > 0)
 
@@ -61,16 +95,36 @@ def compile_all(rows: Sequence[LayerPass], target: Target, args: argparse.Namesp
 def check(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     local_device(target)
     columns = (("implementation", -24), ("error", 8), ("allowed", 8), ("", -1))
-    table, failures = Table([*distinct_workloads(rows).values()], *columns), 0
-    for label, workload, config, job in _in_workers("checking", _error, rows, target, _CHECKERS):
-        if error := job.exception():
-            found, verdict = "", f"FAILED: {last_line(error)}"
-        else:
-            found, verdict = f"{job.result():.1e}", "right" if job.result() <= workload.tolerance else "WRONG"
-        failures += verdict != "right"
-        table.add(label, config.implementation, found, f"{workload.tolerance:.1e}", verdict)
+    labels = distinct_workloads(rows)
+    table, failures = Table([*labels.values()], *columns), 0
+    with contextlib.closing(WorkerPool(min(cores(), _CHECKERS))) as pool, progress("checking", len(labels)) as advance:
+        jobs = []
+        for workload, (config, built) in zip(labels, _built(pool, labels, target)):
+            job: Future[float] = Future()
+            if isinstance(built, Exception):
+                job.set_exception(built)
+            else:
+                job = pool.submit(reference_error, workload, str(target), built)
+            jobs.append((config, job))
+        for (workload, label), (config, job) in zip(labels.items(), jobs):
+            if isinstance(error := job.exception(), MachineError):
+                raise error
+            if error:
+                found, verdict = "", f"FAILED: {last_line(error)}"
+            else:
+                found, verdict = f"{job.result():.1e}", "right" if job.result() <= workload.tolerance else "WRONG"
+            failures += verdict != "right"
+            table.add(label, config.implementation, found, f"{workload.tolerance:.1e}", verdict)
+            advance(1)
     print(f"{failures} failed" if failures else "All are right")
     return int(failures > 0)
+
+
+def _describe_default(task: Task, default: ConfigEntity) -> str:
+    try:
+        return f"the default's workspace is {task.workspace(default):,} bytes"
+    except Exception as error:
+        return f"the default fails to build: {last_line(error)}"
 
 
 def explain(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
@@ -79,10 +133,10 @@ def explain(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace)
     for workload, label in distinct_workloads(rows).items():
         old_limit = strategy.set_workspace_limit(limit := args.workspace_limit or workspace_limit())
         try:
-            task, (config, reason) = strategy.select_implementation(workload, target)
+            task = strategy.create_task(workload, target)
+            (config, reason), program = first_that_builds(DispatchContext.current.choices(task), task.program)
         finally:
             strategy.set_workspace_limit(old_limit)
-        program = task.program(config)
         lines = {
             "workload": workload.key,
             "device": task.device,
@@ -96,7 +150,7 @@ def explain(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace)
             if space is not None and not task.is_legal(space.default):
                 state = "declines this workload"
             elif space is not None:
-                state = f"{len(space):,} configs; the default's workspace is {task.workspace(space.default):,} bytes"
+                state = f"{len(space):,} configs; {_describe_default(task, space.default)}"
             else:
                 state = f"does not apply: it {task.declined[template.name]}"
             print(f"  plevel {plevel:<2} {template.name}: {state}")

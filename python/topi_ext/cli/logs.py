@@ -5,8 +5,9 @@ import functools
 import json
 import math
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +20,9 @@ from ..autotvm.record import MeasureInput, Record
 from ..autotvm.shipped import shipped_devices
 from ..autotvm.space import InstantiationError
 from ..autotvm.task import Task
-from ..runtime.target import cuda_target, device_model, has_gpu, local_target, resolve_target
+from ..runtime.target import cuda_target, device_model, has_gpu, is_cuda, local_target, resolve_target
 from ..runtime.workload import Workload, freeze
-from .output import Table
+from .output import Table, printable
 
 
 def _classes(base: type[Workload]) -> Iterator[type[Workload]]:
@@ -108,7 +109,7 @@ def show(args: argparse.Namespace) -> int:
     for device in sorted({device for device, _ in groups}):
         mine = [trials for key, trials in sorted(groups.items()) if key[0] == device]
         labels = [label(trials[0].input) for trials in mine]
-        print(f"{device}: {len(mine)} workloads")
+        print(f"{printable(device)}: {len(mine)} workloads")
         table = Table(labels, ("trials", 6), ("failed", 6), ("best us", 10), ("config", -1))
         for name, trials in zip(labels, mine):
             tried, failed = ({inp.config for inp, result in trials if result.error_no >= least} for least in (0, 1))
@@ -117,16 +118,36 @@ def show(args: argparse.Namespace) -> int:
     return 0
 
 
+def _is_among(path: Path, others: Sequence[Path]) -> bool:
+    return any(
+        path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve()
+        for other in others
+    )
+
+
+def refuse_to_overwrite(out: Path, inputs: Sequence[Path]) -> None:
+    """For a command whose --out replaces a file."""
+    if record.holds_records(out) or _is_among(out, [user_log()]):
+        raise ValueError(f"--out {out} is a tuning log, and would lose its trials: name another file")
+    if _is_among(out, inputs):
+        raise ValueError(f"--out {out} is one of the command's inputs: name another file")
+
+
+def _check_target_flag(given: str | None, devices: Iterable[str]) -> None:
+    if given and not is_cuda(resolve_target(given)):
+        raise ValueError(f"--target must be a GPU's architecture, such as sm_89, got {given!r}")
+    if given and all(map(target_of, set(devices))):
+        warnings.warn("--target changes nothing, since every device in the logs is known", stacklevel=1)
+
+
 def best(args: argparse.Namespace) -> int:
     records = _load(args)
     if args.out is None:
         print(*(record.encode(*one) for one in record.best_records(records)), sep="\n")
         return 0
-    if args.out.exists() and any(map(args.out.samefile, args.logs or [user_log()])):
-        raise ValueError(f"--out {args.out} is one of the logs, and would lose its other trials: name another file")
-    kept = record.best_records([*record.load_destination(args.out), *records])
-    record.write(args.out, kept)
-    print(f"{args.out} has the best record of {len(kept)} workloads")
+    if _is_among(args.out, args.logs or [user_log()]):
+        raise ValueError(f"--out {args.out} is one of the logs, which keeps all its trials: name another file")
+    print(f"Added {record.add_best(args.out, records)} best records to {args.out}")
     return 0
 
 
@@ -172,8 +193,9 @@ def _fault(inp: MeasureInput, given: str | None) -> str | None:
 
 def verify(args: argparse.Namespace) -> int:
     faulty, usable, unchecked = 0, 0, Counter[str]()
-    for path in args.logs or [user_log()]:
-        records, damaged = record.read(path)
+    logs = [(path, *record.read(path)) for path in args.logs or [user_log()]]
+    _check_target_flag(args.target, (inp.device for _, records, _ in logs for inp, _ in records.values()))
+    for path, records, damaged in logs:
         faults = {number: f"damaged: {reason}" for number, reason in damaged.items()}
         for number, (inp, result) in records.items():
             try:
@@ -184,10 +206,10 @@ def verify(args: argparse.Namespace) -> int:
             except _UncheckedError as reason:
                 unchecked[str(reason)] += 1
         for number in sorted(faults):
-            print(f"{path}, line {number}: {faults[number]}")
+            print(f"{path}, line {number}: {printable(faults[number])}")
         faulty += len(faults)
     for kind, count in unchecked.items():
-        print(f"Not checked: {count} records {kind}")
+        print(f"Not checked: {count} records {printable(kind)}")
     print(f"{usable} records are usable, and {faulty} are not")
     return int(faulty > 0)
 
@@ -198,8 +220,10 @@ def plot(args: argparse.Namespace) -> int:
     except ModuleNotFoundError as error:
         raise RuntimeError(f"plot needs {error.name}: install the `plot` extra") from None
     paths: list[Path] = args.logs or [user_log()]
+    refuse_to_overwrite(args.out, paths)
     logs = {str(path): _load(argparse.Namespace(logs=[path], only=args.only)) for path in paths}
     groups = record.by_workload(one for records in logs.values() for one in records).values()
+    _check_target_flag(args.target, (trials[0].input.device for trials in groups))
     gains = [
         (label(trials[0].input), default_seconds(trials, args.target) / standing[0].result.seconds)
         for trials in groups

@@ -19,7 +19,9 @@ from ..relax.files import is_model_file
 from ..runtime.target import is_cuda, local_memory, require_memory, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
 from . import inspect, logs, servers, tune
-from .workload_file import BUILT_IN, Selection, distinct_workloads, read_model, read_rows
+from .model_file import read_model
+from .output import printable
+from .workload_file import BUILT_IN, Selection, distinct_workloads, read_rows
 
 _PASSES = list(dict.fromkeys(name for layer in LAYERS.values() for name in layer.passes))
 _UNITS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
@@ -79,7 +81,7 @@ def _add_logs(commands: Any) -> None:
     made = {}
     for run, summary in (
         (logs.show, "list each workload's trials and best config"),
-        (logs.best, "keep the best record of each workload"),
+        (logs.best, "pick the best record of each workload"),
         (logs.merge, "add the records of some logs to another"),
         (logs.verify, "list damaged, stale and illegal records"),
         (logs.plot, "draw the best time against trials, and the speed-up by layer"),
@@ -92,7 +94,7 @@ def _add_logs(commands: Any) -> None:
             action.add_argument("--only", type=_pattern, default="", help="a regular expression on show's first column")
         if run in (logs.verify, logs.plot):
             action.add_argument("--target", help="the architecture, such as sm_89, of a GPU that is not known here")
-    made["best"].add_argument("--out", type=Path, help="a log, whose better records stay (default: print them)")
+    made["best"].add_argument("--out", type=Path, help="a log to add them to (default: print them)")
     made["merge"].add_argument("--out", type=Path, help="default: your own log")
     made["plot"].add_argument("--out", type=Path, default="tuning.png", help="a PNG, SVG or PDF (default: tuning.png)")
 
@@ -188,11 +190,20 @@ def _run_on(target: Target, args: argparse.Namespace) -> int:
     is_model = is_model_file(path)
     if is_model and args.command == "bench":
         raise ValueError(f"{path}: bench takes a list of layers, since a model has no PyTorch call to time beside")
+    variants = [flag for flag in ("dtype", "layout") if getattr(args, f"{flag}s")]
+    if is_model and variants:
+        raise ValueError(f"{path}: a model runs in its own dtypes and layouts, so leave out --{variants[0]}s")
     selection = Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target))
     rows = (read_model if is_model else read_rows)(path, selection)
+    for flag in variants:
+        if all(flag in row.layer for row in rows):
+            warnings.warn(f"--{flag}s changes nothing, since every layer has a {flag} of its own", stacklevel=1)
+    if args.command == "bench" and args.out:
+        logs.refuse_to_overwrite(args.out, [path, args.log or path])
     if args.command in ("check", "bench"):
         for workload, label in distinct_workloads(rows).items():
             require_memory(label, workload.nbytes, local_memory(target))
+    inspect.require_indexable(rows, target)
     with apply_history_best(args.log) if args.log and args.command != "tune" else contextlib.nullcontext():
         return args.run(rows, target, args)
 
@@ -214,6 +225,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"topi-ext: {error.filename}: {error.strerror}" if error.filename else f"topi-ext: {error}",
             file=sys.stderr,
         )
+    except MemoryError:
+        print("topi-ext: the machine is out of memory", file=sys.stderr)
     except (ValueError, RuntimeError) as error:
-        print(f"topi-ext: {error}", file=sys.stderr)
+        print(f"topi-ext: {printable(str(error))}", file=sys.stderr)
     return 1

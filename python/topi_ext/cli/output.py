@@ -8,6 +8,11 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 
+def printable(text: str) -> str:
+    """A file's text with its line breaks and terminal codes escaped."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
 @contextlib.contextmanager
 def progress(description: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yields a function that advances the bar. Lines printed meanwhile appear above it."""
@@ -25,7 +30,7 @@ class Table:
         self.add(*titles)
 
     def add(self, *cells: object) -> None:
-        texts = [f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells]
+        texts = [f"{cell:.1f}" if isinstance(cell, float) else printable(str(cell)) for cell in cells]
         padded = [text.rjust(width) if width > 0 else text.ljust(-width) for text, width in zip(texts, self._widths)]
         sys.stdout.write("  ".join(padded).rstrip() + "\n")
         sys.stdout.flush()

@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import matplotlib
 from matplotlib.figure import Figure
 
 from ..autotvm import record
@@ -39,6 +40,7 @@ def curves(logs: Mapping[str, Sequence[Record]]) -> dict[str, list[float]]:
     }
 
 
+@matplotlib.rc_context({"text.parse_math": False})  # A dollar sign in a name is text.
 def draw(logs: Mapping[str, Sequence[Record]], gains: Sequence[tuple[str, float]], out: Path) -> None:
     """`gains` are the speed-ups over the default. With none, only the curves are drawn."""
     bars = sorted(gains, key=lambda gain: gain[1])[-_MOST_BARS:]
@@ -61,4 +63,4 @@ def draw(logs: Mapping[str, Sequence[Record]], gains: Sequence[tuple[str, float]
         layers.tick_params(axis="y", labelsize=7)
         shown = f" (the {len(bars)} largest of {len(gains)})" * (len(bars) < len(gains))
         layers.set(xlabel=f"speed-up over the default{shown}", ymargin=0.01)
-    figure.savefig(out)
+    figure.savefig(out, format=out.suffix[1:] or "png")  # Or it would add a suffix, and replace another file.

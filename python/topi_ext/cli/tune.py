@@ -1,7 +1,6 @@
 """The tune command: several workloads at once, sharing the builders, the devices and the cost model."""
 
 import argparse
-import importlib
 import math
 import queue
 import statistics
@@ -22,6 +21,7 @@ from ..autotvm.dispatch import user_log
 from ..autotvm.measure import DeviceLostError, LocalBuilder, LocalRunner, MeasureOption
 from ..autotvm.tuner import Tuner
 from ..autotvm.workers import cores, last_line
+from ..runtime.faults import MachineError
 from ..runtime.target import device_model, is_cuda, local_indices, require_memory
 from ..runtime.workload import Workload
 from .output import Table, progress
@@ -74,6 +74,8 @@ class Session:
         task = strategy.create_task(workload, self.target)
         # Forward and backward-data share their templates, and so can learn from each other.
         model = self.models[next(iter(task.templates))]
+        if self.kind != "random":
+            _ = model.xgboost  # Before the threads start, so that a missing one is reported once, and first.
         tuner = autotvm.RandomTuner(task) if self.kind == "random" else autotvm.XGBTuner(task, _PLAN_SIZE, model)
         tuner.load_history(self.history.get((task.device, workload.key), ()))
         return tuner
@@ -111,7 +113,6 @@ class Session:
         for position in range(self._threads):
             measure = MeasureOption(self.builder, self.runners[position % len(self.runners)])
             threading.Thread(target=work, args=(measure,), daemon=True).start()
-        importlib.import_module("xgboost")  # Now, while the workers start, rather than between two batches.
         left, running = dict.fromkeys(schedule.counts), self._threads
         while running and time.monotonic() < schedule.deadline + _GRACE_SECONDS:
             try:
@@ -122,7 +123,7 @@ class Session:
                 running -= 1
                 continue
             tuner, error = ended
-            if isinstance(error, DeviceLostError) or (isinstance(error, OSError) and error.errno):
+            if isinstance(error, MachineError) or (isinstance(error, OSError) and error.errno):
                 raise error  # With no device, or a full disk, the other workloads would fail too.
             del left[tuner]
             yield ended
@@ -175,6 +176,8 @@ def _tune(session: Session, rows: Sequence[LayerPass], trials: int | None, budge
                 if error:
                     raise error
                 verdict = session.verdict(tuner) if tuner.measured else "not reached in the time"
+            except MachineError:
+                raise
             except Exception as failure:
                 failures, verdict = failures + 1, f"FAILED: {last_line(failure)}"
             if tuner.best_config is None or verdict.startswith("FAILED"):

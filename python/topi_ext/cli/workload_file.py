@@ -1,8 +1,8 @@
 """Reads a workload file: a JSON list of layers."""
 
 import itertools
-import json
 import re
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,11 +11,13 @@ from typing import Any, NamedTuple
 from ..ops import arguments
 from ..ops.catalog import LAYERS
 from ..ops.operator import Variant
-from ..relax.files import workloads_in_file
 from ..runtime.workload import LAYOUTS, Workload
+from .json_file import Entry, read_json
+from .output import printable
 
 BUILT_IN = Path(__file__).with_name("layers.json")
 _LABELS = ("name", "family", "op", "passes", "count", "dtype", "layout")
+_MOST_ENTRIES, _MOST_FIELDS, _MOST_ELEMENTS = 100_000, 64, 2**48
 
 
 class Selection(NamedTuple):
@@ -37,73 +39,66 @@ class LayerPass(NamedTuple):
 
     @property
     def label(self) -> str:
-        return " ".join([self.layer["name"], *self.variant[:3]])
+        return " ".join([printable(self.layer["name"]), *self.variant[:3]])
 
 
 def read_rows(path: Path, selection: Selection) -> list[LayerPass]:
     """Raises ValueError with one line that names the file, the entry and the field."""
-    try:
-        entries = json.loads(path.read_bytes(), object_pairs_hook=_Entry)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path}: not valid JSON: {error}") from None
+    entries = read_json(path)
     if not isinstance(entries, list) or not entries:
         raise ValueError(f"{path}: must hold a JSON list of one or more layers")
+    if len(entries) > _MOST_ENTRIES:
+        raise ValueError(f"{path}: has {len(entries):,} entries, and the limit is {_MOST_ENTRIES:,}")
     rows: list[LayerPass] = []
     for number, entry in enumerate(entries, 1):
         try:
             rows += _rows(entry, number, selection)
         except (TypeError, ValueError) as error:
-            name = f" ({entry['name']!r})" if isinstance(entry, dict) and "name" in entry else ""
-            raise ValueError(f"{path}: entry {number}{name}: {error}") from None
+            name = f" ({arguments.shown(entry['name'])})" if isinstance(entry, dict) and "name" in entry else ""
+            raise ValueError(
+                f"{path}: entry {number}{name}: {textwrap.shorten(str(error), 300, placeholder=' ...')}"
+            ) from None
     if not rows:
         raise ValueError(f"{path}: no layer matches --only {selection.only.pattern!r} and has one of the passes")
     return rows
 
 
-def read_model(path: Path, selection: Selection) -> list[LayerPass]:
-    """The workloads of an ONNX file or a saved Relax module, gradients included, in its own dtypes and layouts."""
-    rows = []
-    counts: dict[Any, int] = workloads_in_file(path)
-    for number, (w, count) in enumerate(counts.items(), 1):
-        layer: dict[str, Any] = {"name": f"{number}-{w.op}", "family": "", "op": w.op, "count": count}
-        if selection.only.search(layer["name"]):
-            rows.append(LayerPass(layer, Variant(w.direction, w.dtype, w.layout, selection.on_gpu), [w]))
-    if not rows:
-        raise ValueError(f"{path}: no layer matches --only {selection.only.pattern!r}")
-    return rows
-
-
-class _Entry(dict[str, Any]):
-    """A JSON object with its keys in lower case."""
-
-    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
-        keys = [key.strip().lower() for key, _ in pairs]
-        super().__init__(zip(keys, (value for _, value in pairs)))
-        self.repeated = [key for key in self if keys.count(key) > 1]
+def _within_limits(workload: Workload) -> Workload:
+    for spec in (*workload.inputs, *workload.outputs):
+        if max(spec.shape[1:], default=0) > workload.LONGEST_AXIS:
+            limit = f"2^{workload.LONGEST_AXIS.bit_length() - 1} for an axis"
+        elif spec.size > _MOST_ELEMENTS:
+            limit = f"2^{_MOST_ELEMENTS.bit_length() - 1} elements"
+        else:
+            continue
+        raise ValueError(f"its {spec.name} would be {'x'.join(map(str, spec.shape))}, past the limit of {limit}")
+    return workload
 
 
 def _rows(entry: Any, number: int, selection: Selection) -> Iterator[LayerPass]:
-    if not isinstance(entry, _Entry):
-        raise TypeError(f"must be an object with an op and its fields, got {entry!r}")
+    if not isinstance(entry, Entry):
+        raise TypeError(f"must be an object with an op and its fields, got {arguments.shown(entry)}")
+    if len(entry) > _MOST_FIELDS:
+        raise ValueError(f"has {len(entry):,} fields, and the limit is {_MOST_FIELDS}")
     if entry.repeated:
-        raise ValueError(f"{entry.repeated[0]} is given twice")
+        raise ValueError(f"{arguments.shown(entry.repeated[0])[1:-1]} is given twice")
     labels = {"name": f"entry-{number}", "family": ""} | {f: entry[f] for f in ("name", "family") if f in entry}
     for field, text in labels.items():
         if not isinstance(text, str):
-            raise TypeError(f"{field} must be a string, got {text!r}")
+            raise TypeError(f"{field} must be a string, got {arguments.shown(text)}")
     if not selection.only.search(f"{labels['family']} {labels['name']}".strip()):
         return
     op = arguments.one_of("op", entry.get("op"), LAYERS)
     kind = LAYERS[op]
     known = [*_LABELS, *kind.required, *kind.defaults]
     if unknown := [field for field in entry if field not in known]:
-        raise ValueError(f"{unknown[0]!r} is no field of {op}; it has {', '.join(known)}")
+        raise ValueError(f"{arguments.shown(unknown[0])} is no field of {op}; it has {', '.join(known)}")
     if missing := [field for field in kind.required if field not in entry]:
         raise ValueError(f"{missing[0]} is missing")
     count = arguments.integer("count", entry.get("count", 1), 1)
     listed = entry.get("passes", list(kind.passes))
     if not arguments.is_sequence(listed) or not listed:
-        raise TypeError(f"passes must be a list of some of {', '.join(kind.passes)}; got {listed!r}")
+        raise TypeError(f"passes must be a list of some of {', '.join(kind.passes)}; got {arguments.shown(listed)}")
     own = [arguments.one_of("passes", name, kind.passes) for name in listed]
     passes = [name for name in kind.passes if name in (selection.passes or own)]
     fields = {field: value.strip().lower() if isinstance(value, str) else value for field, value in entry.items()}
@@ -112,7 +107,7 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[LayerPass]:
     layouts = [arguments.one_of("layout", layer["layout"], LAYOUTS)] if "layout" in layer else selection.layouts
     for dtype, layout, pass_name in itertools.product(dtypes, layouts, passes):
         variant = Variant(pass_name, dtype, layout, selection.on_gpu)
-        yield LayerPass(layer, variant, kind.workloads(layer, variant))
+        yield LayerPass(layer, variant, [*map(_within_limits, kind.workloads(layer, variant))])
 
 
 def distinct_workloads(rows: Sequence[LayerPass]) -> dict[Workload, str]:

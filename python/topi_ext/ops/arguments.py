@@ -1,8 +1,8 @@
 """Checks of user-supplied arguments. Every message starts with the argument's name."""
 
 import contextlib
-import math
 import numbers
+import reprlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -12,6 +12,9 @@ from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT3
 
 Item = TypeVar("Item")
 SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
+_LARGEST_REAL = 1e290  # Its product with any length is still finite.
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
 
 
 @contextlib.contextmanager
@@ -26,6 +29,12 @@ def renamed(**names: str) -> Iterator[None]:
         raise type(error)(f"{names[name]} {rest}") from None
 
 
+def shown(value: Any) -> str:
+    """A value for a message: quoted, on one line, and cut short if it is long."""
+    text = _SHORT.repr(value)
+    return text if len(text) <= _SHORT.maxstring else text[: _SHORT.maxstring] + "..."
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, Sequence | ir.Array) and not isinstance(value, str)
 
@@ -34,15 +43,17 @@ def integer(name: str, value: Any, least: int) -> int:
     if isinstance(value, tirx.IntImm):
         value = value.value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise TypeError(f"{name} must be an integer, got {shown(value)}")
     if not least <= int(value) <= INT32_LIMIT:
-        raise ValueError(f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {value}")
+        raise ValueError(
+            f"{name} must be {f'at least {least}' if value < least else 'under 2^31'}, got {shown(int(value))}"
+        )
     return int(value)
 
 
 def integers(name: str, values: Any, least: int) -> tuple[int, ...]:
     if not is_sequence(values):
-        raise TypeError(f"{name} must be a list of integers, got {values!r}")
+        raise TypeError(f"{name} must be a list of integers, got {shown(values)}")
     return tuple(integer(name, value, least) for value in values)
 
 
@@ -50,7 +61,7 @@ def repeated(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     """One value for each spatial axis, from one for all or one each."""
     values = tuple(value) if is_sequence(value) else (value,)
     if len(values) not in (1, rank):
-        raise ValueError(f"{name} must have one value, or one for each of {rank} spatial axes, got {value!r}")
+        raise ValueError(f"{name} must have one value, or one for each of {rank} spatial axes, got {shown(value)}")
     return values * (rank // len(values))
 
 
@@ -60,15 +71,15 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...
 
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
+        raise TypeError(f"{name} must be a number, got {shown(value)}")
+    if not -_LARGEST_REAL <= (value if isinstance(value, int) else float(value)) <= _LARGEST_REAL:
+        raise ValueError(f"{name} must be finite, and within {_LARGEST_REAL:g} of 0, got {shown(value)}")
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
     if value not in (True, False):
-        raise TypeError(f"{name} must be true or false, got {value!r}")
+        raise TypeError(f"{name} must be true or false, got {shown(value)}")
     return bool(value)
 
 
@@ -77,12 +88,13 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     for choice in choices:
         if isinstance(value, str) and choice.lower() == value.strip().lower():
             return choice
-    raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
+    raise ValueError(f"{name} must be one of {', '.join(choices)}; got {shown(value)}")
 
 
 def float_dtype(name: str, dtype: Any) -> str:
     if str(dtype) not in FLOAT_DTYPES:
-        raise TypeError(f"{name} must be {', '.join(FLOAT_DTYPES[:-1])} or {FLOAT_DTYPES[-1]}, got {dtype}")
+        got = shown(str(dtype))[1:].removesuffix("'")
+        raise TypeError(f"{name} must be {', '.join(FLOAT_DTYPES[:-1])} or {FLOAT_DTYPES[-1]}, got {got}")
     return str(dtype)
 
 

@@ -1,5 +1,6 @@
 """Schedules that suit any tensor expression: the base of the general templates, and the tuner's oracle."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -79,6 +80,8 @@ def divisors_among(length: int, *choices: int) -> list[int]:
 
 
 def fuse(s: s_tir.Schedule, block: SBlockRV, loops: Sequence[LoopRV]) -> LoopRV:
+    if extent(s, loops[1:]) > INT32_LIMIT:  # TVM multiplies the inner extents in 32 bits.
+        return functools.reduce(s.fuse, loops)
     if loops:
         return s.fuse(*loops)
     inner = s.get_loops(block)
@@ -99,7 +102,7 @@ def bind_sums(s: s_tir.Schedule, block: SBlockRV, threads: int = 256) -> None:
     """Gives each element of a reduction a thread block, which adds its threads' sums in a fixed order."""
     spatial, reduction = split_loops(s, block)
     s.bind(fuse(s, block, spatial), "blockIdx.x")
-    s.bind(s.split(s.fuse(*reduction), [None, threads])[1], "threadIdx.x")
+    s.bind(s.split(fuse(s, block, reduction), [None, threads])[1], "threadIdx.x")
 
 
 def sum_in_registers(s: s_tir.Schedule, total: SBlockRV, loop: LoopRV) -> None:

@@ -90,6 +90,8 @@ class Workload:
     NEARNESS: ClassVar[Mapping[str, float]] = {}
     # Fields that only describe what to time on. Built code must not depend on them.
     RUNTIME_FIELDS: ClassVar[tuple[str, ...]] = ()
+    # The longest axis, the batch aside, that a workload file may ask for.
+    LONGEST_AXIS: ClassVar[int] = 2**28
     # The implementations that decline a workload whose `deterministic` field is true.
     NONDETERMINISTIC: ClassVar[tuple[str, ...]] = ()
 

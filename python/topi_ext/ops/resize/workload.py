@@ -42,6 +42,7 @@ class ResizeWorkload(Workload):
         **dict.fromkeys(("roi", "extrapolation_value", "onnx_rules"), 0.1),
         "antialias": 1.0,
     }
+    LONGEST_AXIS: ClassVar = 2**25  # Choosing a kernel takes time and memory in proportion to a side.
     direction: str
     batch: int
     channels: int
