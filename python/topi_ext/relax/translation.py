@@ -1,5 +1,6 @@
 """What the modules of `ops` build their mappings from."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tvm import relax
@@ -7,14 +8,14 @@ from tvm import relax
 from ..ops.arguments import SPATIAL_LETTERS
 from ..runtime.workload import accumulator
 from . import gradients
-from .layer import RelaxOp, same_length, shape_of
+from .layer import same_length, shape_of
 from .views import View, as_dtype, letters
 
 
 class Translation(NamedTuple):
     """`function` over views of the stock call's leading arguments gives a view of its result."""
 
-    function: RelaxOp
+    function: Callable[..., relax.Call]
     inputs: dict[str, View]
     output: View
     keywords: dict[str, Any]

@@ -15,7 +15,7 @@ def _onnx_deform_conv(
 ) -> relax.Expr:
     data, kernel, offset, bias, mask = inputs[:5]
     w, batch = Window.of_onnx(data, kernel, attrs), shape_of("X", data.ty)[0]
-    offset, mask = (None if one is None else with_length(bb, one, batch) for one in (offset, mask))
+    offset, mask = with_length(bb, offset, batch), None if mask is None else with_length(bb, mask, batch)
     layer, groups = (w.strides, w.onnx_pads(attrs), w.dilation), (attrs.get("offset_group", 1), w.groups)
     if len(w.size) > 1:
         function = getattr(op, f"deformable_conv{len(w.size)}d")
