@@ -3,7 +3,7 @@ import pytest
 import tvm
 from tvm import te
 
-from topi_ext import roi_align, roi_align_backward
+from topi_ext import cuda, roi_align, roi_align_backward
 from topi_ext.runtime.build import cuda_source
 from topi_ext.runtime.target import cuda_target
 
@@ -39,9 +39,9 @@ def test_the_tuned_pairs_build_for_a_pyramid(boxes):
     shapes, scales = [(1, 8, 8, 8), (1, 8, 4, 4)], [0.25, 0.125]
     maps, rois = [te.placeholder(shape) for shape in shapes], te.placeholder((boxes, 5))
     with cuda_target(90) as target:
-        out = roi_align.compute(maps, rois, 2, scales, sampling_ratio=2)
-        grads = roi_align_backward.compute(te.placeholder(out.shape), rois, shapes, scales, sampling_ratio=2)
-        forward, backward = roi_align.schedule(out), roi_align_backward.schedule(grads)
+        out = cuda.roi_align(maps, rois, 2, scales, sampling_ratio=2)
+        grads = cuda.roi_align_backward(te.placeholder(out.shape), rois, shapes, scales, sampling_ratio=2)
+        forward, backward = cuda.schedule_roi_align(out), cuda.schedule_roi_align_backward(grads)
     assert [tuple(map(int, grad.shape)) for grad in grads] == shapes
     assert "__syncthreads" in cuda_source(forward.mod["main"], target)
     assert "__ballot_sync" in cuda_source(backward.mod["main"], target)
