@@ -76,6 +76,14 @@ def test_every_template_is_accurate_on_a_long_axis(site, implementation, directi
 
 
 @each_site
+@each_direction
+def test_onnxs_ties_fall_alike_on_the_gpu(site, direction):
+    options = dict(coordinates="asymmetric", rounding="floor", onnx_rules=True, direction=direction)
+    task = task_at(site, ResizeWorkload.create([1, 1, 6, 12], (4, 14), "nearest", dtype="float64", **options))
+    check(site, task, default_config(task, "resize_separable.cuda"))
+
+
+@each_site
 def test_lanczos_takes_run_time_sizes(site):
     workloads = [
         ResizeWorkload.from_interpolate([1, 2, *size], out_size, mode="lanczos", antialias=True, dtype="float32")

@@ -17,12 +17,21 @@ from ...runtime.lengths import Length
 if TYPE_CHECKING:
     from .workload import ResizeWorkload
 
+
+def _by_bits(value: float) -> Any:
+    """TVM writes only 15 decimals of a float64 into CUDA source. It would take the bits of zero for a null pointer."""
+    bits = int(np.float64(value).view(np.int64))
+    return tirx.reinterpret("float64", tirx.const(bits, "int64")) if bits else tirx.const(0, "float64")
+
+
 ON_ARRAYS = SimpleNamespace(
     const=lambda value, dtype: np.dtype(dtype).type(value),
+    exactly=np.float64,
     **{name: getattr(np, name) for name in ("floor", "ceil", "rint", "abs", "sin", "where", "minimum", "maximum")},
 )
 ON_EXPRESSIONS = SimpleNamespace(
     const=tirx.const,
+    exactly=_by_bits,
     floor=te.floor,
     ceil=te.ceil,
     rint=te.nearbyint,
@@ -164,11 +173,7 @@ class Filter(NamedTuple):
 
     def _position_by_division(self, xp: Any, out: Any) -> Any:
         """ONNX's formulas. A product with the step would put some ties on the other side."""
-
-        def number(value: float) -> Any:
-            return xp.const(value, "float64")
-
-        n, m, half = self.n, self.m, number(0.5)
+        n, m, half, number = self.n, self.m, xp.const(0.5, "float64"), xp.exactly
         if self.coordinates in ("align_corners", CROP):
             start, end = (fraction * (n - 1) for fraction in self.region)
             if m == 1:

@@ -147,10 +147,10 @@ def _exported(operator: pytorch_rules.AtenOperator, node: Any, importer: Any) ->
         is_plain = not operator.antialias and (bool(corners) or all(factor % 1 == 0 for factor in factors if factor))
         size = size or [_scaled(length, factor) for length, factor in zip(shape[1:], factors)]
         return _with_symbolic_size(importer.block_builder, data, size, is_plain, options | {"cubic_alpha": -0.75})
+    size, factors = pytorch_rules.size_or_factors(shape[1:], size, factors)
     w = ResizeWorkload.from_interpolate(
-        [1, *shape],
-        *pytorch_rules.size_or_factors(shape[1:], size, factors),
-        *(operator.mode, corners, None, operator.antialias),
+        *([1, *shape], size, factors, operator.mode, corners),
+        antialias=operator.antialias,
         on_gpu=not example.is_cpu,
         dtype=str(data.ty.dtype),
         layout=CHANNELS_LAST if example.stride(1) == 1 and not example.is_contiguous() else CHANNELS_FIRST,
