@@ -174,3 +174,11 @@ def test_a_record_of_a_kernel_with_atomics_does_not_serve_deterministic_mode():
         with autotvm.apply_history_best([trial]) as logs:
             assert logs.is_logged(H100, fixed.workload) == (config.implementation in fixed.templates)
             assert logs.choose(fixed).config.implementation in fixed.templates
+
+
+@pytest.mark.gpu
+def test_every_spelling_of_this_gpu_takes_the_records_of_every_other():
+    spellings = ["cuda", Target("cuda"), Target("cuda", host="llvm"), Target.from_device("cuda")]
+    for tuned_for, used_for in itertools.product(spellings, repeat=2):
+        with autotvm.apply_history_best([logged(layer(), target=tuned_for)]):
+            assert choice(layer(), used_for).config == logged(layer())[0].config

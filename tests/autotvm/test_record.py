@@ -152,3 +152,9 @@ def test_pick_best_keeps_every_stored_trial_the_mode_and_a_link(tmp_path):
         record.pick_best(source, link)
     assert (times(stored), stored.stat().st_mode & 0o777, link.is_symlink()) == ([5, 6, 1, 2], 0o640, True)
     assert stored.read_bytes().startswith(before)
+
+
+def test_a_comment_or_a_trailing_comma_in_a_log_is_named(tmp_path):
+    (log := tmp_path / "log").write_text(f"# Tuned in May\n{record.encode(*trial(1))[:-1]},}}\n")
+    comment, comma = record.read(log)[1].values()
+    assert ("no comment" in comment, "no trailing comma" in comma) == (True, True)

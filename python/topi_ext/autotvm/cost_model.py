@@ -16,6 +16,7 @@ from ..runtime.workload import Workload
 from .features import FeatureExtractor, Features
 from .shipped import shipped_model
 from .space import ConfigEntity
+from .workers import last_line
 
 _PARAMETERS = {"max_depth": 6, "eta": 0.2, "min_child_weight": 0.2, "nthread": 1, "max_bin": 64, "verbosity": 0}
 _TREES = 40
@@ -52,9 +53,9 @@ class XGBoostCostModel:
         """It is slow to import, and only a search needs it."""
         try:
             return importlib.import_module("xgboost")
-        except (ImportError, ValueError) as error:  # The second if its shared library does not load.
+        except Exception as error:  # A broken install raises other errors than ImportError.
             warnings.warn(
-                f"XGBoost is not available ({str(error).strip().splitlines()[0]}), so the search goes by the shipped "
+                f"XGBoost is not available ({last_line(error)}), so the search goes by the shipped "
                 "model, where there is one, and does not learn from its trials: install the `xgboost` extra",
                 stacklevel=1,
             )

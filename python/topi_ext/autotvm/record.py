@@ -23,6 +23,7 @@ from .._version import VERSION
 from ..runtime import nvrtc
 from ..runtime.faults import names_machine_fault
 from ..runtime.workload import workload_key
+from .json_faults import json_fault
 from .space import ConfigEntity
 
 __all__ = ["decode", "encode", "load_from_file", "pick_best"]
@@ -209,7 +210,7 @@ def read(filename: str | os.PathLike) -> tuple[dict[int, Record], dict[int, str]
             except NewerFormatError as error:
                 raise ValueError(f"{filename}, line {number}, {error}: upgrade it") from None
             except json.JSONDecodeError as error:
-                damaged[number] = f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
+                damaged[number] = f"not JSON: {json_fault(error)}, at column {error.colno}"
             except (ValueError, RecursionError) as error:
                 damaged[number] = str(error)
     return records, damaged

@@ -1,10 +1,11 @@
 """A workload file as JSON, with errors that say what an editor left in it."""
 
 import json
-import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
+
+from ..autotvm.json_faults import json_fault
 
 _MOST_MEGABYTES = 64
 
@@ -26,7 +27,7 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(data, object_pairs_hook=Entry)
     except json.JSONDecodeError as error:
-        cause = f"{_cause(error)}: line {error.lineno} column {error.colno}"
+        cause = f"{json_fault(error)}: line {error.lineno} column {error.colno}"
     except UnicodeError:
         cause = "it is not UTF-8 text; save it as UTF-8"
     except RecursionError:
@@ -34,22 +35,3 @@ def read_json(path: Path) -> Any:
     except ValueError:
         cause = "a number has thousands of digits"
     raise ValueError(f"{path}: not valid JSON: {cause}")
-
-
-def _cause(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :].lstrip()
-    if not after:
-        return "the file ends too early" if before else "the file is empty"
-    if after.startswith(("//", "/*", "#")):
-        return "JSON allows no comment"
-    if re.match(r",\s*[]}]", before[-1:] + after) or re.match(r",\s*[]}]", after):
-        return "JSON allows no trailing comma"
-    if after[0] in "'\u2018\u2019\u201c\u201d":
-        return "a string needs straight double quotes"
-    if word := re.match(r"(True|False|None)\b", after):
-        return f"write {word[0].lower().replace('none', 'null')} for {word[0]}"
-    if after[0] == "(":
-        return "a list needs square brackets"
-    if error.msg == "Extra data":
-        return "more follows the first value; the layers must be in one list"
-    return error.msg.removesuffix(" at")

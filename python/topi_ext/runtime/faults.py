@@ -9,7 +9,8 @@ _MACHINE_FAULT = re.compile(
     r"no space left on device|disk quota exceeded|file too large|file size limit exceeded|read-only file system"
     r"|no usable temporary directory|too many open files|resource temporarily unavailable|input/output error"
     r"|out[ _]of[ _]memory|cannot allocate memory|memory exhausted|MemoryError|bad_alloc|ALLOC_FAILED"
-    r"|failed to map segment|needs NVRTC|busy or unavailable|uncorrectable ECC",
+    r"|failed to map segment|busy or unavailable|uncorrectable ECC"
+    r"|needs NVRTC|failed to open libnvrtc|invalid value for --gpu-architecture",
     re.IGNORECASE,
 )
 
