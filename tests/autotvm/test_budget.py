@@ -106,6 +106,7 @@ def search(runners, log, trials=None, seconds=None):
 def test_a_budget_ends_the_search_and_a_rerun_goes_on_from_the_log(tmp_path, monkeypatch):
     clock, tried = Clock(lambda config: 1.0), []
     monkeypatch.setattr(time, "monotonic", lambda: float(len(clock.order)))  # A timing takes one second.
+    monkeypatch.setattr("topi_ext.cli.tune.cores", lambda: 2)  # One turn at a time.
     for _ in range(2):
         start = time.monotonic()
         ended = search([clock], tmp_path / "log", seconds=40)
