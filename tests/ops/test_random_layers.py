@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 from support.deform import layer
 from support.layers import random_layer
-from support.running import built, check
+from support.running import built, check, task_at
 
 from topi_ext import strategy
-from topi_ext.runtime import nvrtc
-from topi_ext.runtime.build import cuda_source
+from topi_ext.ops.conv.workload import DIRECTIONS, ConvWorkload
+from topi_ext.runtime import nvrtc, schedule
+from topi_ext.runtime.build import compile_function, cuda_source
 from topi_ext.runtime.target import cuda_target, local_target
 from topi_ext.runtime.workload import LAYOUTS, relative_error
 
@@ -60,3 +61,28 @@ def test_padded_runs_of_channels_are_right(site):
     workload = layer([2, 72, *size], [64, 9, 3, 3], 1, 1, 1, 8, dtype="bfloat16", direction="backward_data")
     task = strategy.create_task(workload, local_target("cuda") if site == "gpu" else H100)
     check(site, task, task.config_space.spaces["deform_windows.cuda"].default, repeatable=False)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("create", [layer, ConvWorkload.create])
+def test_one_image_of_over_2_to_the_31_elements_compiles(create, direction):
+    workload = create([1, 60, 6000, 7000], [60, 60, 1, 3], dtype="float64", direction=direction)
+    assert_compiles(workload, strategy.select_implementation)
+    on_cpu = strategy.create_task(workload, "llvm")
+    assert compile_function(on_cpu.program(on_cpu.defaults()[0]).func, on_cpu.target)
+
+
+def test_a_deformable_gradient_over_2_to_the_31_pixels_is_refused():
+    workload = layer([1, 1, 50_000, 60_000], [1, 1, 1, 1], dtype="float16", direction="backward_data")
+    with pytest.raises(ValueError, match=r"under 2\^31 pixels"):
+        assert_compiles(workload, strategy.select_implementation)
+
+
+@pytest.mark.parametrize(
+    ("site", "create", "direction"),
+    [("cpu", ConvWorkload.create, "backward_data"), ("emulated", layer, "forward"), ("cpu", layer, "backward_weight")],
+)
+def test_loops_too_long_to_fuse_are_right(site, create, direction, monkeypatch):
+    monkeypatch.setattr(schedule, "_INT32_ELEMENTS", 50)
+    task = task_at(site, create([2, 3, 7, 6], [5, 3, 2, 2], dtype="float64", direction=direction))
+    check(site, task, task.defaults()[-1])

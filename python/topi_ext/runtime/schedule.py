@@ -1,6 +1,5 @@
 """Schedules that suit any tensor expression: the base of the general templates, and the tuner's oracle."""
 
-import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -80,8 +79,11 @@ def divisors_among(length: int, *choices: int) -> list[int]:
 
 
 def fuse(s: s_tir.Schedule, block: SBlockRV, loops: Sequence[LoopRV]) -> LoopRV:
-    if extent(s, loops[1:]) > INT32_LIMIT:  # TVM multiplies the inner extents in 32 bits.
-        return functools.reduce(s.fuse, loops)
+    """Gives at most 2^31 iterations, and leaves the rest outside: past that, TVM overflows even with 64-bit indices."""
+    while extent(s, loops) > _INT32_ELEMENTS:
+        first, *loops = loops
+        if (room := _INT32_ELEMENTS // extent(s, loops)) > 1:
+            loops = [s.split(first, [None, room])[1], *loops]
     if loops:
         return s.fuse(*loops)
     inner = s.get_loops(block)

@@ -5,7 +5,7 @@ from tvm.target import Target
 
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
-from ...runtime.schedule import divisors_among, split_loops
+from ...runtime.schedule import divisors_among, fuse, split_loops
 from .compute import stage_name, widths
 from .workload import BACKWARD_WEIGHT, ConvWorkload
 
@@ -37,7 +37,7 @@ class Cpu(Template):
         s.reorder(*parallel, *reduction, neighbours, lanes)
         written = s.cache_write(sums, 0, "local")
         s.reverse_compute_at(written, parallel[-1])
-        s.parallel(s.fuse(*parallel))
+        s.parallel(fuse(s, sums, parallel))
         s.unroll(neighbours)
         s.vectorize(lanes)
         s.decompose_reduction(sums, reduction[0])

@@ -15,7 +15,7 @@ from tvm.tirx.script import builder as T
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...runtime.target import is_cuda
-from ...runtime.workload import TensorSpec, accumulator
+from ...runtime.workload import INT32_LIMIT, TensorSpec, accumulator
 from ..arguments import lay_out, take_apart
 from ..casts import without_bfloat16
 from ..conv.compute import stage_name
@@ -115,6 +115,8 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.T
     """One thread adds up each channel of each image, so the order of the sums is fixed."""
     volume, wide, target = math.prod(w.size), accumulator(w.dtype), Target.current(allow_none=True)
     on_gpu = target is not None and is_cuda(target)
+    if (pixels := max(volume, math.prod(w.out_size))) > INT32_LIMIT:
+        raise ValueError(f"input and output must have under 2^31 pixels an image for this gradient, got {pixels:,}")
 
     def emit(columns: Array, *arrays: Array) -> None:
         *given, out = arrays

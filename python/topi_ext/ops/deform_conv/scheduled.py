@@ -6,7 +6,7 @@ from tvm.target import Target
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
 from ...runtime.build import Program
-from ...runtime.schedule import bind_elements, bind_sums, divisors_among, split_loops, sum_in_registers
+from ...runtime.schedule import bind_elements, bind_sums, divisors_among, fuse, split_loops, sum_in_registers
 from ..conv.compute import stage_name
 from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
 from .workload import DeformWorkload
@@ -61,6 +61,6 @@ class Cpu(DeformTemplate):
         channel, lanes = s.split(channel, [None, cfg["lanes"].val])
         s.reorder(*outer, channel, *reduction, lanes)
         s.reverse_compute_at(s.cache_write(sums, 0, "local"), channel)
-        s.parallel(s.fuse(*outer, channel))
+        s.parallel(fuse(s, sums, [*outer, channel]))
         s.vectorize(lanes)
         s.decompose_reduction(sums, reduction[0])
