@@ -23,6 +23,7 @@ from tvm.target import Target
 
 from . import nvrtc
 from .build import Program, compile_function
+from .cpu_threads import has_parallel_loops, on_own_thread
 from .faults import CacheError, MachineError, blaming
 from .target import is_cuda
 from .workload import TensorSpec, freeze
@@ -45,8 +46,9 @@ class Library(NamedTuple):
     path: Path
     scratch: tuple[TensorSpec, ...]
 
-    def load(self) -> tvm_ffi.Function:
-        return load_module(self.path)["main"]
+    def load(self) -> Callable[..., Any]:
+        function = load_module(self.path)["main"]
+        return on_own_thread(function) if has_parallel_loops(self.path) else function
 
 
 def load_module(path: Path) -> tvm_ffi.Module:
