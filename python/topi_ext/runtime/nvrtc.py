@@ -1,15 +1,15 @@
 """Compiles TVM's CUDA source with NVRTC.
 
 TVM's own route parses libcu++ for a few type names, which takes a second per kernel and needs a CUDA toolkit.
-It also turns on fast math, which flushes denormals and approximates division.
+It also turns on fast math, which flushes denormals and approximates division. And `cuda.bindings` takes whichever
+NVRTC the process has loaded, which may be PyTorch's, of another version than the headers.
 """
 
+import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 
-from cuda import pathfinder
-from cuda.bindings import nvrtc
-
+from . import cuda_libraries
 from .faults import MachineError
 
 _INTEGERS = {"8": "char", "16": "short", "32": "int", "64": "long long"}
@@ -31,51 +31,56 @@ _STAND_IN_HEADERS = {
 @functools.cache
 def version() -> str:
     """NVRTC's version, or "none" if it is not installed."""
-    try:
-        _, major, minor = nvrtc.nvrtcVersion()
-    except (RuntimeError, pathfinder.DynamicLibNotFoundError):
+    nvrtc, major, minor = cuda_libraries.load("nvrtc"), ctypes.c_int(), ctypes.c_int()
+    if nvrtc is None:
         return "none"
-    return f"{major}.{minor}"
-
-
-@functools.cache
-def _include_folder() -> str:
-    folder = pathfinder.find_nvidia_header_directory("cudart")
-    if folder is None or version() == "none":
-        raise MachineError("compiling for CUDA needs NVRTC and the CUDA headers: install the `cuda` extra")
-    return folder
+    nvrtc.nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return f"{major.value}.{minor.value}"
 
 
 def compile_code(source: str, arch: str) -> tuple[str, bytearray]:
     """The format and the code. TVM names a GPU too old for NVRTC when it knows of none: PTX then serves any."""
-    _include_folder()
-    oldest = min(nvrtc.nvrtcGetSupportedArchs()[1])
-    if int(arch.removeprefix("sm_").rstrip("af")) >= oldest:
+    nvrtc, count = _installed(), ctypes.c_int()
+    nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
+    supported = (ctypes.c_int * count.value)()
+    nvrtc.nvrtcGetSupportedArchs(supported)
+    if int(arch.removeprefix("sm_").rstrip("af")) >= min(supported):
         return "cubin", compile_cubin(source, arch)
-    return "ptx", _compile(source, f"compute_{oldest}", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+    return "ptx", _compile(source, f"compute_{min(supported)}", "PTX")
 
 
 def compile_cubin(source: str, arch: str) -> bytearray:
-    return _compile(source, arch, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    return _compile(source, arch, "CUBIN")
 
 
-def _compile(source: str, arch: str, get_size: Callable, get_code: Callable) -> bytearray:
-    options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "-w", f"-I{_include_folder()}"]
-    _, program = nvrtc.nvrtcCreateProgram(
-        source.encode(),
-        b"kernels.cu",
-        len(_STAND_IN_HEADERS),
-        [text.encode() for text in _STAND_IN_HEADERS.values()],
-        [name.encode() for name in _STAND_IN_HEADERS],
-    )
+def _installed() -> ctypes.CDLL:
+    nvrtc = cuda_libraries.load("nvrtc")
+    if nvrtc is None or cuda_libraries.include_folder() is None:
+        raise MachineError("compiling for CUDA needs NVRTC and the CUDA headers: install the `cuda` extra")
+    return nvrtc
+
+
+def _compile(source: str, arch: str, wanted: str) -> bytearray:
+    nvrtc, headers = _installed(), cuda_libraries.include_folder()
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "-w", f"-I{headers}"]
+    program, texts, names = ctypes.c_void_p(), _strings(_STAND_IN_HEADERS.values()), _strings(_STAND_IN_HEADERS)
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", len(names), texts, names)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
-        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-            nvrtc.nvrtcGetProgramLog(program, log)
-            raise RuntimeError(f"NVRTC failed: {log[:-1].decode(errors='replace')}")
-        code = bytearray(get_size(program)[1])
-        get_code(program, code)
-        return code
+        if nvrtc.nvrtcCompileProgram(program, len(options), _strings(options)):
+            raise RuntimeError(f"NVRTC failed: {_result(nvrtc, program, 'ProgramLog')[:-1].decode(errors='replace')}")
+        return _result(nvrtc, program, wanted)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+
+
+def _strings(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
+    encoded = [text.encode() for text in texts]
+    return (ctypes.c_char_p * len(encoded))(*encoded)
+
+
+def _result(nvrtc: ctypes.CDLL, program: ctypes.c_void_p, name: str) -> bytearray:
+    size = ctypes.c_size_t()
+    nvrtc[f"nvrtcGet{name}Size"](program, ctypes.byref(size))
+    result = ctypes.create_string_buffer(size.value)
+    nvrtc[f"nvrtcGet{name}"](program, result)
+    return bytearray(result)
