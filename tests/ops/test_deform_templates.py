@@ -1,9 +1,11 @@
+import json
+
 import numpy as np
 import pytest
 from support.deform import NARROW_CHANNELS, WIDE_CHANNELS, layer, random_deform
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
 
-from topi_ext import strategy
+from topi_ext import autotvm, strategy
 from topi_ext.kernels.hopper import is_hopper
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.workload import relative_error
@@ -203,3 +205,14 @@ def test_the_strategy_respects_a_workspace_limit():
     assert choice.config.implementation == "deform_windows.cuda"
     assert choice.config["chunk"].val < workload.batch
     assert task.workspace(choice.config) <= 3 << 20 < task.workspace(task.defaults()[0])
+
+
+def test_a_record_with_a_former_knob_still_serves(tmp_path):
+    task = task_at("emulated", layer([1, 8, 8, 8], [8, 8, 3, 3], dtype="float16"))
+    record = {"format": 1, "device": task.device, "workload": task.workload.to_json(), "time_us": 9.0, "timestamp": 0}
+    record |= {"implementation": "deform_general.cuda", "implementation_version": 1, "config": {"threads": 256}}
+    (tmp_path / "log").write_text(json.dumps(record | {"versions": {}}) + "\n")
+    with autotvm.apply_history_best(tmp_path / "log"):
+        _, (config, reason) = strategy.select_implementation(task.workload, task.target)
+    assert (config.implementation, reason.split()[0]) == ("deform_general.cuda", "recorded")
+    assert task.program(config).func.script() == task.program(default_of(task, "general")).func.script()

@@ -20,6 +20,7 @@ class Template:
 
     name: str
     version = 1  # Raise it when logged configs stop meaning what they did.
+    former_knobs: tuple[str, ...] = ()  # Each had one value, which logs may still hold.
     cacheable = True  # The build cache sees changes to this package's source only.
     is_extern = False  # It calls another library, which may be missing elsewhere.
     resizable = False  # `compute` and `schedule` take a stand-in. The other methods only ever see exact sizes.

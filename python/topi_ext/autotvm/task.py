@@ -56,6 +56,9 @@ class Task:
             raise InstantiationError(f"{config.implementation} does not apply")
         template = self.templates[config.implementation]
         require(config.version == template.version, f"the config is for version {config.version}")
+        if template.former_knobs:
+            kept = {name: value for name, value in config.values.items() if name not in template.former_knobs}
+            config = ConfigEntity(kept, config.implementation, config.version)
         require(config in space, "the config is outside the template's space")
         return template.features(config, self.workload.typical, self.target)
 

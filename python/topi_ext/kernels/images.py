@@ -40,7 +40,7 @@ def three_axes(values: Sequence[Expr], missing: int = 1) -> tuple[Expr, ...]:
     return (*[missing] * (3 - len(values)), *values)
 
 
-class Row:
+class RegisterRow:
     """Some pixels of one row, for a run of `channels` channels, moved in the widest accesses that are aligned.
 
     `columns` count from an origin in `origins`. The first channel is a multiple of `channel_step`.

@@ -12,22 +12,22 @@ from ...kernels.builder import round_up, row_major
 from ...runtime.build import Program
 from ...runtime.schedule import has_root, stage
 from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec
-from .reduced import Reduced
+from .rewrite import Rewrite
 from .workload import BACKWARD_WEIGHT, ConvWorkload
 
 _ALIGNMENT = 64  # Elements, so that every group's slice is aligned as a tensor of its own would be.
 
 
-class ByGroup(Reduced):
+class ByGroup(Rewrite):
     prefix = "by_group"
 
-    def reduce(self, w: ConvWorkload) -> ConvWorkload:
+    def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
         require(min(w.in_channels, w.out_channels) >= 32, "would be slow on under 32 channels a group")
         require(w.nbytes <= INT32_LIMIT, "would copy too much")
         return dataclasses.replace(w, groups=1)
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        dense, (out,) = self.reduce(workload), workload.outputs
+        dense, (out,) = self.inner_workload(workload), workload.outputs
         image_axis = 1 if workload.layout == CHANNELS_FIRST else len(out.shape) - 1
         kernel_axis = len(out.shape) - 1 if workload.kernel_layout == "KIO" else 0
         axes = (

@@ -17,11 +17,11 @@ from ...kernels.tensor_core import TILE_COLUMNS
 from ...runtime.schedule import bind_elements
 from ...runtime.workload import INT32_ELEMENTS
 from ..arguments import lay_out, take_apart
-from .reduced import Reduced
+from .rewrite import Rewrite
 from .workload import BACKWARD_DATA, FORWARD, ConvWorkload
 
 
-class ByPhase(Reduced):
+class ByPhase(Rewrite):
     prefix = "by_phase"
 
     def __init__(self, inner: Template) -> None:
@@ -29,10 +29,10 @@ class ByPhase(Reduced):
         self.resizable = inner.resizable
 
     def resizes(self, cfg: ConfigEntity, stand_in: ConvWorkload, exact: ConvWorkload) -> bool:
-        fits = all(spec.size <= INT32_ELEMENTS for spec in self.reduce(exact).inputs)
-        return fits and self.inner.resizes(cfg, self.reduce(stand_in), exact)
+        fits = all(spec.size <= INT32_ELEMENTS for spec in self.inner_workload(exact).inputs)
+        return fits and self.inner.resizes(cfg, self.inner_workload(stand_in), exact)
 
-    def reduce(self, w: ConvWorkload) -> ConvWorkload:
+    def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
         require(w.direction != BACKWARD_DATA, "has no backward-data form")
         require(w.groups == 1 and max(w.dilation) == 1, "takes no groups or dilation")
         require(max(w.stride) > 1 and w.in_channels < TILE_COLUMNS, "gains only with a stride and under 8 channels")
@@ -52,7 +52,7 @@ class ByPhase(Reduced):
         )
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        w, inner = workload, self.reduce(workload)
+        w, inner = workload, self.inner_workload(workload)
         if w.direction == FORWARD:
             return self.inner.compute(cfg, inner, target, _phases(w, inner, inputs[0]), _taps(w, inner, inputs[1]))
         (folded,) = self.inner.compute(cfg, inner, target, inputs[0], _phases(w, inner, inputs[1]))

@@ -15,21 +15,21 @@ from ...kernels.builder import Array
 from ...kernels.memory import VECTOR_BYTES
 from ...kernels.pixel_rows import Channels, Chunk, Repacker
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
-from .reduced import Reduced
+from .rewrite import Rewrite
 from .workload import ConvWorkload
 
 
-class ByRows(Reduced):
+class ByRows(Rewrite):
     prefix = "by_rows"
 
-    def reduce(self, w: ConvWorkload) -> ConvWorkload:
+    def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
         is_ragged = any(size[-1] * itemsize(w.dtype) % VECTOR_BYTES for size in (w.size, w.out_size))
         require(w.layout == CHANNELS_FIRST and is_ragged, "gains only on channels-first rows that are not aligned")
         require(w.nbytes <= INT32_LIMIT, "would copy too much")
         return dataclasses.replace(w, layout=CHANNELS_LAST)
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        inner = self.reduce(workload)
+        inner = self.inner_workload(workload)
         copies = (
             _as_rows(image, spec._replace(name=f"{inner.op}_{spec.name}_rows"))
             for image, spec in zip(inputs, inner.inputs)

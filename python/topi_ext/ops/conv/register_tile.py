@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.images import Row
+from ...kernels.images import RegisterRow
 from ...runtime.workload import accumulator, itemsize
 from .geometry import Gather, Sweep
 from .workload import BACKWARD_WEIGHT
@@ -24,11 +24,13 @@ class RegisterTile:
         self.sources = max(1, self.vector // gather.result_width)  # Source channels that the vector reads at once.
         self.wide = accumulator(gather.dtype)
         across, width = gather.axes[-1], self.tile[-1]
-        self.source_row = Row(gather.source, across.offsets(width), across.origins(width), self.sources, self.sources)
+        self.source_row = RegisterRow(
+            gather.source, across.offsets(width), across.origins(width), self.sources, self.sources
+        )
         image = gather.result
         if gather.workload.direction != BACKWARD_WEIGHT:
             image = image._replace(dtype=gather.workload.outputs[0].dtype)
-        self.result_row = Row(image, range(width), k.steps(across.length, width), self.vector, self.vector)
+        self.result_row = RegisterRow(image, range(width), k.steps(across.length, width), self.vector, self.vector)
         require(self.source_row.size <= 512, "has too long a row")
 
     @staticmethod

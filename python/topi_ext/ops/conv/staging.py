@@ -14,7 +14,7 @@ from tvm.target import Target
 from ...autotvm.space import InstantiationError, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.images import Image, Row
+from ...kernels.images import Image, RegisterRow
 from ...kernels.memory import VECTOR_BYTES, copy_async, move, vector_width
 from ...kernels.tensor_core import TILE_ROWS, why_not_tensor_cores
 from ...runtime.lengths import typical
@@ -95,7 +95,9 @@ class Cells:
     def store(self, result: Array, place: Sequence[Expr], cell: Expr, run: Run, value: Callable[..., Expr]) -> None:
         """Writes `value(pixel, channel in the run)` for what exists of one cell of the block at `place`."""
         image, (_, depth, height, width) = self._result._replace(dtype=result.dtype), self.tile
-        row = Row(image, range(width), k.steps(self.blocks[3] * self.counts[3] * width, width), run.length, run.step)
+        row = RegisterRow(
+            image, range(width), k.steps(self.blocks[3] * self.counts[3] * width, width), run.length, run.step
+        )
         axes = zip(place, self.counts, k.unravel(cell, self.counts), self.tile)
         n, d, h, origin = (image.let((block * count + at) * tile) for block, count, at, tile in axes)
         for jd in k.unrolled(depth):

@@ -3,18 +3,17 @@
 from tvm.target import Target
 
 from ...strategy import OpStrategy, register
-from .cpu import Cpu
 from .cuda_by_group import ByGroup
 from .cuda_by_phase import ByPhase
 from .cuda_by_rows import ByRows
 from .cuda_cudnn import Cudnn
 from .cuda_direct import Direct
 from .cuda_direct_weight import DirectWeight
-from .cuda_general import General
 from .cuda_mma import Mma
 from .cuda_mma_weight import MmaWeight
 from .cuda_wgmma import Wgmma
 from .cuda_wgmma_weight import WgmmaWeight
+from .scheduled import Cpu, General
 from .workload import BACKWARD_WEIGHT, ConvWorkload
 
 _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backward_data", "_backward_weight")]

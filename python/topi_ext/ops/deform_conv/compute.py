@@ -14,20 +14,20 @@ from tvm.tirx.script import builder as T
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
+from ...kernels.sampling import Corner, Sample, corner_steps, corners, total, touches_image
 from ...runtime.target import is_cuda
 from ...runtime.workload import INT32_LIMIT, TensorSpec, accumulator
 from ..arguments import lay_out, take_apart
 from ..casts import without_bfloat16
 from ..conv.compute import stage_name
-from .motion import Motion
-from .sample import Corner, Sample, corner_steps, corners, counts, origin, total
+from .offsets import Offsets, origin
 
 if TYPE_CHECKING:
     from .workload import DeformWorkload
 
 
-def forward(w: "DeformWorkload", data: te.Tensor, kernel: te.Tensor, *motion: te.Tensor) -> list[te.Tensor]:
-    columns, weights = _columns(w, data, motion), _weights(w, kernel)
+def forward(w: "DeformWorkload", data: te.Tensor, kernel: te.Tensor, *offset_and_mask: te.Tensor) -> list[te.Tensor]:
+    columns, weights = _columns(w, data, offset_and_mask), _weights(w, kernel)
     tap, member = te.reduce_axis((0, w.taps), "tap"), te.reduce_axis((0, w.in_channels), "member")
 
     def element(*index: Any) -> Any:
@@ -39,8 +39,10 @@ def forward(w: "DeformWorkload", data: te.Tensor, kernel: te.Tensor, *motion: te
     return [_image(w, w.outputs[0], lambda n, channel, pixel: sums(n, *pixel, channel))]
 
 
-def backward_weight(w: "DeformWorkload", grad: te.Tensor, data: te.Tensor, *motion: te.Tensor) -> list[te.Tensor]:
-    columns, grads = _columns(w, data, motion), _channels_last(w, grad, "grads")
+def backward_weight(
+    w: "DeformWorkload", grad: te.Tensor, data: te.Tensor, *offset_and_mask: te.Tensor
+) -> list[te.Tensor]:
+    columns, grads = _columns(w, data, offset_and_mask), _channels_last(w, grad, "grads")
     place = [te.reduce_axis((0, length), f"place{axis}") for axis, length in enumerate((w.batch, *w.out_size))]
 
     def element(tap: Any, member: Any, out_channel: Any) -> Any:
@@ -58,7 +60,7 @@ def backward_weight(w: "DeformWorkload", grad: te.Tensor, data: te.Tensor, *moti
 
 
 def backward_data(
-    w: "DeformWorkload", grad: te.Tensor, data: te.Tensor, kernel: te.Tensor, *motion: te.Tensor
+    w: "DeformWorkload", grad: te.Tensor, data: te.Tensor, kernel: te.Tensor, *offset_and_mask: te.Tensor
 ) -> list[te.Tensor]:
     """The input's gradient is a scatter, which is written for the current target, or else for the CPU."""
     grads, image, rank = _channels_last(w, grad, "grads"), _channels_last(w, data, "image"), len(w.size)
@@ -82,7 +84,7 @@ def backward_data(
         n, *pixel, number, corner = index
         group, tap = number // w.taps, number % w.taps
         sides = _unflattened(corner, [min(2, length) for length in w.size])
-        source = [at + side for at, side in zip(_sample(w, motion[0], n, pixel, number).first, sides)]
+        source = [at + side for at, side in zip(_sample(w, offset_and_mask[0], n, pixel, number).first, sides)]
         channel = group * width + shared
         return te.sum(column_grads(n, *pixel, tap, channel) * image(n, *source, channel), shared)
 
@@ -90,7 +92,7 @@ def backward_data(
     corner_sums = te.compute(shape, corner_sum, stage_name(w, "corner_sums"))
 
     def blend(n: Any, number: Any, pixel: Sequence[Any], factor: Callable[[Sample, Corner], Any]) -> Any:
-        sample = _sample(w, motion[0], n, pixel, number)
+        sample = _sample(w, offset_and_mask[0], n, pixel, number)
         return total(factor(sample, c) * corner_sums(n, *pixel, number, i) for i, c in enumerate(corners(w.size)))
 
     def offset_grad(n: Any, channel: Any, pixel: Sequence[Any]) -> Any:
@@ -100,9 +102,9 @@ def backward_data(
                 found = te.if_then_else(channel % rank == axis, sample.slope(corner, axis), found)
             return found
 
-        return _masked(w, motion, n, pixel, channel // rank, blend(n, channel // rank, pixel, slope))
+        return _masked(w, offset_and_mask, n, pixel, channel // rank, blend(n, channel // rank, pixel, slope))
 
-    scattered = _scatter(w, column_grads, motion)
+    scattered = _scatter(w, column_grads, offset_and_mask)
     elements: list[Callable[..., Any]] = [
         lambda n, channel, pixel: scattered(n, *pixel, channel),
         offset_grad,
@@ -111,7 +113,7 @@ def backward_data(
     return [_image(w, spec, element) for spec, element in zip(w.outputs, elements)]
 
 
-def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.Tensor]) -> te.Tensor:
+def _scatter(w: "DeformWorkload", column_grads: te.Tensor, offset_and_mask: Sequence[te.Tensor]) -> te.Tensor:
     """One thread adds up each channel of each image, so the order of the sums is fixed."""
     volume, wide, target = math.prod(w.size), accumulator(w.dtype), Target.current(allow_none=True)
     on_gpu = target is not None and is_cuda(target)
@@ -120,7 +122,7 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.T
 
     def emit(columns: Array, *arrays: Array) -> None:
         *given, out = arrays
-        moved = Motion(w, *given)
+        offsets = Offsets(w, *given)
         with _in_parallel(w.batch * w.channels, on_gpu) as plane:
             n, channel = k.let(plane // w.channels), k.let(plane % w.channels)
 
@@ -131,8 +133,8 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.T
                 out[at(pixel)] = 0
             for flat in k.serial(math.prod(w.out_size)):
                 for tap in k.serial(w.taps):
-                    position, scale = moved.read(n, flat, channel // (w.channels // w.offset_groups), tap)
-                    with k.when(counts(w.size, position)):
+                    position, scale = offsets.read(n, flat, channel // (w.channels // w.offset_groups), tap)
+                    with k.when(touches_image(w.size, position)):
                         sample = Sample(w.size, position, k.let)
                         strides = k.row_major([w.batch, math.prod(w.out_size), w.taps, w.channels])
                         value = k.let(columns[columns.offset([n, flat, tap, channel], strides)] * scale)
@@ -141,8 +143,8 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, motion: Sequence[te.T
                             out[at(first + step)] += sample.weight(corner) * value
 
     spec = TensorSpec("scattered", (w.batch, *w.size, w.channels), wide)
-    motion = motion if on_gpu else without_bfloat16(motion)
-    return k.extern(stage_name(w, "scatter"), [column_grads, *motion], [spec], emit)[0]
+    offset_and_mask = offset_and_mask if on_gpu else without_bfloat16(offset_and_mask)
+    return k.extern(stage_name(w, "scatter"), [column_grads, *offset_and_mask], [spec], emit)[0]
 
 
 @contextlib.contextmanager
@@ -155,18 +157,18 @@ def _in_parallel(count: int, on_gpu: bool) -> Iterator[Expr]:
             yield index
 
 
-def _columns(w: "DeformWorkload", data: te.Tensor, motion: Sequence[te.Tensor]) -> te.Tensor:
+def _columns(w: "DeformWorkload", data: te.Tensor, offset_and_mask: Sequence[te.Tensor]) -> te.Tensor:
     image, width = _channels_last(w, data, "image"), w.channels // w.offset_groups
 
     def element(*index: Any) -> Any:
         n, *pixel, tap, group, member = index
-        sample = _sample(w, motion[0], n, pixel, group * w.taps + tap)
+        sample = _sample(w, offset_and_mask[0], n, pixel, group * w.taps + tap)
         value = total(
             sample.weight(corner)
             * image(n, *(at + side for at, side in zip(sample.first, corner)), group * width + member)
             for corner in corners(w.size)
         )
-        return _masked(w, motion, n, pixel, group * w.taps + tap, value)
+        return _masked(w, offset_and_mask, n, pixel, group * w.taps + tap, value)
 
     return te.compute((w.batch, *w.out_size, w.taps, w.offset_groups, width), element, stage_name(w, "columns"))
 
@@ -179,9 +181,13 @@ def _sample(w: "DeformWorkload", offset: te.Tensor, n: Any, pixel: Sequence[Any]
 
 
 def _masked(
-    w: "DeformWorkload", motion: Sequence[te.Tensor], n: Any, pixel: Sequence[Any], number: Any, value: Any
+    w: "DeformWorkload", offset_and_mask: Sequence[te.Tensor], n: Any, pixel: Sequence[Any], number: Any, value: Any
 ) -> Any:
-    return value * motion[1](*lay_out(w.layout, n, number, pixel)).astype(accumulator(w.dtype)) if w.masked else value
+    return (
+        value * offset_and_mask[1](*lay_out(w.layout, n, number, pixel)).astype(accumulator(w.dtype))
+        if w.masked
+        else value
+    )
 
 
 def _grouped(w: "DeformWorkload", channel: Any) -> tuple[Any, Any]:

@@ -15,10 +15,10 @@ from ...kernels.pixel_rows import Chunk, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .chunked import ChunkedTemplate, Product, chunk_size, columns_matrix, columns_spec, define_product, weights_matrix
-from .motion import Motion
+from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, stage
 from .patches import Patches
-from .sampling import sample_vector
+from .samplers import sample_vector
 from .weights import Weights, by_filter
 from .workload import DeformWorkload
 
@@ -32,7 +32,7 @@ def _taps_last(packing: Packing) -> bool:
 
 
 def _write_columns(
-    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, columns: Array, taps_last: bool
+    packing: Packing, offsets: Offsets, image: Rows, chunk: Chunk, columns: Array, taps_last: bool
 ) -> None:
     w, width = packing.w, packing.vector
     vectors = packing.channels.width // width
@@ -48,7 +48,7 @@ def _write_columns(
         with k.when(exists):
             for turn in k.serial(w.taps // at_once):
                 for i in k.unrolled(at_once):
-                    sample = sample_vector(packing, motion, image, chunk, pixel, turn * at_once + i, column)
+                    sample = sample_vector(packing, offsets, image, chunk, pixel, turn * at_once + i, column)
                     for v in k.unrolled(width):
                         done[v * at_once + i if taps_last else i * width + v] = packing.operand(k.let(sample(v)))
                 if not taps_last:  # Only now, since the compiler moves no load above a store.
@@ -105,11 +105,13 @@ class Columns(ChunkedTemplate):
         images = chunk_size(cfg, packing, lambda images: self._scratch(packing, images), packed.scratch)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            (data, kernel, *motion), columns = inputs, scratch["columns"]
+            (data, kernel, *offset_and_mask), columns = inputs, scratch["columns"]
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
                 with k.side_by_side():
-                    _write_columns(packing, Motion(workload, *motion), image, chunk, columns, _taps_last(packing))
+                    _write_columns(
+                        packing, Offsets(workload, *offset_and_mask), image, chunk, columns, _taps_last(packing)
+                    )
                     weights = packed.pack(kernel, scratch, chunk.first <= 0)
                 product = self._product(cfg, packing, target, chunk.count)
                 operands = columns_matrix(packing, columns, chunk.count), weights_matrix(packing, weights)
@@ -169,14 +171,14 @@ class ColumnsWeight(ChunkedTemplate):
         product, direct = self._product(cfg, packing, target, images), self._is_direct(packing, images, splits)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            (grad, data, *motion), columns = inputs, scratch["columns"]
+            (grad, data, *offset_and_mask), columns = inputs, scratch["columns"]
             sums = outputs[0] if direct else scratch["partial"]
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
                 with k.side_by_side():
                     grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
                     taps_last = direct and _taps_last(packing)
-                    _write_columns(packing, Motion(workload, *motion), image, chunk, columns, taps_last)
+                    _write_columns(packing, Offsets(workload, *offset_and_mask), image, chunk, columns, taps_last)
                 operands = grads.transposed, columns_matrix(packing, columns, chunk.count).transposed
                 width, add = vector_width(sums.dtype, packing.depth), chunk.first > 0
                 product.matmul.launch(*operands, weights_matrix(packing, sums), width, product.resident, add)

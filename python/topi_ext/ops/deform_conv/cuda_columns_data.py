@@ -12,14 +12,15 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.atomics import clear
 from ...kernels.builder import Array, Expr
+from ...kernels.cell_gather import CellGather
+from ...kernels.cell_sort import CellSort
+from ...kernels.deferred_pixels import DeferredPixels
 from ...kernels.hopper import is_hopper
 from ...kernels.pixel_rows import Chunk, InPlace, Repacker, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...kernels.tensor_core import why_not_tensor_cores
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import TensorSpec
-from .agreements import finish_motion
-from .cell_sort import CellSort
 from .chunked import (
     ChunkedTemplate,
     Product,
@@ -30,13 +31,13 @@ from .chunked import (
     takes_warpgroups,
     weights_matrix,
 )
-from .crowds import Crowds
-from .gather import Gather
-from .motion import Motion
-from .motion_gradient import MotionGradient, scatters_in_pairs
+from .offset_gradient import OffsetGradient, scatters_in_pairs
+from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, stage
+from .tap_samples import cell_sort, read_sample
 from .weights import Weights, by_column, by_filter
 from .window_gather import WindowGather
+from .window_offset_gradient import write_offset_gradient
 from .workload import DeformWorkload
 
 _LONGEST_RUN = 32
@@ -48,7 +49,7 @@ class _Work(NamedTuple):
     packing: Packing
     chunk: Chunk
     data: Array
-    motion: Motion
+    offsets: Offsets
     outputs: Sequence[Array]
     scratch: dict[str, Array]
     pack: Callable[[], None]
@@ -102,7 +103,7 @@ class _ColumnsData(ChunkedTemplate):
         images = chunk_size(cfg, packing, lambda images: self._scratch(cfg, packing, images), weights.scratch)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            grad, data, kernel, *motion = inputs
+            grad, data, kernel, *offset_and_mask = inputs
 
             def pack(chunk: Chunk) -> None:
                 weights.pack(kernel, scratch, chunk.first <= 0)
@@ -117,7 +118,11 @@ class _ColumnsData(ChunkedTemplate):
 
             for chunk in chunks(workload.batch, images):
                 steps = (functools.partial(step, chunk) for step in (pack, multiply))
-                self._run(cfg, target, _Work(packing, chunk, data, Motion(workload, *motion), outputs, scratch, *steps))
+                self._run(
+                    cfg,
+                    target,
+                    _Work(packing, chunk, data, Offsets(workload, *offset_and_mask), outputs, scratch, *steps),
+                )
 
         return stage(workload, inputs, [*self._scratch(cfg, packing, images), *weights.scratch], emit, images)
 
@@ -135,7 +140,7 @@ class Windows(_ColumnsData):
         cfg.define_knob("vectors", [2 * LINE_VECTORS] * wide + [LINE_VECTORS])  # Of channels, in a warp's slab.
         super().define_knobs(cfg, workload, target)
         height = workload.size[-2]
-        gather = WindowGather(CellSort(packing, cfg["chunk"].val), cfg["vectors"].val, height)
+        gather = WindowGather(packing, cell_sort(packing, cfg["chunk"].val), cfg["vectors"].val, height)
         one_wave = k.ceil_div(height, max(1, MULTIPROCESSORS * gather.resident(target) // math.prod(gather.grid)))
         run = one_wave if one_wave <= _LONGEST_RUN else _LONGEST_RUN // 2
         cfg.define_knob("run", [run, k.ceil_div(run, 2), k.ceil_div(3 * run, 2)])  # Lines that a warp finishes.
@@ -143,31 +148,31 @@ class Windows(_ColumnsData):
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         packing, images = Packing(workload, target), cfg["chunk"].val
         scratch = [*self._scratch(cfg, packing, images), *_weights(packing, takes_warpgroups(cfg)).scratch]
-        require(packing.affords(images, scratch), "has too many slabs' agreements for its chunk")
+        require(packing.affords(images, scratch), "has too many slabs' corner sums for its chunk")
         return super().features(cfg, workload, target)
 
     def _sort(self, packing: Packing, images: Expr) -> CellSort:
-        return CellSort(packing, images, ranked=packing.w.deterministic)
+        return cell_sort(packing, images, ranked=packing.w.deterministic)
 
     def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
-        gather = WindowGather(self._sort(packing, images), cfg["vectors"].val, 1)
-        return [*super()._scratch(cfg, packing, images), *gather.sort.scratch, gather.agreements]
+        gather = WindowGather(packing, self._sort(packing, images), cfg["vectors"].val, 1)
+        return [*super()._scratch(cfg, packing, images), *gather.sort.scratch, gather.corner_sums]
 
     def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        packing, chunk, data, motion, outputs, scratch, pack, multiply = work
+        packing, chunk, data, offsets, outputs, scratch, pack, multiply = work
         sort = self._sort(packing, chunk.count)
-        gather = WindowGather(sort, cfg["vectors"].val, cfg["run"].val)
+        gather = WindowGather(packing, sort, cfg["vectors"].val, cfg["run"].val)
         image = InPlace(data, packing.w.layout, packing.volume, packing.channels, chunk)
         out = image._replace(array=outputs[0])
 
         def write(n: Expr, pixel: Expr, column: Expr, sums: Array) -> None:
             out.write(n, pixel, column, [sums[v] for v in range(sums.size)])
 
-        sort.run(chunk, motion, scratch, pack, multiply)
+        sort.run(functools.partial(read_sample, packing, chunk, offsets), scratch, pack, multiply)
         gather.launch(scratch, image, out, target)
         with k.side_by_side():
-            Crowds(sort, scratch, write).launch()
-            finish_motion(gather, scratch, image, motion, outputs[1:])
+            DeferredPixels(sort, scratch, scratch["columns"], write).launch()
+            write_offset_gradient(gather, scratch, image, offsets, outputs[1:])
 
 
 class _BySample(_ColumnsData):
@@ -178,7 +183,7 @@ class _BySample(_ColumnsData):
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         super().define_knobs(cfg, workload, target)
         packing = Packing(workload, target)
-        teams = [MotionGradient(packing, target, lanes, self.scatters) for lanes in (8, 4, 16)]
+        teams = [OffsetGradient(packing, target, lanes, self.scatters) for lanes in (8, 4, 16)]
         fitting = [team.lanes for team in teams if k.shared_bytes(*team.shared) <= shared_memory_limit(target)]
         require(bool(fitting), "has too many taps to stage their offsets")
         cfg.define_knob("lanes", fitting)  # That share a sample.
@@ -191,11 +196,11 @@ class _BySample(_ColumnsData):
 
     def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
         copies = [*packing.image.scratch(images), *self._image_grad(packing).scratch(images)]
-        sorting = [] if self.scatters else CellSort(packing, images).scratch
+        sorting = [] if self.scatters else cell_sort(packing, images).scratch
         return [*super()._scratch(cfg, packing, images), *copies, *sorting]
 
     def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        packing, chunk, data, motion, outputs, scratch, pack, multiply = work
+        packing, chunk, data, offsets, outputs, scratch, pack, multiply = work
         image_grad = self._image_grad(packing)
         image, sums = packing.image.rows(data, scratch, chunk), image_grad.rows(outputs[0], scratch, chunk)
 
@@ -203,20 +208,20 @@ class _BySample(_ColumnsData):
             pack()
             packing.image.pack(data, scratch, chunk)
 
-        sort = CellSort(packing, chunk.count)
+        sort = cell_sort(packing, chunk.count)
         if self.scatters:
             with k.side_by_side():
                 clear(sums.array)
                 pack_all()
             multiply()
         else:
-            sort.run(chunk, motion, scratch, pack_all, multiply)
-        by_sample = MotionGradient(packing, target, cfg["lanes"].val, self.scatters)
-        by_sample.launch(chunk, image, scratch["columns"], motion, outputs[1:], sums if self.scatters else None)
+            sort.run(functools.partial(read_sample, packing, chunk, offsets), scratch, pack_all, multiply)
+        by_sample = OffsetGradient(packing, target, cfg["lanes"].val, self.scatters)
+        by_sample.launch(chunk, image, scratch["columns"], offsets, outputs[1:], sums if self.scatters else None)
         if not self.scatters:
-            gather = Gather(sort, scratch, sums)
+            gather = CellGather(sort, scratch, scratch["columns"], sums)
             gather.walk(cfg["run"].val)
-            Crowds(sort, scratch, gather.write).launch()
+            DeferredPixels(sort, scratch, scratch["columns"], gather.write).launch()
         image_grad.unpack(outputs[0], scratch, chunk)
 
 

@@ -20,10 +20,10 @@ from ...kernels.registers import held
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
 from ...runtime.workload import CHANNELS_LAST
 from .compute import weight_at
-from .motion import Motion
+from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, largest_divisor, stage
 from .patches import Patches
-from .sampling import sample_vector
+from .samplers import sample_vector
 from .scheduled import DeformTemplate
 from .workload import DeformWorkload
 
@@ -93,7 +93,7 @@ class Direct(DeformTemplate):
         )
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            (data, weights, *motion), out = inputs, packing.output(outputs[0], batch)
+            (data, weights, *offset_and_mask), out = inputs, packing.output(outputs[0], batch)
             image = packing.image.pack(data, scratch, batch)
             with k.launch(math.prod(grid), threads, int(resident)) as (block, thread):
                 (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, vectors.lanes])
@@ -102,7 +102,7 @@ class Direct(DeformTemplate):
                 sums.clear()
                 for tap in (k.unrolled if w.taps <= 9 else k.serial)(w.taps):
                     sample = sample_vector(
-                        packing, Motion(w, *motion), image, batch, pixel, tap, vector * vectors.width
+                        packing, Offsets(w, *offset_and_mask), image, batch, pixel, tap, vector * vectors.width
                     )
                     _move_run(own, 0, weights, (tap * vectors.count + vector) * vectors.weights, vectors.weights)
                     for weight, own_filter, channel in vectors.terms():
@@ -117,13 +117,13 @@ class Direct(DeformTemplate):
                     for first in k.unrolled(vectors.filters // run):
                         _move_run(out.array, out.index(0, pixel, vector * vectors.filters + first), done, first, run)
 
-        data, kernel, *motion = inputs
+        data, kernel, *offset_and_mask = inputs
         weights = te.compute(
             (w.taps, vectors.count, vectors.weights),
             lambda tap, vector, weight: kernel(*vectors.kernel_index(vector, weight, tap)),
             f"{w.op}_weights",
         )
-        return stage(w, [data, weights, *motion], packing.image.scratch(w.batch), emit)
+        return stage(w, [data, weights, *offset_and_mask], packing.image.scratch(w.batch), emit)
 
 
 class DirectWeight(DeformTemplate):
@@ -173,7 +173,7 @@ class _WeightKernel:
 
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
         w, vectors, packing, replicas = self.w, self.vectors, self.packing, self.sum.replicas
-        (grad, data, *motion), batch, pixels = inputs, Chunk(0, w.batch), w.batch * packing.pixels
+        (grad, data, *offset_and_mask), batch, pixels = inputs, Chunk(0, w.batch), w.batch * packing.pixels
         grad_rows, image = self.grad.pack(grad, scratch, batch), packing.image.pack(data, scratch, batch)
 
         def tap_and_vector(tile: Sequence[Expr], member: Sequence[Expr]) -> list[Expr]:
@@ -188,7 +188,7 @@ class _WeightKernel:
                     wanted = held(((split * self.turns + turn) * self.at_once + i) * replicas + replica)
                     pixel, grads = held(k.minimum(wanted, pixels - 1)), k.local("grads", vectors.filters, w.dtype)
                     sample = sample_vector(
-                        packing, Motion(w, *motion), image, batch, pixel, tap, vector * vectors.width
+                        packing, Offsets(w, *offset_and_mask), image, batch, pixel, tap, vector * vectors.width
                     )
                     index = grad_rows.index(pixel, vector * vectors.filters)
                     _move_run(grads, 0, grad_rows.array, index, vectors.filters, wanted < pixels)

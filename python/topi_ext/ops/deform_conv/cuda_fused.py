@@ -16,10 +16,10 @@ from ...kernels.pixel_rows import Chunk
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
-from .motion import Motion
+from .offsets import Offsets
 from .packing import Packing, stage
 from .patches import Patches
-from .sampling import WarpSampler
+from .samplers import WarpSampler
 from .scheduled import DeformTemplate
 from .weights import by_filter
 from .workload import DeformWorkload
@@ -135,7 +135,7 @@ class FusedKernel:
 
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
         w, packing, product = self.w, self.packing, self.product
-        (data, kernel, *motion), batch = inputs, Chunk(0, w.batch)
+        (data, kernel, *offset_and_mask), batch = inputs, Chunk(0, w.batch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(k.side_by_side())
             weights, image = self.weights.pack(kernel, scratch), packing.image.pack(data, scratch, batch)
@@ -159,7 +159,7 @@ class FusedKernel:
                 return k.all_of(has_pixel, has_filter), index
 
             product.begin(thread)
-            self.sampler.begin(table, image, Motion(w, *motion), place.bundle, thread, self.steps, work)
+            self.sampler.begin(table, image, Offsets(w, *offset_and_mask), place.bundle, thread, self.steps, work)
             self._sum(stages, weights, place, thread)
             width = packing.output_width(self.patches.width, w.out_size[-1])
             if self.is_staged:

@@ -16,10 +16,10 @@ from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_bloc
 from ...kernels.tensor_core import WARP
 from ...kernels.warpgroup import WarpgroupProduct
 from .cuda_fused import filter_tiles
-from .motion import Motion
+from .offsets import Offsets
 from .packing import Packing, largest_divisor, stage
 from .patches import Patches
-from .sampling import WarpSampler, slab_lanes
+from .samplers import WarpSampler, slab_lanes
 from .scheduled import DeformTemplate
 from .workload import DeformWorkload
 
@@ -118,7 +118,7 @@ class _Kernel:
 
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
         w, packing, product, sampler = self.w, self.packing, self.product, self.sampler
-        (grad, data, *motion), batch, partial = inputs, Chunk(0, w.batch), scratch["partial"]
+        (grad, data, *offset_and_mask), batch, partial = inputs, Chunk(0, w.batch), scratch["partial"]
         with k.side_by_side():
             grad_rows, image = packing.grad.pack(grad, scratch, batch), packing.image.pack(data, scratch, batch)
         with k.launch(math.prod(self.grid), product.threads, self.resident) as (block, thread):
@@ -161,7 +161,7 @@ class _Kernel:
                 return exists, partial.offset(at, k.row_major(lengths))
 
             product.begin(thread)
-            sampler.begin(table, image, Motion(w, *motion), bundle, thread, self.steps, work)
+            sampler.begin(table, image, Offsets(w, *offset_and_mask), bundle, thread, self.steps, work)
             sampler.run(samples, sample_at, fill, multiply, product.barrier)
             product.store_directly(partial, result, transposed=self.warpgroups)
         packing.finish_weights(partial, self.grid[0], outputs[0])

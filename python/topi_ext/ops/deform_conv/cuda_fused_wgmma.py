@@ -20,7 +20,7 @@ from ...kernels.tensor_core import TILE_ROWS, WARP
 from ...kernels.warpgroup import WarpgroupProduct
 from .cuda_fused import Fused, FusedKernel, Place, filter_tiles, has_many_patches
 from .packing import LINE_VECTORS, Packing
-from .sampling import WarpSampler, slab_lanes
+from .samplers import WarpSampler, slab_lanes
 from .weights import Weights
 from .workload import DeformWorkload
 

@@ -24,23 +24,27 @@ class _Neighbour(NamedTuple):
         return np.where(self.inside, image[self.source], 0)
 
 
-def forward(w: "DeformWorkload", data: np.ndarray, kernel: np.ndarray, *motion: np.ndarray) -> list[np.ndarray]:
+def forward(
+    w: "DeformWorkload", data: np.ndarray, kernel: np.ndarray, *offset_and_mask: np.ndarray
+) -> list[np.ndarray]:
     weights = _weights(w, kernel)
-    out = sum(columns @ weights[..., tap].swapaxes(1, 2) for tap, columns in _columns(w, data, motion))
+    out = sum(columns @ weights[..., tap].swapaxes(1, 2) for tap, columns in _columns(w, data, offset_and_mask))
     return [_joined(w, np.asarray(out), w.out_size)]
 
 
-def backward_weight(w: "DeformWorkload", grad: np.ndarray, data: np.ndarray, *motion: np.ndarray) -> list[np.ndarray]:
+def backward_weight(
+    w: "DeformWorkload", grad: np.ndarray, data: np.ndarray, *offset_and_mask: np.ndarray
+) -> list[np.ndarray]:
     grad = _split(w, grad, w.groups).swapaxes(2, 3)
-    weights = np.stack([(grad @ columns).sum(0) for _, columns in _columns(w, data, motion)], -1)
+    weights = np.stack([(grad @ columns).sum(0) for _, columns in _columns(w, data, offset_and_mask)], -1)
     return [weights.reshape(w.filters, w.in_channels, *w.kernel).transpose(_kernel_axes(w))]
 
 
 def backward_data(
-    w: "DeformWorkload", grad: np.ndarray, data: np.ndarray, kernel: np.ndarray, *motion: np.ndarray
+    w: "DeformWorkload", grad: np.ndarray, data: np.ndarray, kernel: np.ndarray, *offset_and_mask: np.ndarray
 ) -> list[np.ndarray]:
     grad, image, weights = _split(w, grad, w.groups), _split(w, data, w.offset_groups), _weights(w, kernel)
-    offset, mask = _motion(w, motion)
+    offset, mask = _split_offset_and_mask(w, offset_and_mask)
     image_grad, offset_grad, mask_grad = map(np.zeros_like, (image, offset, mask))
     rank = len(w.size)
     for tap in range(w.taps):
@@ -48,15 +52,19 @@ def backward_data(
         for neighbour in _neighbours(w, offset, tap):
             added = np.where(neighbour.inside, column_grads * scale * neighbour.weight, 0)
             np.add.at(image_grad, neighbour.source, added)
-            agreement = (column_grads * neighbour.read(image)).sum(-1, keepdims=True)
-            mask_grad[..., tap, None] += agreement * neighbour.weight
-            offset_grad[..., tap * rank : (tap + 1) * rank] += agreement * scale * np.concatenate(neighbour.slopes, -1)
+            corner_sums = (column_grads * neighbour.read(image)).sum(-1, keepdims=True)
+            mask_grad[..., tap, None] += corner_sums * neighbour.weight
+            offset_grad[..., tap * rank : (tap + 1) * rank] += (
+                corner_sums * scale * np.concatenate(neighbour.slopes, -1)
+            )
     moved = [_joined(w, array, w.out_size) for array in (offset_grad, mask_grad)]
-    return [_joined(w, image_grad, w.size), *moved[: len(motion)]]
+    return [_joined(w, image_grad, w.size), *moved[: len(offset_and_mask)]]
 
 
-def _columns(w: "DeformWorkload", data: np.ndarray, motion: tuple[np.ndarray, ...]) -> Iterator[tuple[int, Any]]:
-    image, (offset, mask) = _split(w, data, w.offset_groups), _motion(w, motion)
+def _columns(
+    w: "DeformWorkload", data: np.ndarray, offset_and_mask: tuple[np.ndarray, ...]
+) -> Iterator[tuple[int, Any]]:
+    image, (offset, mask) = _split(w, data, w.offset_groups), _split_offset_and_mask(w, offset_and_mask)
     for tap in range(w.taps):
         samples = sum(neighbour.weight * neighbour.read(image) for neighbour in _neighbours(w, offset, tap))
         yield tap, _regrouped(samples * mask[..., tap, None], w.groups)
@@ -79,9 +87,11 @@ def _neighbours(w: "DeformWorkload", offset: np.ndarray, tap: int) -> Iterator[_
         yield _Neighbour((images, groups, flat), inside, shares.prod(-1, keepdims=True), slopes)
 
 
-def _motion(w: "DeformWorkload", motion: tuple[np.ndarray, ...]) -> tuple[np.ndarray, np.ndarray]:
-    offset = _split(w, motion[0], w.offset_groups)
-    return offset, _split(w, motion[1], w.offset_groups) if w.masked else np.ones_like(offset[..., : w.taps])
+def _split_offset_and_mask(
+    w: "DeformWorkload", offset_and_mask: tuple[np.ndarray, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    offset = _split(w, offset_and_mask[0], w.offset_groups)
+    return offset, _split(w, offset_and_mask[1], w.offset_groups) if w.masked else np.ones_like(offset[..., : w.taps])
 
 
 def _split(w: "DeformWorkload", image: np.ndarray, groups: int) -> np.ndarray:

@@ -27,9 +27,7 @@ class DeformTemplate(Template):
 
 class General(DeformTemplate):
     name = "deform_general.cuda"
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        cfg.define_knob("threads", [256])
+    former_knobs = ("threads",)
 
     def schedule(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, s: s_tir.Schedule) -> None:
         copies = {
@@ -41,9 +39,9 @@ class General(DeformTemplate):
             s.compute_inline(s.get_sblock(stage_name(workload, role)))
         sums = s.get_sblock(stage_name(workload, "sums"))
         if workload.direction == BACKWARD_WEIGHT:
-            bind_sums(s, sums, cfg["threads"].val)
+            bind_sums(s, sums)
         elif workload.direction == FORWARD:
-            sum_in_registers(s, sums, bind_elements(s, s.get_sblock(workload.op), cfg["threads"].val))
+            sum_in_registers(s, sums, bind_elements(s, s.get_sblock(workload.op)))
 
 
 class Cpu(DeformTemplate):

@@ -2,7 +2,7 @@
 
 A warp slides a window of 2 x 8 pixels down the image, for a slab of channels. The records of the cells between the two
 lines enter two products. Their weights times their columns' gradients add to the window's gradient. The window's
-values times the same gradients give the agreements: for each corner of a record, the sum over the slab's channels.
+values times the same gradients give the corner sums: for each corner of a record, the sum over the slab's channels.
 """
 
 import math
@@ -13,14 +13,15 @@ from tvm.target import Target
 from ...kernels import builder as k
 from ...kernels import warp
 from ...kernels.builder import Array, Expr
+from ...kernels.cell_sort import CellSort, pixel_share
+from ...kernels.deferred_pixels import defer_pixel
 from ...kernels.memory import commit_copies, copy_async, move, wait_for_copies
 from ...kernels.pixel_rows import InPlace
 from ...kernels.registers import cleared, held
 from ...kernels.resources import resident_blocks
 from ...kernels.tensor_core import TILE_COLUMNS, WARP, load_matrices, multiply_add
 from ...runtime.workload import TensorSpec
-from .cell_sort import CellSort, share
-from .crowds import list_pixel
+from .packing import Packing
 
 ACROSS = 8  # Pixels in a line of the window.
 _STEP = 16  # Records in one round of products.
@@ -28,9 +29,9 @@ _ENTRY = 4  # A record's words in the table: its x, the x of its first corner, a
 
 
 class WindowGather:
-    def __init__(self, sort: CellSort, vectors: int, run: int) -> None:
+    def __init__(self, packing: Packing, sort: CellSort, vectors: int, run: int) -> None:
         """A slab has up to `vectors` of channels, and a warp finishes `run` lines of pixels."""
-        self.sort, self.packing, self.run, w = sort, sort.packing, run, sort.packing.w
+        self.sort, self.packing, self.run, w = sort, packing, run, packing.w
         needed = self.packing.group_width // self.packing.vector
         self.vectors = max(2, min(vectors, 1 << (needed - 1).bit_length()))
         self.slab, self.slabs = self.vectors * self.packing.vector, k.ceil_div(needed, self.vectors)
@@ -38,18 +39,18 @@ class WindowGather:
         self._shared = [(WARP * self._pitch, w.dtype), (WARP * _ENTRY, "float32")]
         *depth, height, width = w.size
         stretches = [k.ceil_div(height, run), k.ceil_div(width, ACROSS)]
-        self.grid = [sort.images, math.prod(depth), *stretches, w.offset_groups, self.slabs]
+        self.grid = [sort.sampling.images, math.prod(depth), *stretches, w.offset_groups, self.slabs]
 
     @property
-    def agreements(self) -> TensorSpec:
+    def corner_sums(self) -> TensorSpec:
         """By slab and record, then by the corner's side along depth, width and height."""
-        return TensorSpec("agreements", (self.slabs, self.sort.samples, 2 ** len(self.packing.w.size)), "float32")
+        return TensorSpec("corner_sums", (self.slabs, self.sort.samples, 2 ** len(self.packing.w.size)), "float32")
 
     def resident(self, target: Target) -> int:
         return resident_blocks(target, WARP, k.shared_bytes(*self._shared), self.slab // 2 + 2 * self.vectors + 64)
 
     def launch(self, scratch: dict[str, Array], image: InPlace, out: InPlace, target: Target) -> None:
-        """Pixels beside a crowded cell are listed, for `Crowds`, and its records get no agreements."""
+        """Pixels beside an overfull cell are deferred to `DeferredPixels`, and its records get no corner sums."""
         self._scratch, (*depth, height, width) = scratch, self.packing.w.size
         with k.launch(math.prod(self.grid), WARP, self.resident(target)) as (block, lane):
             self._tile, self._table = k.shared(*self._shared)
@@ -59,22 +60,22 @@ class WindowGather:
             self._x, top = held(segment * ACROSS + self._row), held(stretch * self.run)
             self._sums = cleared("sums", self.slab // 2, "float32")
             self._values = cleared("window", 2 * self.vectors, "uint32")
-            crowded = cleared("crowded", 2, "uint32")  # A bit for each cell, in the last line and in this one.
+            overfull = cleared("overfull", 2, "uint32")  # A bit for each cell, in the last line and in this one.
             for line in k.serial(k.let(k.minimum(self.run, height - top) + 1)):
                 y = held(top + line)
                 pixel = held((self._z * height + y) * width + self._x)
                 self._slide(image, n, pixel, held(k.all_of(y < height, self._x < width)))
-                crowded[0], crowded[1] = crowded[1], 0
+                overfull[0], overfull[1] = overfull[1], 0
                 for side in k.serial(2 if depth else 1):
                     cell = self.sort.cell(n, group, [self._z + side, y, segment * ACROSS][-len(depth) - 2 :])
                     cells = k.minimum(ACROSS, width - segment * ACROSS) + 1
                     passed = self._add_cells(cell, cells, y, side, held(k.any_of(line > 0, k.equal(top, 0))))
-                    crowded[1] = crowded[1] | passed
+                    overfull[1] = overfull[1] | passed
                 with k.when(k.all_of(line > 0, self._x < width)):
                     self._write(out, n, pixel - width)
-                    beside = k.cast(crowded[0] | crowded[1], "int32") >> self._row & 3
+                    beside = k.cast(overfull[0] | overfull[1], "int32") >> self._row & 3
                     with k.when(k.all_of(beside > 0, k.equal(self._pair + self._slab, 0))):
-                        list_pixel(self.sort, scratch, n, group, pixel - width)
+                        defer_pixel(self.sort, scratch, n, group, pixel - width)
 
     def _has(self, channel: Expr) -> Expr:
         """Whether the offset group reaches this far into the slab."""
@@ -103,18 +104,18 @@ class WindowGather:
                 out.write(n, pixel, self._first_column + channel, [self._sums[4 * tile], self._sums[4 * tile + 1]])
 
     def _add_cells(self, cell: Expr, cells: Expr, y: Expr, side: Expr, owned: Expr) -> Expr:
-        """Adds a run of cells, or each by itself if any is crowded. Gives a bit for each that is."""
+        """Adds a run of cells, or each by itself if any is overfull. Gives a bit for each that is."""
         start = held(self._scratch["starts"][cell + k.minimum(self._lane, cells)])
         end = warp.shuffle(start, k.minimum(self._lane + 1, cells))
-        crowded = warp.ballot(end - start > self.sort.crowd)
-        bits = k.cast(crowded, "int32")
+        overfull = warp.ballot(end - start > self.sort.capacity)
+        bits = k.cast(overfull, "int32")
         for piece in k.serial(held(k.select(bits > 0, cells, 1))):
             last = k.select(bits > 0, piece + 1 - (bits >> piece & 1), cells)
             self._add_records(warp.shuffle(start, piece), warp.shuffle(start, last), y, side, owned)
-        return crowded
+        return overfull
 
     def _add_records(self, first: Expr, end: Expr, y: Expr, side: Expr, owned: Expr) -> None:
-        """Two warps read the line of cells between their stretches. The one that has `owned` gives its agreements."""
+        """Two warps read the line of cells between their stretches. The one that has `owned` gives its corner sums."""
         sort, lane = self.sort, self._lane
         words = cleared("record", sort.words, "float32")
 
@@ -127,7 +128,7 @@ class WindowGather:
             row, scale, (*z, along, x) = sort.record(words)
             warp.sync()
             self._copy_columns(held(row), held(end - at))
-            both, entry = held(scale * share(z[0], self._z) if z else scale), k.local("entry", _ENTRY, "float32")
+            both, entry = held(scale * pixel_share(z[0], self._z) if z else scale), k.local("entry", _ENTRY, "float32")
             upper = held(both * (k.cast(y, "float32") - along))
             corner = k.select(at + lane < end, tirx.floor(x), -2.0)  # No pixel is beside a record that is missing.
             for i, word in enumerate((x, corner, upper, both - upper)):
@@ -140,7 +141,7 @@ class WindowGather:
                 with k.when(k.any_of(step == 0, at + step < end)):
                     corners = self._add_step(step)
                     with k.when(owned):
-                        self._agree(step, at + step, side, corners)
+                        self._write_corner_sums(step, at + step, side, corners)
 
     def _copy_columns(self, row: Expr, count: Expr) -> None:
         packing, at_once = self.packing, WARP // self.vectors
@@ -156,7 +157,7 @@ class WindowGather:
         commit_copies()
 
     def _own_record(self, i: int) -> Expr:
-        """One of the four records of a step for which this lane has weights and agreements."""
+        """One of the four records of a step for which this lane has weights and corner sums."""
         return 2 * self._pair + i % 2 + i // 2 * 8
 
     def _add_step(self, first: int) -> list[Expr]:
@@ -166,7 +167,7 @@ class WindowGather:
         for i in range(4):
             entry = k.local("entry", _ENTRY, "float32")
             move(entry, 0, self._table, (first + self._own_record(i)) * _ENTRY, _ENTRY)
-            across = held(tirx.max(share(entry[0], self._x), tirx.const(0, "float32")))
+            across = held(tirx.max(pixel_share(entry[0], self._x), tirx.const(0, "float32")))
             for below in range(2):
                 at = 2 * i + below if dtype == "float32" else i // 2 * 4 + 2 * below + i % 2
                 weights[at] = self.packing.operand(held(across * entry[2 + below]))
@@ -189,16 +190,16 @@ class WindowGather:
                     multiply_add(dtype, self._sums, 8 * pair + 4 * half, a, 0, b, 2 * half)
         return corners
 
-    def _agree(self, first: int, slot: Expr, side: Expr, corners: list[Expr]) -> None:
-        """Writes the agreements of this lane's pixel with those of its records that it is a corner of."""
-        lane, vector, out = self._lane, self.packing.vector, self._scratch["agreements"]
+    def _write_corner_sums(self, first: int, slot: Expr, side: Expr, corners: list[Expr]) -> None:
+        """Writes the corner sums of this lane's pixel with those of its records that it is a corner of."""
+        lane, vector, out = self._lane, self.packing.vector, self._scratch["corner_sums"]
         found, b = cleared("found", 8, "float32"), k.local("b", 4, "uint32")
         own = held((first + (lane & 7) + (lane >> 4) * 8) * self._pitch + (lane >> 3 & 1) * vector)
         for pair in k.unrolled(self.vectors // 2):
             load_matrices(b, 0, 4, self._tile.at(own + 2 * pair * vector))
             for half in range(2):
                 multiply_add(self.packing.w.dtype, found, 4 * half, self._values, 4 * pair, b, 2 * half)
-        _, samples, words = self.agreements.shape
+        _, samples, words = self.corner_sums.shape
         start = held((self._slab * samples + slot) * words + (1 - side) * (words - 4))
         for i, corner in enumerate(corners):
             across, lines = held(self._x - k.cast(corner, "int32")), k.local("lines", 2, "float32")

@@ -87,7 +87,7 @@ class DeformWorkload(ConvWorkload):
         return math.prod(self.kernel)
 
     @property
-    def motion(self) -> tuple[TensorSpec, ...]:
+    def offset_and_mask(self) -> tuple[TensorSpec, ...]:
         """The offsets, and the mask if there is one."""
         samples, dtype = self.offset_groups * self.taps, self.offset_dtype or self.dtype
         channels = {"offset": len(self.size) * samples} | ({"mask": samples} if self.masked else {})
@@ -100,12 +100,12 @@ class DeformWorkload(ConvWorkload):
     def inputs(self) -> tuple[TensorSpec, ...]:
         data, kernel, grad = self._specs()
         dense = {FORWARD: (data, kernel), BACKWARD_DATA: (grad, data, kernel), BACKWARD_WEIGHT: (grad, data)}
-        return (*dense[self.direction], *self.motion)
+        return (*dense[self.direction], *self.offset_and_mask)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """Backward-data gives the gradients of the input, the offsets and the mask."""
-        moved = self.motion if self.direction == BACKWARD_DATA else ()
+        moved = self.offset_and_mask if self.direction == BACKWARD_DATA else ()
         return (*super().outputs, *(spec._replace(name=f"{spec.name}_grad") for spec in moved))
 
     def bucketed(self) -> Self:
@@ -132,7 +132,7 @@ class DeformWorkload(ConvWorkload):
         def sample(spec: TensorSpec) -> np.ndarray:
             if spec.name == "kernel":
                 return spec.random(rng, (self.in_channels * self.taps) ** -0.5)
-            if spec not in self.motion:
+            if spec not in self.offset_and_mask:
                 return spec.random(rng)
             normal = spec._replace(dtype="float32").random(rng)
             values = np.floor(normal * 128) / 64 + 1 / 128 if spec.name == "offset" else 1 / (1 + np.exp(-normal))

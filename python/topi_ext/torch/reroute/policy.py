@@ -7,7 +7,8 @@ from tvm.target import Target
 from ... import strategy
 from ...autotvm.dispatch import DispatchContext
 from ...autotvm.implementation import Template
-from ...ops.conv import ConvWorkload, cuda_general
+from ...ops.conv import ConvWorkload
+from ...ops.conv import scheduled as conv
 from ...ops.deform_conv import scheduled as deform
 from ...ops.resize import ResizeWorkload
 from ...ops.resize import scheduled as resize
@@ -16,7 +17,7 @@ from ...runtime.workload import Workload
 
 _CLOSE = 1.5  # A record this near is of the same layer, at another batch or image size.
 _DENSE_CHANNELS = 32  # From this many channels a group, cuDNN fills the tensor cores.
-_CATCH_ALLS = (cuda_general.General, deform.General, resize.Separable, roi.General)
+_CATCH_ALLS = (conv.General, deform.General, resize.Separable, roi.General)
 
 
 def is_dense(workload: Workload) -> bool:

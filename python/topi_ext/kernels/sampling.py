@@ -1,26 +1,19 @@
-"""Where a sample lies, and how much each pixel round it counts. The definition and the kernels share this."""
+"""Linear sampling of an image between its pixels, with zeros outside. Definitions and kernels share this."""
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from tvm import tirx
 
-from ...kernels.builder import Expr, all_of, cast, dot, maximum, row_major
-from ...runtime.lengths import Length
-
-if TYPE_CHECKING:
-    from .workload import DeformWorkload
+from ..runtime.lengths import Length
+from .builder import Array, Expr, all_of, cast, dot, held, let, maximum, row_major
+from .memory import move
+from .pixel_rows import Rows
 
 Corner = tuple[int, ...]
-
-
-def origin(w: "DeformWorkload", pixel: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
-    """The input pixel that a tap of an output pixel reads before its offset is added."""
-    axes = zip(pixel, tap, w.stride, w.dilation, w.padding)
-    return [at * step + index * gap - before for at, index, step, gap, (before, _) in axes]
 
 
 def _sides(length: Expr) -> range:
@@ -37,7 +30,7 @@ def corner_steps(size: Sequence[Expr]) -> list[Expr]:
     return [dot(corner, row_major(size)) for corner in corners(size)]
 
 
-def counts(size: Sequence[Expr], position: Sequence[Expr], with_edge: bool = False) -> Expr:
+def touches_image(size: Sequence[Expr], position: Sequence[Expr], with_edge: bool = False) -> Expr:
     """Whether a sample touches the image. False for a NaN. At the edge, -1, it has a gradient but no value."""
     ends = [cast(length, "float32") if isinstance(length, Length) else float(length) for length in size]
     return all_of(*(all_of(at >= -1.0 if with_edge else at > -1.0, at < end) for at, end in zip(position, ends)))
@@ -86,6 +79,25 @@ class Sample:
         flat = tirx.Select(tirx.isnan(at), at, self._number(0))
         sign = tirx.Select(ahead == 0.0, self._number(-1), tirx.Select(ahead == 1.0, self._number(1), flat))
         return _product(sign if i == axis else self._shares[i][side] for i, side in enumerate(corner))
+
+
+def first_corner(image: Expr, sample: Sample) -> Expr:
+    """The row of a sample's first corner, among those of a chun"""
+    return held(image * math.prod(sample.size) + dot(sample.first, row_major(sample.size)))
+
+
+def load_corners(
+    to: Array, at: Expr, image: Rows, steps: Sequence[Expr], first: Expr, column: Expr, width: int
+) -> None:
+    """Loads `width` channels from `column` on, of each corner that lies `steps` from the row `first`."""
+    start = let(image.index(first, column))
+    for corner, step in enumerate(steps):
+        move(to, at + corner * width, image.array, start + cast(step, str(start.ty)) * image.width, width)
+
+
+def blend(values: Array, at: Expr, weights: Sequence[Expr], width: int, lane: Expr) -> Expr:
+    """One channel of a sample, from what `load_corners` gave."""
+    return total(weight * cast(values[at + i * width + lane], "float32") for i, weight in enumerate(weights))
 
 
 def total(terms: Iterable[Expr]) -> Expr:

@@ -1,69 +1,95 @@
-"""A counting sort of a chunk's samples by the cell between pixels in which they lie."""
+"""A counting sort of samples by the cell between pixels in which they lie.
+
+With it each pixel can gather its gradient in a fixed order (`cell_gather.py`), where a scatter would need atomics.
+"""
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from tvm import tirx
 
-from ...kernels import builder as k
-from ...kernels import warp
-from ...kernels.atomics import clear, take
-from ...kernels.builder import Array, Expr
-from ...kernels.memory import move
-from ...kernels.pixel_rows import Chunk
-from ...kernels.registers import cleared, held
-from ...runtime.lengths import typical
-from ...runtime.workload import CHANNELS_FIRST, TensorSpec
-from .motion import Motion
-from .packing import Packing
-from .sample import counts
+from ..runtime.lengths import typical
+from ..runtime.workload import TensorSpec
+from . import builder as k
+from . import warp
+from .atomics import clear, take
+from .builder import Array, Expr
+from .memory import move
+from .registers import cleared, held
+from .sampling import touches_image
 
 _THREADS = 256
 IN_FLIGHT = 4
 # Counters at the start of `starts`.
-_PLACED, CROWDED_PIXELS, _FIRST_CELL = 0, 1, 4
+_PLACED, DEFERRED_PIXELS, _FIRST_CELL = 0, 1, 4
+
+
+class Sampling(NamedTuple):
+    """Samples of 2-D or 3-D images. The channels of a group are sampled together, at the same positions."""
+
+    size: tuple[Expr, ...]
+    images: Expr
+    groups: int
+    group_width: int  # Its channels, in whole vectors.
+    vector: int  # Channels that are loaded at once.
+    samples_per_group: Expr  # In one image.
+    column_step: Callable[[Expr], Expr]  # From a channel: how far its gradient lies from the `row` of a `Record`.
+
+    @property
+    def volume(self) -> Expr:
+        return math.prod(self.size)
 
 
 class Record(NamedTuple):
     """A sample, as the gather needs it."""
 
-    row: Expr  # Where its columns start.
-    scale: Expr
+    row: Expr  # Where its channels' gradients start, in the array of all samples' gradients.
+    scale: Expr  # A factor of its value, such as a mask.
     position: list[Expr]
 
 
-def share(position: Expr, pixel: Expr) -> Expr:
+def pixel_share(position: Expr, pixel: Expr) -> Expr:
     """What a pixel beside a record's cell gets of it, along one axis."""
     return 1.0 - tirx.abs(position - k.cast(pixel, "float32"))
 
 
-class Found(NamedTuple):
-    """A sample of the chunk. Its cell means something only if it is among the `sorted` ones."""
+class Source(Protocol):
+    """What an operator says of one of its samples."""
+
+    @property
+    def image(self) -> Expr: ...
+    @property
+    def group(self) -> Expr: ...
+    @property
+    def record(self) -> Record: ...
+
+
+class Located(NamedTuple):
+    """A sample's cell, which means something only if the sample `is_sorted`: if it touches the image."""
 
     number: Expr
-    image: Expr
-    pixel: Expr
-    group: Expr
-    tap: Expr
-    sorted: Expr
+    is_sorted: Expr
     cell: Expr
     record: Record
+
+
+Read = Callable[[Expr], Source]  # From a sample's number, in any order that suits the operator's memory.
 
 
 class CellSort:
     """Cell c along an axis holds the positions from c - 1 up to c, so pixel p is touched by cells p and p + 1.
 
     A line of cells is contiguous among the records, and ends with an empty cell. Lines come in any order.
-    If `ranked`, the records of a cell are in a fixed order, unless it holds more than `crowd`.
+    If `ranked`, the records of a cell are in a fixed order, unless it is overfull: it holds more than `capacity`.
     """
 
-    def __init__(self, packing: Packing, images: Expr, ranked: bool = True) -> None:
-        self.packing, self.images, self.ranked, w = packing, images, ranked, packing.w
-        self.cells = [images, w.offset_groups, *(length + 1 for length in w.size[:-1]), w.size[-1] + 2]
-        self.samples = images * w.offset_groups * packing.pixels * w.taps
-        self.words = k.round_up(2 + len(w.size), 4)
-        self.crowd = max(256, 8 * typical(k.ceil_div(packing.pixels * w.taps, packing.volume)))
+    def __init__(self, sampling: Sampling, ranked: bool = True) -> None:
+        self.sampling, self.ranked, size = sampling, ranked, sampling.size
+        self.cells = [sampling.images, sampling.groups, *(length + 1 for length in size[:-1]), size[-1] + 2]
+        self.samples = sampling.images * sampling.groups * sampling.samples_per_group
+        self.words = k.round_up(2 + len(size), 4)
+        self.capacity = max(256, 8 * typical(k.ceil_div(sampling.samples_per_group, sampling.volume)))
 
     @property
     def scratch(self) -> list[TensorSpec]:
@@ -71,7 +97,9 @@ class CellSort:
         return [
             TensorSpec("starts", (k.round_up(_FIRST_CELL + cells, 4),), "int32"),
             TensorSpec("ranks", (self.samples,), "int32"),  # Each sample's place among its cell's records.
-            TensorSpec("members", (k.maximum(self.samples * int(self.ranked), cells),), "int32"),  # Later, of pixels.
+            TensorSpec(
+                "members", (k.maximum(self.samples * int(self.ranked), cells),), "int32"
+            ),  # Later, deferred pixels.
             TensorSpec("records", (self.samples, self.words), "float32"),
         ]
 
@@ -80,14 +108,14 @@ class CellSort:
         return k.let(_FIRST_CELL + k.dot([image, group, *coordinates], k.row_major(self.cells)))
 
     def batch(
-        self, scratch: dict[str, Array], first: Expr, step: int, end: Expr, column: Expr
+        self, scratch: dict[str, Array], all_grads: Array, first: Expr, step: int, end: Expr, column: Expr
     ) -> Iterator[tuple[Record, Array, int]]:
-        """Loads `IN_FLIGHT` records, and a vector of their columns' gradients, which are zero past `end`."""
-        indices, columns, width = [first + i * step for i in range(IN_FLIGHT)], scratch["columns"], self.packing.vector
+        """Loads `IN_FLIGHT` records, and a vector of their gradients, which are zero past `end`."""
+        indices, width = [first + i * step for i in range(IN_FLIGHT)], self.sampling.vector
         found = [self._read(scratch["records"], k.minimum(index, end - 1)) for index in indices]
-        grads = k.local("grads", IN_FLIGHT * width, columns.dtype)
+        grads = k.local("grads", IN_FLIGHT * width, all_grads.dtype)
         for i, (index, record) in enumerate(zip(indices, found)):
-            move(grads, i * width, columns, record.row + column, width, index < end)
+            move(grads, i * width, all_grads, record.row + column, width, index < end)
         return ((record, grads, i * width) for i, record in enumerate(found))
 
     def _read(self, records: Array, index: Expr) -> Record:
@@ -96,34 +124,33 @@ class CellSort:
         return self.record(words)
 
     def record(self, words: Array) -> Record:
-        position = [words[2 + axis] for axis in range(len(self.packing.w.size))]
+        position = [words[2 + axis] for axis in range(len(self.sampling.size))]
         return Record(tirx.reinterpret("int32", words[0]), words[1], position)
 
     def run(
         self,
-        chunk: Chunk,
-        motion: Motion,
+        read: Read,
         scratch: dict[str, Array],
-        first: Callable[[], object],
-        last: Callable[[], object],
+        first: Callable[[], object] = lambda: None,
+        last: Callable[[], object] = lambda: None,
     ) -> None:
         """`first` and `last` launch other work, to run beside the first and the last of the sort's kernels."""
         starts, ranks, members, records = (scratch[spec.name] for spec in self.scratch)
         with k.side_by_side():
             clear(starts)
             first()
-        for found in self._each_sorted(chunk, motion):
+        for found in self._each_sorted(read):
             ranks[found.number] = take(starts, found.cell)
         self._counts_to_starts(starts)
         if self.ranked:
-            for found in self._each_sorted(chunk, motion):
+            for found in self._each_sorted(read):
                 members[starts[found.cell] + ranks[found.number]] = found.number
         with k.side_by_side():
-            self._place(chunk, motion, starts, ranks, members, records)
+            self._place(read, starts, ranks, members, records)
             last()
 
-    def _place(self, chunk: Chunk, motion: Motion, starts: Array, ranks: Array, members: Array, records: Array) -> None:
-        for found in self._each_sorted(chunk, motion):
+    def _place(self, read: Read, starts: Array, ranks: Array, members: Array, records: Array) -> None:
+        for found in self._each_sorted(read):
             first, rank = k.let(starts[found.cell]), k.let(ranks[found.number])
             if self.ranked:
                 rank = ranks[found.number] = self._rank(found, members, first, starts[found.cell + 1], rank)
@@ -132,34 +159,32 @@ class CellSort:
                 words[i] = word
             move(records, (first + rank) * self.words, words, 0, self.words)
 
-    def _rank(self, found: Found, members: Array, first: Expr, end: Expr, arrival: Expr) -> Expr:
+    def _rank(self, found: Located, members: Array, first: Expr, end: Expr, arrival: Expr) -> Expr:
         count, rank = k.let(end - first), k.local("rank", 1, "int32")
-        rank[0] = k.select(count > self.crowd, arrival, 0)
-        for turn in k.serial(k.let(k.select(count > self.crowd, 0, (count + 3) // 4))):
+        rank[0] = k.select(count > self.capacity, arrival, 0)
+        for turn in k.serial(k.let(k.select(count > self.capacity, 0, (count + 3) // 4))):
             for i in k.unrolled(4):
                 other = k.select(turn * 4 + i < count, members[first + turn * 4 + i], found.number)
                 rank[0] += k.cast(other < found.number, "int32")
         return rank[0]
 
-    def each_sample(self, chunk: Chunk, motion: Motion) -> Iterator[Found]:
-        """A kernel with a thread for each sample, in the order of the offsets in memory."""
-        packing, w = self.packing, self.packing.w
+    def each_number(self) -> Iterator[Expr]:
+        """A kernel with a thread for each sample."""
         with k.launch(k.ceil_div(self.samples, _THREADS), _THREADS) as (block, thread):
             number = k.let(block * _THREADS + thread)
             with k.when(number < self.samples):
-                if w.layout == CHANNELS_FIRST:
-                    n, group, tap, flat = k.unravel(number, [chunk.count, w.offset_groups, w.taps, packing.pixels])
-                else:
-                    n, flat, group, tap = k.unravel(number, [chunk.count, packing.pixels, w.offset_groups, w.taps])
-                position, scale = motion.read(chunk.first + n, flat, group, tap)
-                near = held(counts(w.size, position, with_edge=True))
-                cell = [k.cast(tirx.floor(k.select(near, at, 0.0)), "int32") + 1 for at in position]
-                record = Record(packing.column_row(n * packing.pixels + flat, tap), scale, position)
-                yield Found(number, n, flat, group, tap, near, self.cell(n, group, cell), record)
+                yield number
 
-    def _each_sorted(self, chunk: Chunk, motion: Motion) -> Iterator[Found]:
-        for found in self.each_sample(chunk, motion):
-            with k.when(found.sorted):
+    def locate(self, number: Expr, source: Source) -> Located:
+        position = source.record.position
+        near = held(touches_image(self.sampling.size, position, with_edge=True))
+        cell = [k.cast(tirx.floor(k.select(near, at, 0.0)), "int32") + 1 for at in position]
+        return Located(number, near, self.cell(source.image, source.group, cell), source.record)
+
+    def _each_sorted(self, read: Read) -> Iterator[Located]:
+        for number in self.each_number():
+            found = self.locate(number, read(number))
+            with k.when(found.is_sorted):
                 yield found
 
     def _counts_to_starts(self, starts: Array) -> None:

@@ -14,13 +14,12 @@ from ...kernels.butterfly import across_lanes
 from ...kernels.memory import move
 from ...kernels.pixel_rows import Chunk, Rows
 from ...kernels.registers import held
+from ...kernels.sampling import Corner, Sample, corner_steps, corners, first_corner, load_corners, total, touches_image
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
-from .motion import Motion
+from .offsets import Offsets
 from .packing import Packing, largest_divisor
 from .patches import Patches
-from .sample import Corner, Sample, corner_steps, corners, counts, total
-from .sampling import first_corner, load_corners
 
 _STAGING_BYTES = 32 << 10
 _TAPS_AHEAD = 2  # The columns come from device memory, whose latency one tap does not cover.
@@ -31,7 +30,7 @@ def scatters_in_pairs(packing: Packing) -> bool:
     return packing.group_width <= 16 and packing.w.size[-1] != 1
 
 
-class MotionGradient:
+class OffsetGradient:
     """Some lanes share a pixel and an offset group, and go through its taps.
 
     Offsets and masks pass through shared memory, where their gradients replace them, so both move coalesced.
@@ -43,7 +42,7 @@ class MotionGradient:
         self.lanes = math.gcd(lanes, packing.group_width // self.width)
         self._sides = 2 if scatters and scatters_in_pairs(packing) else 1  # Lanes that share a row of corners.
         self._team, self._steps = self.lanes * self._sides, corner_steps(w.size)[:: self._sides]
-        self._dtype, self._per_sample = w.motion[0].dtype, [len(w.size), 1][: len(w.motion)]
+        self._dtype, self._per_sample = w.offset_and_mask[0].dtype, [len(w.size), 1][: len(w.offset_and_mask)]
         for threads in (256, 128, 64, WARP):
             self.threads = threads
             self.groups = math.gcd(w.offset_groups, min(WARP, threads // 8) // self._team or 1)
@@ -54,7 +53,7 @@ class MotionGradient:
                 break
 
     def launch(
-        self, chunk: Chunk, image: Rows, columns: Array, motion: Motion, outs: Sequence[Array], sums: Rows | None
+        self, chunk: Chunk, image: Rows, columns: Array, offsets: Offsets, outs: Sequence[Array], sums: Rows | None
     ) -> None:
         """Writes `outs`, and adds the input's gradient to `sums` if given."""
         packing, w = self.packing, self.packing.w
@@ -71,10 +70,10 @@ class MotionGradient:
                     for member, channel in self._elements(channels, thread):
                         exists, pixel = patches.pixel(patch, member)
                         n, flat = k.unravel(pixel, [chunk.count, packing.pixels])
-                        index = motion.index(array, count, chunk.first + n, flat, group_block * channels + channel)
+                        index = offsets.index(array, count, chunk.first + n, flat, group_block * channels + channel)
                         yield exists, stage, member * pitch + channel, array, index
 
-            for _, stage, at, array, index in staged(motion.arrays):
+            for _, stage, at, array, index in staged(offsets.arrays):
                 stage[at] = array[index]
             k.barrier()
             member, own_group, side, lane = k.unravel(thread, [self.pixels, self.groups, self._sides, self.lanes])
@@ -87,16 +86,16 @@ class MotionGradient:
                     for stage, count, pitch in zip(stages, self._per_sample, self._pitches)
                     for i in range(count)
                 ]
-                position, scale = motion.decode(motion.origin(flat, tap), [stage[at] for stage, at in slots])
+                position, scale = offsets.decode(offsets.origin(flat, tap), [stage[at] for stage, at in slots])
                 sample = Sample(w.size, position, k.let)
-                first = first_corner(packing, n, sample) + side
+                first = first_corner(n, sample) + side
                 weights = self._own(side, sample.weight)
-                adds = k.all_of(exists, counts(w.size, position))
+                adds = k.all_of(exists, touches_image(w.size, position))
                 scatter = None if sums is None else self._scatter(sums, weights, first, scale, adds)
-                agreement = self._agreement(image, columns, pixel, tap, first, first_column, scatter)
+                corner_sums = self._corner_sums(image, columns, pixel, tap, first, first_column, scatter)
                 slopes = [self._own(side, functools.partial(sample.slope, axis=axis)) for axis in range(len(w.size))]
-                found = [total(slope * agreement[i] for i, slope in enumerate(along)) * scale for along in slopes]
-                found += [total(weight * agreement[i] for i, weight in enumerate(weights))] * w.masked
+                found = [total(slope * corner_sums[i] for i, slope in enumerate(along)) * scale for along in slopes]
+                found += [total(weight * corner_sums[i] for i, weight in enumerate(weights))] * w.masked
                 found = [across_lanes(value, self._team) for value in found]
                 if self._team > 1:
                     warp.sync()
@@ -131,7 +130,7 @@ class MotionGradient:
                 ):
                     yield (at, line) if first else (line, at)
 
-    def _agreement(
+    def _corner_sums(
         self,
         image: Rows,
         columns: Array,
@@ -144,8 +143,8 @@ class MotionGradient:
         """For each corner, this lane's share of the sum of its values times the column's gradients."""
         packing, width = self.packing, self.width
         count, turns = len(self._steps), packing.group_width // (self.lanes * width)
-        agreement = k.local("agreement", count, "float32")
-        agreement.clear()
+        corner_sums = k.local("corner_sums", count, "float32")
+        corner_sums.clear()
         at_once = largest_divisor(turns, 8 // count)
         for turn in k.serial(turns // at_once):
             own = [k.let(first_column + (turn * at_once + i) * self.lanes * width) for i in range(at_once)]
@@ -163,12 +162,12 @@ class MotionGradient:
                 wide = [k.let(k.cast(grads[i * width + v], "float32")) for v in range(width)]
                 for corner in k.unrolled(count):
                     at = (i * count + corner) * width
-                    agreement[corner] = total(
-                        [agreement[corner], *(g * k.cast(values[at + v], "float32") for v, g in enumerate(wide))]
+                    corner_sums[corner] = total(
+                        [corner_sums[corner], *(g * k.cast(values[at + v], "float32") for v, g in enumerate(wide))]
                     )
                 if scatter:
                     scatter(column, wide)
-        return agreement
+        return corner_sums
 
     def _scatter(
         self, sums: Rows, weights: Sequence[Expr], first: Expr, scale: Expr, counted: Expr

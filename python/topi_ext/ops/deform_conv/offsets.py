@@ -9,14 +9,19 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
 from ...kernels.registers import held
 from ...runtime.workload import CHANNELS_FIRST, accumulator
-from .sample import origin
 
 if TYPE_CHECKING:
     from .workload import DeformWorkload
 
 
-class Motion:
-    """A `pixel` is flat within its output image, and a `tap` within the kernel."""
+def origin(w: "DeformWorkload", pixel: Sequence[Expr], tap: Sequence[Expr]) -> list[Expr]:
+    """The input pixel that a tap of an output pixel reads before its offset is added."""
+    axes = zip(pixel, tap, w.stride, w.dilation, w.padding)
+    return [at * step + index * gap - before for at, index, step, gap, (before, _) in axes]
+
+
+class Offsets:
+    """With the mask, if there is one. A `pixel` is flat within its output image, and a `tap` within the kernel."""
 
     def __init__(self, w: "DeformWorkload", offset: Array, mask: Array | None = None) -> None:
         self.w, self.offset, self.mask = w, offset, mask

@@ -10,7 +10,7 @@ from ...autotvm.space import ConfigEntity
 from .workload import ConvWorkload
 
 
-class Reduced(Template):
+class Rewrite(Template):
     """Its knobs are those of `inner` for the other problem, so the tuner chooses and tunes that one in turn."""
 
     prefix: str
@@ -19,17 +19,17 @@ class Reduced(Template):
         self.inner, self.name = inner, f"{self.prefix}.{inner.name}"
         self.version, self.cacheable, self.is_extern = inner.version, inner.cacheable, inner.is_extern
 
-    def reduce(self, w: ConvWorkload) -> ConvWorkload:
+    def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
         """The other problem. Raises `InstantiationError` if there is none."""
         raise NotImplementedError
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
-        self.inner.define_knobs(cfg, self.reduce(workload), target)
+        self.inner.define_knobs(cfg, self.inner_workload(workload), target)
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
-        return self.inner.features(cfg, self.reduce(workload), target)
+        return self.inner.features(cfg, self.inner_workload(workload), target)
 
     def workspace_reductions(
         self, cfg: ConfigEntity, workload: ConvWorkload, target: Target
     ) -> Iterator[dict[str, Any]]:
-        return self.inner.workspace_reductions(cfg, self.reduce(workload), target)
+        return self.inner.workspace_reductions(cfg, self.inner_workload(workload), target)

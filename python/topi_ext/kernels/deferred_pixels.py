@@ -1,4 +1,4 @@
-"""The input's gradient beside cells with so many samples that a gather passes them over."""
+"""The image's gradient at the pixels that a gather defers: those beside an overfull cell of a `CellSort`."""
 
 import itertools
 import math
@@ -6,40 +6,40 @@ from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
-from ...kernels import builder as k
-from ...kernels.atomics import take
-from ...kernels.builder import Array, Expr
-from ...kernels.butterfly import across_block
-from ...kernels.resources import MULTIPROCESSORS
-from ...kernels.warp import LANES
-from .cell_sort import CROWDED_PIXELS, IN_FLIGHT, CellSort, share
+from . import builder as k
+from .atomics import take
+from .builder import Array, Expr
+from .butterfly import across_block
+from .cell_sort import DEFERRED_PIXELS, IN_FLIGHT, CellSort, pixel_share
+from .resources import MULTIPROCESSORS
+from .warp import LANES
 
 _THREADS = 256
 
 
-def list_pixel(sort: CellSort, scratch: dict[str, Array], image: Expr, group: Expr, pixel: Expr) -> None:
-    listed = (image * sort.packing.w.offset_groups + group) * sort.packing.volume + pixel
-    scratch["members"][take(scratch["starts"], CROWDED_PIXELS)] = listed
+def defer_pixel(sort: CellSort, scratch: dict[str, Array], image: Expr, group: Expr, pixel: Expr) -> None:
+    listed = (image * sort.sampling.groups + group) * sort.sampling.volume + pixel
+    scratch["members"][take(scratch["starts"], DEFERRED_PIXELS)] = listed
 
 
-class Crowds:
+class DeferredPixels:
     def __init__(
-        self, sort: CellSort, scratch: dict[str, Array], write: Callable[[Expr, Expr, Expr, Array], None]
+        self, sort: CellSort, scratch: dict[str, Array], grads: Array, write: Callable[[Expr, Expr, Expr, Array], None]
     ) -> None:
         """`write(image, pixel, column, sums)` stores a vector of the gradient."""
-        self.sort, self.packing, self.size = sort, sort.packing, sort.packing.w.size
+        self.sort, self.sampling, self.size = sort, sort.sampling, sort.sampling.size
         self.scratch, self.starts, self.write = scratch, scratch["starts"], write
-        self.width = self.packing.vector
-        self.vectors = self.packing.group_width // self.width
+        self.grads, self.width = grads, self.sampling.vector
+        self.vectors = self.sampling.group_width // self.width
 
     def launch(self) -> None:
         """A block takes a vector of a listed pixel, whose records are in no fixed order.
 
         It finds the largest term, then rounds each to a grid so fine that float64 only just adds them exactly.
         """
-        sort, packing, width, w = self.sort, self.packing, self.width, self.packing.w
-        blocks, terms = 2 * MULTIPROCESSORS, packing.pixels * w.taps
-        if isinstance(terms, int) and terms <= sort.crowd:
+        sort, sampling, width = self.sort, self.sampling, self.width
+        blocks, terms = 2 * MULTIPROCESSORS, sampling.samples_per_group
+        if isinstance(terms, int) and terms <= sort.capacity:
             return
         if isinstance(terms, int):
             resolution = 2.0 ** (52 - terms.bit_length())
@@ -47,13 +47,13 @@ class Crowds:
             resolution = k.cast(2.0**51, "float64") / k.cast(terms, "float64")
         with k.launch(blocks, _THREADS, 2) as (block, thread):
             (stage,) = k.shared((width * _THREADS // LANES, "float64"))
-            items = k.let(self.starts[CROWDED_PIXELS] * self.vectors)
+            items = k.let(self.starts[DEFERRED_PIXELS] * self.vectors)
             for turn in k.serial(k.let(k.share_of(items, block, blocks))):
                 entry, vector = k.unravel(turn * blocks + block, [1, self.vectors])
                 n, group, *pixel = k.unravel(
-                    k.let(self.scratch["members"][entry]), [sort.images, w.offset_groups, *self.size]
+                    k.let(self.scratch["members"][entry]), [sampling.images, sampling.groups, *self.size]
                 )
-                column = k.let(group * packing.group_width + vector * width)
+                column = k.let(group * sampling.group_width + vector * width)
                 largest, units = k.local("largest", width, "float32"), k.local("units", width, "float64")
                 sums = k.local("sums", width, "float64")
                 for v in k.unrolled(width):
@@ -84,8 +84,8 @@ class Crowds:
             first, end = k.let(self.starts[cell] + thread), k.let(self.starts[cell + 2])
             for turn in k.serial(k.let((end - first + stride - 1) // stride)):
                 for record, grads, at in self.sort.batch(
-                    self.scratch, first + turn * stride, _THREADS, end, self.packing.column_step(column)
+                    self.scratch, self.grads, first + turn * stride, _THREADS, end, self.sampling.column_step(column)
                 ):
-                    weight = k.let(math.prod(map(share, record.position, pixel), start=record.scale))
+                    weight = k.let(math.prod(map(pixel_share, record.position, pixel), start=record.scale))
                     for v in k.unrolled(self.width):
                         yield v, k.let(weight * k.cast(grads[at + v], "float32"))

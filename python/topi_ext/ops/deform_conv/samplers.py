@@ -10,11 +10,11 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import commit_copies, move, wait_for_copies
 from ...kernels.pixel_rows import Chunk, Rows
 from ...kernels.registers import held
+from ...kernels.sampling import Sample, blend, corner_steps, corners, first_corner, load_corners
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
-from .motion import Motion
+from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing
-from .sample import Sample, corner_steps, corners, total
 
 # From a step: the warp's pixels, by their number in the warp, then its tap and its slab.
 Work = Callable[[Expr], tuple[Callable[[Expr], Expr], Expr, Expr]]
@@ -29,38 +29,20 @@ class _Entry(NamedTuple):
     tap: Expr
 
 
-def first_corner(packing: Packing, image: Expr, sample: Sample) -> Expr:
-    """The row of a sample's first corner, among those of a chunk."""
-    return held(image * packing.volume + k.dot(sample.first, k.row_major(sample.size)))
-
-
-def load_corners(
-    to: Array, at: Expr, image: Rows, steps: Sequence[Expr], first: Expr, column: Expr, width: int
-) -> None:
-    start = k.let(image.index(first, column))
-    for corner, step in enumerate(steps):
-        move(to, at + corner * width, image.array, start + k.cast(step, str(start.ty)) * image.width, width)
-
-
-def blend(values: Array, at: Expr, weights: Sequence[Expr], width: int, lane: Expr) -> Expr:
-    """One channel of a sample, from what `load_corners` gave."""
-    return total(weight * k.cast(values[at + i * width + lane], "float32") for i, weight in enumerate(weights))
-
-
 def sample_vector(
-    packing: Packing, motion: Motion, image: Rows, chunk: Chunk, pixel: Expr, tap: Expr, column: Expr
+    packing: Packing, offsets: Offsets, image: Rows, chunk: Chunk, pixel: Expr, tap: Expr, column: Expr
 ) -> Callable[[Expr], Expr]:
     """Samples a vector of channels for a pixel of the chunk. The result gives each in float32."""
     w, width = packing.w, packing.vector
     n, flat = k.unravel(pixel, [chunk.count, packing.pixels])
     group = 0 if w.offset_groups == 1 else column // packing.group_width
-    stored = k.local("stored", len(w.size) + w.masked, motion.offset.dtype)
-    motion.load(stored, chunk.first + n, flat, group, tap)
-    position, scale = motion.decode(motion.origin(flat, tap), [stored[i] for i in range(stored.size)])
+    stored = k.local("stored", len(w.size) + w.masked, offsets.offset.dtype)
+    offsets.load(stored, chunk.first + n, flat, group, tap)
+    position, scale = offsets.decode(offsets.origin(flat, tap), [stored[i] for i in range(stored.size)])
     sample = Sample(w.size, position, k.let)
     weights = [k.let(sample.weight(corner) * scale) for corner in corners(w.size)]
     values = k.local("corners", len(weights) * width, w.dtype)
-    load_corners(values, 0, image, corner_steps(w.size), first_corner(packing, n, sample), column, width)
+    load_corners(values, 0, image, corner_steps(w.size), first_corner(n, sample), column, width)
     return lambda lane: blend(values, 0, weights, width, lane)
 
 
@@ -95,14 +77,14 @@ class WarpSampler:
         self.registers = 4 * self._corners * self.in_flight + 3 * self._turns
 
     def begin(
-        self, table: Sequence[Array], image: Rows, motion: Motion, bundle: Expr, thread: Expr, steps: Expr, work: Work
+        self, table: Sequence[Array], image: Rows, offsets: Offsets, bundle: Expr, thread: Expr, steps: Expr, work: Work
     ) -> None:
         self._weights, self._firsts = table
-        self.image, self._motion, self._bundle, self._steps, self._work = image, motion, bundle, steps, work
+        self.image, self._offsets, self._bundle, self._steps, self._work = image, offsets, bundle, steps, work
         own_warp, self._lane = map(held, k.unravel(thread, [1024 // WARP, WARP]))
         self._table = k.let(own_warp * self._entries)
         count = len(self.packing.w.size) + self.packing.w.masked
-        self._stored = [k.local("stored", count, motion.offset.dtype) for _ in range(self._turns)]
+        self._stored = [k.local("stored", count, offsets.offset.dtype) for _ in range(self._turns)]
         self._fetch(0)
 
     def _column(self, slab: Expr, vector: Expr) -> Expr:
@@ -133,20 +115,20 @@ class WarpSampler:
 
     def _fetch(self, step: Expr) -> None:
         for stored, _, *place in self._own_entries(step):
-            self._motion.load(stored, *place)
+            self._offsets.load(stored, *place)
 
     def tabulate(self, step: Expr) -> None:
         """Makes the table hold `step`, once all lanes are done with the one before."""
         with k.when(self._span == 1 or k.equal(step & self._span - 1, 0)):
             for stored, slot, n, flat, _, tap in self._own_entries(step):
                 values = [stored[i] for i in range(stored.size)]
-                position, scale = self._motion.decode(self._motion.origin(flat, tap), values)
+                position, scale = self._offsets.decode(self._offsets.origin(flat, tap), values)
                 sample = Sample(self.packing.w.size, position, k.let)
                 weights = k.local("weights", self._corners, "float32")
                 for i, corner in enumerate(corners(sample.size)):
                     weights[i] = sample.weight(corner) * scale
                 move(self._weights, slot * self._corners, weights, 0, self._corners)
-                self._firsts[slot] = first_corner(self.packing, n, sample)
+                self._firsts[slot] = first_corner(n, sample)
             self._fetch(step + self._span)
             warp.sync()
 
