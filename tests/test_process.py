@@ -11,6 +11,7 @@ import tvm
 from support.deform import layer
 
 from topi_ext import strategy
+from topi_ext.runtime.cpu_threads import has_parallel_loops
 
 CPU_CALLS = """
 import os, torch
@@ -84,6 +85,11 @@ def test_a_cpu_kernels_error_reaches_its_caller():
     task = strategy.create_task(layer([1, 2, 4, 4], [2, 2, 1, 1], dtype="float32"), "llvm")
     with pytest.raises(TypeError, match="arguments"):
         task.library(task.defaults()[0]).load()()
+
+
+def test_a_cuda_kernel_stays_on_the_callers_thread_and_so_on_its_stream():
+    task = strategy.create_task(layer([1, 2, 4, 4], [2, 2, 1, 1], dtype="float32"), "sm_90")
+    assert not has_parallel_loops(task.library(task.defaults()[-1]).path)
 
 
 def test_importing_and_enabling_do_not_start_the_driver(driver):

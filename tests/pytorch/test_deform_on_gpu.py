@@ -4,23 +4,15 @@ import math
 
 import pytest
 import torch
+from support.deform import REAL_LAYERS
 from support.deform_tensors import aim, both, case, deterministic, operands
 from support.tensors import assert_close, output_and_gradients, random
 
 pytestmark = pytest.mark.gpu
 
-# The input, the weight, the offset groups and whether there is a mask.
-LAYERS = {
-    "dcnv2-c3": ([2, 128, 100, 168], [128, 128, 3, 3], 1, True),
-    "dcnv1-c5": ([2, 512, 25, 42], [512, 512, 3, 3], 1, False),
-    "centernet-up": ([16, 64, 128, 128], [64, 64, 3, 3], 1, True),
-    "basicvsr-align": ([8, 128, 64, 64], [64, 128, 3, 3], 16, True),
-    "resnext-dcn-g32": ([2, 512, 50, 84], [512, 16, 3, 3], 1, True),
-}
-
 
 def layer(name, dtype, last):
-    shape, weight, offset_groups, masked = LAYERS[name]
+    shape, weight, offset_groups, masked = REAL_LAYERS[name]
     return operands(shape, weight, "cuda", dtype, last, offset_groups, masked, padding=1)
 
 
@@ -120,7 +112,7 @@ def test_deterministic_backward_gives_the_same_bits_in_ten_runs(name):
 def test_piled_up_backward_is_no_slower_than_torchvisions(name, repeatable):
     inputs, (ours, peer) = layer(name, torch.float32, last=True), both(padding=1)
     piled = aim(torch.zeros_like(inputs[1][:, :18]), (7.3, 7.6))
-    inputs[1] = piled.repeat(1, LAYERS[name][2], 1, 1).contiguous(memory_format=torch.channels_last)
+    inputs[1] = piled.repeat(1, REAL_LAYERS[name][2], 1, 1).contiguous(memory_format=torch.channels_last)
     with deterministic(repeatable):
         mine = milliseconds(backward_of(ours, inputs))
     assert mine <= milliseconds(backward_of(peer, inputs))
@@ -128,17 +120,25 @@ def test_piled_up_backward_is_no_slower_than_torchvisions(name, repeatable):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", REAL_LAYERS)
 def test_peak_memory_is_below_torchvisions(name, dtype, last):
     inputs, (ours, peer) = layer(name, dtype, last), both(padding=1)
     assert peak_bytes(lambda: ours(*inputs)) < peak_bytes(lambda: peer(*inputs))
     assert peak_bytes(backward_of(ours, inputs)) < peak_bytes(backward_of(peer, inputs))
 
 
-def test_tf32_is_used_only_when_allowed():
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("name", REAL_LAYERS)
+def test_float32_without_tf32_matches_torchvision(name, last, monkeypatch):
+    """No record serves these, since the logs' float32 rows allow TF32."""
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    assert_matches_torchvision(*both(padding=1), layer(name, torch.float32, last))
+
+
+def test_tf32_is_used_only_when_allowed(monkeypatch):
     inputs, (ours, peer) = operands([2, 32, 9, 9], [32, 32, 3, 3], "cuda"), both()
     want, errors = peer(*(tensor.double() for tensor in inputs)), []
     for allowed in (False, True):
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-            errors.append(((ours(*inputs) - want).norm() / want.norm()).item())
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        errors.append(((ours(*inputs) - want).norm() / want.norm()).item())
     assert errors[0] < 2e-6 < errors[1] < 1e-3

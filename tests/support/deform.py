@@ -17,6 +17,14 @@ WIDE_CHANNELS = [
     (1, 16, 3, 1),
 ]
 NARROW_CHANNELS = [(16, 1, 1, 1), (8, 2, 2, 2), (24, 1, 2, 3), (4, 4, 1, 1), (5, 1, 1, 1), (6, 2, 3, 2)]
+# The input, the weight, the offset groups and whether there is a mask.
+REAL_LAYERS = {
+    "dcnv2-c3": ([2, 128, 100, 168], [128, 128, 3, 3], 1, True),
+    "dcnv1-c5": ([2, 512, 25, 42], [512, 512, 3, 3], 1, False),
+    "centernet-up": ([16, 64, 128, 128], [64, 64, 3, 3], 1, True),
+    "basicvsr-align": ([8, 128, 64, 64], [64, 128, 3, 3], 16, True),
+    "resnext-dcn-g32": ([2, 512, 50, 84], [512, 16, 3, 3], 1, True),
+}
 
 
 def layer(shape, weight, *attributes, direction="forward", offset_groups=1, masked=True, offset_dtype=None, **options):

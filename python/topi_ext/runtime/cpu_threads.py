@@ -4,7 +4,6 @@ TVM gives each calling thread a pool, and pins both to the machine's first cores
 thread's pool without its threads, and would wait for them for ever. It does not inherit our thread, and starts another.
 """
 
-import ctypes
 import functools
 import os
 import queue
@@ -21,7 +20,7 @@ Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
 
 
 def has_parallel_loops(library: Path) -> bool:
-    return hasattr(ctypes.CDLL(str(library)), "__TVMBackendParallelLaunch")
+    return b"__TVMBackendParallelLaunch" in library.read_bytes()
 
 
 def on_own_thread(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,32 @@
+"""The memory that the chosen kernels take on an H100, counted from their scratch."""
+
+import math
+
+import pytest
+from support.deform import REAL_LAYERS, layer
+
+from topi_ext import strategy
+from topi_ext.ops.conv.workload import DIRECTIONS
+from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import itemsize
+
+
+@pytest.mark.parametrize(("layout", "kernel_layout"), [("channels_first", "OIK"), ("channels_last", "OKI")])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("name", REAL_LAYERS)
+def test_the_choices_take_less_than_torchvisions_algorithm(name, dtype, layout, kernel_layout):
+    shape, weight, offset_groups, masked = REAL_LAYERS[name]
+    options = dict(dtype=dtype, layout=layout, kernel_layout=kernel_layout, offset_groups=offset_groups, masked=masked)
+    scratch, results = [], []
+    for direction in DIRECTIONS:
+        workload = layer(shape, weight, 1, 1, 1, shape[1] // weight[1], direction=direction, **options)
+        task, (config, _) = strategy.select_implementation(workload, cuda_target(90, "NVIDIA H100 80GB HBM3"))
+        assert "general" not in config.implementation
+        scratch.append(task.workspace(config))
+        results.append(sum(spec.nbytes for spec in workload.outputs))
+    (forward, to_data, to_weight), (output, data_grads, weight_grad) = scratch, results
+    # It holds the whole batch's columns, and a copy of the output or its gradient, and of a channels-last input.
+    columns = math.prod([*shape, *weight[2:]]) * itemsize(dtype)
+    theirs = columns + output + math.prod(shape) * itemsize(dtype) * (layout == "channels_last")
+    assert forward < theirs + output  # Adding the bias makes one more.
+    assert max(to_weight, to_data + data_grads) + weight_grad < theirs + data_grads + weight_grad
