@@ -45,8 +45,8 @@ class OpStrategy:
         self.implementations = sorted([*others, Implementation(template, plevel)], key=lambda one: -one.plevel)
 
 
-class _BucketTasks(dict[tuple[Workload, str], Task]):
-    """By stand-in and target."""
+class _BucketTasks(dict[tuple[Workload, str, bool], Task]):
+    """By stand-in, target and whether other libraries may be called."""
 
 
 Extender = Callable[[OpStrategy, Any, Target], None]
@@ -75,31 +75,35 @@ def get_strategy(workload: Workload, target: Target) -> OpStrategy:
     return strategy
 
 
-def create_task(workload: Workload, target: Target | str | dict | None = None) -> Task:
-    """The tuning task over every implementation that applies."""
+def create_task(workload: Workload, target: Target | str | dict | None = None, *, externs: bool = True) -> Task:
+    """The tuning task over every implementation that applies. Without `externs`, none touches another library."""
     target = resolve_target(target)
     implementations = get_strategy(workload.typical, target).implementations
-    return Task(workload, target, [one.template for one in implementations])
+    return Task(workload, target, [one.template for one in implementations if externs or not one.template.is_extern])
 
 
-def select_implementation(workload: Workload, target: Target | str | dict | None = None) -> tuple[Task, Choice]:
+def select_implementation(
+    workload: Workload, target: Target | str | dict | None = None, *, externs: bool = True
+) -> tuple[Task, Choice]:
     """The task, and the config that the logs in force choose for it, with the reason."""
-    task = create_task(workload, target)
+    task = create_task(workload, target, externs=externs)
     return task, DispatchContext.current.choose(task)
 
 
-def select_kernel(workload: Workload, target: Target | str | dict | None = None) -> tuple[Task, Choice]:
+def select_kernel(
+    workload: Workload, target: Target | str | dict | None = None, *, externs: bool = True
+) -> tuple[Task, Choice]:
     """As `select_implementation`, but a shape that no log has gets the task of its bucket's stand-in, if it can.
 
     Kernels are shared by `task.workload.code_key` and config. `workload.runtime_sizes` sizes their scratch.
     """
     target, context, stand_in = resolve_target(target), DispatchContext.current, workload.stand_in()
     if stand_in is not workload and not context.is_logged(target, workload):
-        tasks, key = context.cache(_BucketTasks), (stand_in, str(target))
-        task = tasks.get(key) or tasks.setdefault(key, create_task(stand_in, target))
+        tasks, key = context.cache(_BucketTasks), (stand_in, str(target), externs)
+        task = tasks.get(key) or tasks.setdefault(key, create_task(stand_in, target, externs=externs))
         if choice := context.choose_resizable(task, workload):
             return task, choice
-    return select_implementation(workload, target)
+    return select_implementation(workload, target, externs=externs)
 
 
 def compute_selected(task: Task, inputs: Sequence[te.Tensor]) -> list[te.Tensor]:

@@ -34,7 +34,7 @@ def forget_plans():
 @pytest.fixture
 def fake(monkeypatch):
     monkeypatch.setattr(cudnn, "_frontend", lambda: fake_cudnn)
-    monkeypatch.setattr(cudnn, "_current_device", lambda: 0)
+    monkeypatch.setattr(cudnn, "current_device", lambda: 0)
     monkeypatch.setattr(cudnn, "why_unavailable", lambda target: None)
     monkeypatch.setattr(fake_cudnn, "runs", [])
     forget_plans()

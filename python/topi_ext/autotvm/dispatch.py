@@ -115,7 +115,7 @@ class DispatchContext:
         """Distinct choices within the workspace limit, best first. Raises ValueError if there is none at all."""
         limit, given = workspace_limit(), set()
         for choice in self._candidates(task):
-            if (fitting := _within(task, choice, limit)) and fitting.config not in given:
+            if (fitting := within(task, choice, limit)) and fitting.config not in given:
                 given.add(fitting.config)
                 yield fitting
         if given:
@@ -131,7 +131,7 @@ class DispatchContext:
             if not task.templates[config.implementation].resizes(config, task.workload, exact):
                 break
             choice = Choice(config, f"with run-time sizes; for the bucket's typical shape, {reason}")
-            if fitting := _within(task, choice, workspace_limit(), exact):
+            if fitting := within(task, choice, workspace_limit(), exact):
                 return fitting
         return None
 
@@ -145,15 +145,33 @@ class DispatchContext:
             yield choice
 
     def _candidates(self, task: Task) -> Iterator[Choice]:
-        sources = self._sources(task.target)
-        for source, trial in _recorded(sources, task.workload):
+        yield from self.recorded(task)
+        yield from self.recorded_on_like_gpus(task)
+        yield from _guesses(task, self._sources(task.target))
+        for config in task.defaults():
+            yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
+
+    def recorded(self, task: Task) -> Iterator[Choice]:
+        """The legal configs that were timed on this workload and this GPU, best first."""
+        for source, trial in _recorded(self._sources(task.target), task.workload):
             if task.is_legal(trial.input.config):
                 inp, result = source.use(trial)
                 mode = ", in the other mode of determinism" * (inp.key[1] != task.workload.key)
                 yield Choice(inp.config, f"recorded in {source.label}, at {result.seconds * 1e6:.1f} us{mode}")
-        yield from _guesses(task, sources)
-        for config in task.defaults():
-            yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
+
+    def recorded_on_like_gpus(self, task: Task) -> Iterator[Choice]:
+        """This workload's winner on each other GPU of the same architecture, nearest first."""
+        for device in nearest_devices(task.target):
+            if device != task.device and shipped_devices()[device] == capability(task.target):
+                configs = (trial.input.config for _, trial in _recorded([_shipped(device)], task.workload))
+                if config := next(filter(task.is_legal, configs), None):
+                    yield Choice(
+                        config, f"recorded in the shipped logs of {device}, the nearest architecture to {task.device}"
+                    )
+
+    def near_records(self, task: Task) -> list[tuple[float, Record]]:
+        """The best trial of each like workload, with its distance, nearest first."""
+        return [(distance, trial) for distance, _, trial in _neighbours(task, self._sources(task.target))]
 
 
 def _recorded(sources: list[DeviceRecords], workload: Workload) -> Iterator[tuple[DeviceRecords, Record]]:
@@ -164,7 +182,7 @@ def _recorded(sources: list[DeviceRecords], workload: Workload) -> Iterator[tupl
         yield from (pair for pair in trials if pair[1].input.config.implementation not in workload.NONDETERMINISTIC)
 
 
-def _within(task: Task, choice: Choice, limit: int | None, exact: Workload | None = None) -> Choice | None:
+def within(task: Task, choice: Choice, limit: int | None, exact: Workload | None = None) -> Choice | None:
     try:
         fitting = task.within(choice.config, limit, exact)
     except Exception as error:  # A config that fails to build has no workspace, and the next choice may.

@@ -1,6 +1,6 @@
 """What every implementation of an operator provides."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tvm import s_tir, te
@@ -8,8 +8,10 @@ from tvm.target import Target
 
 from ..runtime.build import Program, expose_scratch
 from ..runtime.schedule import schedule_rest, to_schedule
-from ..runtime.workload import Workload
+from ..runtime.workload import TensorSpec, Workload
 from .space import ConfigEntity
+
+Loaded = tuple[Callable[..., Any], tuple[TensorSpec, ...]]  # A function over inputs, outputs and this scratch.
 
 
 class Template:
@@ -39,6 +41,26 @@ class Template:
     def resizes(self, cfg: ConfigEntity, stand_in: Any, exact: Any) -> bool:
         """Whether the stand-in's kernel can take these sizes."""
         return self.resizable
+
+    def loads_at_once(self, workload: Any) -> bool:
+        """Whether `load` serves this workload, so that nothing has to be built."""
+        return False
+
+    def load(self, cfg: ConfigEntity, workload: Any) -> Loaded:
+        """Another library's kernel, ready to run on the current device."""
+        raise NotImplementedError
+
+    def engines(self, workload: Any, most: int) -> list[dict[str, Any]]:
+        """For an extern, the knobs' values that name each of its library's first suggestions."""
+        return []
+
+    def names_its_engine(self, cfg: ConfigEntity, workload: Any) -> bool:
+        """False if an extern's library would put a guess of its own in the config's place."""
+        return True
+
+    def fastest_engine(self, cfg: ConfigEntity, workload: Any, limit: int | None) -> dict[str, Any] | None:
+        """For an extern, the knobs' values of the engine that times best on this machine, if it can time them."""
+        return None
 
     def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         return workload.define(*inputs)

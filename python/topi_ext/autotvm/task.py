@@ -10,7 +10,7 @@ from ..runtime.build import Program
 from ..runtime.cache import Library, cached_library
 from ..runtime.target import device_model, resolve_target
 from ..runtime.workload import TensorSpec, Workload
-from .implementation import Template
+from .implementation import Loaded, Template
 from .space import ConfigEntity, ConfigSpace, InstantiationError, UnionSpace, require
 
 __all__ = ["Task", "create", "extract_from_program"]
@@ -101,7 +101,7 @@ class Task:
     def workspace(self, config: ConfigEntity, exact: Workload | None = None) -> int:
         """The bytes of scratch memory that a run takes: of `exact`, if the task is a stand-in's."""
         if config not in self._scratch:
-            self._scratch[config] = self.program(config).scratch
+            self._scratch[config] = self.load(config)[1] if self.loads_at_once(config) else self.program(config).scratch
         sizes = (exact or self.workload.typical).runtime_sizes
         return sum(spec.sized(sizes).nbytes for spec in self._scratch[config])
 
@@ -122,6 +122,21 @@ class Task:
             return cached_library(identity, self.target, lambda: self.program(config))
         program = self.program(config)
         return cached_library([*identity, program.func.script()], self.target, lambda: program)
+
+    def loads_at_once(self, config: ConfigEntity) -> bool:
+        """Whether `load` needs no build."""
+        return self.templates[config.implementation].loads_at_once(self.workload)
+
+    def load(self, config: ConfigEntity) -> Loaded:
+        """The config's function, built first if it has to be, and the scratch tensors that it takes last."""
+        if self.loads_at_once(config):
+            return self.templates[config.implementation].load(config, self.workload)
+        library = self.library(config)
+        return library.load(), library.scratch
+
+    def without_externs(self) -> "Task":
+        ours = [template for template in self.templates.values() if not template.is_extern]
+        return self if len(ours) == len(self.templates) else Task(self.workload, self.target, ours)
 
     def __repr__(self) -> str:
         return f"Task({self.workload.key}, {self.device})"

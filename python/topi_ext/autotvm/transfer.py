@@ -14,28 +14,39 @@ _RECORDS, _ROUNDS, _PARENTS = 24, 4, 3  # Few, since a user's first call waits f
 _MARGIN = 1.015
 
 
-def best_guess(task: Task, model: PretrainedModel, recorded: Iterable[ConfigEntity]) -> ConfigEntity | None:
+class Beam:
     """A beam search that starts from the defaults and the `recorded` configs, nearest first."""
-    extractor, spaces = FeatureExtractor(task), task.config_space.spaces
-    scores: dict[ConfigEntity, float] = {}
-    unexplored: dict[ConfigEntity, int] = {}
 
-    def score(changes: Mapping[ConfigEntity, int]) -> None:
-        new = (config for config in changes if config not in scores and model.knows(config))
-        if legal := [config for config in new if extractor.config_features(config) is not None]:
-            for config, speed in zip(legal, model.speeds([extractor.all_features(config) for config in legal])):
-                scores[config], unexplored[config] = speed / _MARGIN ** changes[config], changes[config]
+    def __init__(self, task: Task, model: PretrainedModel, recorded: Iterable[ConfigEntity]) -> None:
+        self.scores: dict[ConfigEntity, float] = {}
+        self._model, self._extractor, self._spaces = model, FeatureExtractor(task), task.config_space.spaces
+        self._unexplored: dict[ConfigEntity, int] = {}  # With the number of changes that led to each.
+        usable = itertools.islice(filter(model.knows, recorded), _RECORDS)
+        snapped = [self._spaces[config.implementation].snap(config) for config in usable]
+        self._score(dict.fromkeys([*(space.default for space in self._spaces.values()), *snapped], 0))
 
-    usable = itertools.islice(filter(model.knows, recorded), _RECORDS)
-    snapped = [spaces[config.implementation].snap(config) for config in usable]
-    score(dict.fromkeys([*(space.default for space in spaces.values()), *snapped], 0))
-    for _ in range(_ROUNDS):
+    def _score(self, changes: Mapping[ConfigEntity, int]) -> None:
+        new = (config for config in changes if config not in self.scores and self._model.knows(config))
+        if legal := [config for config in new if self._extractor.config_features(config) is not None]:
+            for config, speed in zip(legal, self._model.speeds(list(map(self._extractor.all_features, legal)))):
+                self.scores[config], self._unexplored[config] = speed / _MARGIN ** changes[config], changes[config]
+
+    def explore(self, parents: int, implementation: str | None = None) -> None:
+        """Scores the neighbours of the best configs that have not had their turn."""
+        waiting = [config for config in self._unexplored if implementation in (None, config.implementation)]
         children: dict[ConfigEntity, int] = {}
         # The best parent comes last, so its count stands for a child that two share.
-        for parent in reversed(heapq.nlargest(_PARENTS, unexplored, scores.__getitem__)):
-            children |= dict.fromkeys(_adjacent(spaces[parent.implementation], parent), unexplored.pop(parent) + 1)
-        score(children)
-    return max(scores, key=scores.__getitem__, default=None)
+        for parent in reversed(heapq.nlargest(parents, waiting, self.scores.__getitem__)):
+            changes = self._unexplored.pop(parent) + 1
+            children |= dict.fromkeys(_adjacent(self._spaces[parent.implementation], parent), changes)
+        self._score(children)
+
+
+def best_guess(task: Task, model: PretrainedModel, recorded: Iterable[ConfigEntity]) -> ConfigEntity | None:
+    beam = Beam(task, model, recorded)
+    for _ in range(_ROUNDS):
+        beam.explore(_PARENTS)
+    return max(beam.scores, key=beam.scores.__getitem__, default=None)
 
 
 def _adjacent(space: ConfigSpace, config: ConfigEntity) -> Iterator[ConfigEntity]:

@@ -7,14 +7,14 @@ import json
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tvm_ffi
-from cuda.bindings import runtime
 from tvm import te, tirx
 from tvm.target import Target
 
+from ..runtime.gpu import current_device, is_capturing
 from ..runtime.schedule import stage
 from ..runtime.target import capability, has_gpu, local_target
 from ..runtime.workload import TensorSpec, freeze
@@ -51,7 +51,7 @@ class Problem(NamedTuple):
 def why_unavailable(target: Target) -> str | None:
     if importlib.util.find_spec("cudnn") is None:
         return "needs the `cudnn` extra"
-    if not has_gpu() or capability(local_target("cuda")) != capability(target):
+    if not has_gpu() or capability(local_target("cuda", current_device())) != capability(target):
         return "needs the target's GPU in this machine, to ask cuDNN for its engines"
     return None
 
@@ -63,6 +63,8 @@ def _frontend() -> Any:
 @functools.cache
 def _handle(device: int) -> Any:
     """Call it with `device` current."""
+    if is_capturing(device):  # Making one allocates memory, which would ruin the capture.
+        raise CudnnError("cuDNN cannot start while a CUDA graph is being captured: run the call once before that")
     return _frontend().create_handle()
 
 
@@ -79,6 +81,7 @@ class _Plans:
 
     def __init__(self, problem: Problem, device: int) -> None:
         cudnn, self.problem, self.handle = _frontend(), problem, _handle(device)
+        self._set_stream = cudnn.set_stream
         types = {name: getattr(cudnn.data_type, label) for name, label in _DATA_TYPES.items()}
         sums = types["int32" if problem.dtype == "int8" else "float32"]
         self.graph = graph = cudnn.pygraph(
@@ -136,6 +139,15 @@ class _Plans:
                 return name, size
         raise CudnnError(f"cuDNN has no engine for {self.problem}")
 
+    def execute(self, index: int, pointers: Sequence[int], workspace: int, stream: int) -> None:
+        """Queues a built engine."""
+        try:
+            with _lock:
+                self._set_stream(self.handle, stream)
+                self.graph.execute_plan_at_index(dict(zip(self.tensors, pointers)), workspace, index, self.handle)
+        except Exception as error:
+            raise CudnnError(f"cuDNN failed on {self.problem}: {error}") from error
+
 
 @functools.cache
 def _plans(problem: Problem, device: int) -> _Plans:
@@ -145,21 +157,23 @@ def _plans(problem: Problem, device: int) -> _Plans:
         raise CudnnError(f"cuDNN failed on {problem}: {error}") from error
 
 
-def _current_device() -> int:
-    return int(runtime.cudaGetDevice()[1])
-
-
 def engines(problem: Problem, most: int) -> list[tuple[str, int]]:
     """The names and workspaces of the first engines that can run. A name holds the engine's own knobs."""
     with _lock:
-        plans = _plans(problem, _current_device())
+        plans = _plans(problem, current_device())
         return list(itertools.islice(plans.usable(list(plans.indices)), most))
+
+
+def has_engine(problem: Problem, engine: str) -> bool:
+    """Whether this cuDNN has an engine of that name, which can run the problem."""
+    with _lock:
+        return any(_plans(problem, current_device()).usable([engine]))
 
 
 def workspace(problem: Problem, engine: str) -> int:
     """The bytes that `engine` needs, or that the heuristic's choice does if this cuDNN lacks it."""
     with _lock:
-        return _plans(problem, _current_device()).choose(engine, math.inf)[1]
+        return _plans(problem, current_device()).choose(engine, math.inf)[1]
 
 
 def convolve(problem: Problem, engine: str, inputs: Sequence[te.Tensor], out: TensorSpec) -> te.Tensor:
@@ -171,21 +185,31 @@ def convolve(problem: Problem, engine: str, inputs: Sequence[te.Tensor], out: Te
     )[0]
 
 
+def load(problem: Problem, engine: str) -> tuple[Callable[..., None], tuple[TensorSpec, ...]]:
+    """A function over the inputs, the output and the scratch, which runs the engine with nothing to build."""
+    size = workspace(problem, engine)
+    described = json.dumps([problem, engine])
+
+    def run(first: Any, second: Any, out: Any, scratch: Any = None) -> None:
+        device = out.device  # Callers share the function among GPUs of one model.
+        plans, index = _prepared(described, device.index, size)
+        pointers = first.data_ptr(), second.data_ptr(), out.data_ptr()
+        plans.execute(index, pointers, scratch.data_ptr() if size else 0, tvm_ffi.get_raw_stream(device))
+
+    return tvm_ffi.convert_func(run), (TensorSpec("workspace", (size,), "uint8"),) if size else ()
+
+
 @functools.cache
 def _prepared(described: str, device: int, workspace_bytes: int) -> tuple[_Plans, int]:
     fields, engine = freeze(json.loads(described))
-    plans = _plans(Problem(*fields), device)
-    return plans, plans.indices[plans.choose(engine, workspace_bytes)[0]]
+    with _lock:
+        plans = _plans(Problem(*fields), device)
+        return plans, plans.indices[plans.choose(engine, workspace_bytes)[0]]
 
 
 @tvm_ffi.register_global_func(_FUNCTION)
 def _run(described: str, *tensors: tvm_ffi.Tensor) -> None:
     *operands, scratch = tensors
-    with _lock:
-        plans, index = _prepared(str(described), scratch.device.index, scratch.shape[0])
-        try:
-            _frontend().set_stream(plans.handle, tvm_ffi.get_raw_stream(scratch.device))
-            pointers = {tensor: operand.data_ptr() for tensor, operand in zip(plans.tensors, operands)}
-            plans.graph.execute_plan_at_index(pointers, scratch.data_ptr(), index, plans.handle)
-        except Exception as error:
-            raise CudnnError(f"cuDNN failed on {plans.problem}: {error}") from error
+    plans, index = _prepared(str(described), scratch.device.index, scratch.shape[0])
+    pointers = [operand.data_ptr() for operand in operands]
+    plans.execute(index, pointers, scratch.data_ptr(), tvm_ffi.get_raw_stream(scratch.device))

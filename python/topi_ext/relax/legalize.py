@@ -29,9 +29,7 @@ def target_of(ty: Any) -> Target | None:
 
 
 def create_task(workload: Workload, target: Target) -> Task:
-    target, externs = targets.kernel_target(target), settings.current().externs
-    templates = [one.template for one in strategy.get_strategy(workload, target).implementations]
-    return Task(workload, target, [template for template in templates if externs or not template.is_extern])
+    return strategy.create_task(workload, targets.kernel_target(target), externs=settings.current().externs)
 
 
 def legalize(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:

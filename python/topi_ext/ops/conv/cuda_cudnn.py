@@ -9,7 +9,7 @@ from typing import Any
 from tvm import te
 from tvm.target import Target
 
-from ...autotvm.implementation import Template
+from ...autotvm.implementation import Loaded, Template
 from ...autotvm.space import ConfigEntity, InstantiationError, OpenChoices, require
 from ...contrib import cudnn
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT
@@ -48,6 +48,18 @@ class Cudnn(Template):
         self, cfg: ConfigEntity, workload: ConvWorkload, target: Target
     ) -> Iterator[dict[str, Any]]:
         return ({"engine": name} for name in _engine_names(workload, 4 * _ENGINES_TRIED))
+
+    def loads_at_once(self, workload: ConvWorkload) -> bool:
+        return _native(workload) == workload
+
+    def load(self, cfg: ConfigEntity, workload: ConvWorkload) -> Loaded:
+        return cudnn.load(_problem(workload), cfg["engine"].val)
+
+    def engines(self, workload: ConvWorkload, most: int) -> list[dict[str, Any]]:
+        return [{"engine": name} for name in _engine_names(workload, most)]
+
+    def names_its_engine(self, cfg: ConfigEntity, workload: ConvWorkload) -> bool:
+        return cudnn.has_engine(_problem(workload), cfg["engine"].val)
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         native, (first, second) = _native(workload), inputs

@@ -29,6 +29,12 @@ class Rewrite(Template):
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         return self.inner.features(cfg, self.inner_workload(workload), target)
 
+    def names_its_engine(self, cfg: ConfigEntity, workload: ConvWorkload) -> bool:
+        return self.inner.names_its_engine(cfg, self.inner_workload(workload))
+
+    def fastest_engine(self, cfg: ConfigEntity, workload: ConvWorkload, limit: int | None) -> dict[str, Any] | None:
+        return self.inner.fastest_engine(cfg, self.inner_workload(workload), limit)
+
     def workspace_reductions(
         self, cfg: ConfigEntity, workload: ConvWorkload, target: Target
     ) -> Iterator[dict[str, Any]]:
