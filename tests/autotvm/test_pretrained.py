@@ -10,7 +10,7 @@ from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult, record, 
 from topi_ext.autotvm.cost_model import XGBoostCostModel
 from topi_ext.autotvm.features import FeatureExtractor
 from topi_ext.autotvm.pretrained import PretrainedModel
-from topi_ext.autotvm.transfer import best_guess
+from topi_ext.autotvm.transfer import Beam
 from topi_ext.cli.logs import task_of
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.runtime.target import cuda_target
@@ -98,7 +98,7 @@ def test_a_look_up_changes_a_knob_only_for_a_clear_gain(gain, changes):
             return [gain ** row["changed_knobs"] for row in rows]
 
     task = strategy.create_task(UNSEEN, H100)
-    assert FeatureExtractor(task).all_features(best_guess(task, ChangesPay(), ()))["changed_knobs"] == changes
+    assert FeatureExtractor(task).all_features(Beam(task, ChangesPay(), ()).best)["changed_knobs"] == changes
 
 
 def test_the_model_does_not_overrule_an_implementation_that_it_never_saw(monkeypatch):
@@ -128,9 +128,10 @@ def test_an_unknown_gpu_takes_the_nearest_architectures_legal_configs_and_says_s
         assert task.is_legal(config)
 
 
-def test_the_nearest_gpu_is_found_by_capability_and_then_by_name(monkeypatch):
-    monkeypatch.setattr(shipped, "shipped_devices", lambda: {NAME: 90, "NVIDIA H200": 90, "NVIDIA A100": 80})
-    targets = [cuda_target(86, "NVIDIA H"), cuda_target(90, "NVIDIA H200 NVL"), cuda_target(90, "NVIDIA H100 80GB")]
+def test_the_nearest_gpu_is_found_by_capability_before_its_figures(monkeypatch):
+    figures = shipped._figures() | {"NVIDIA A100": dict(capability=80, multiprocessors=108, gigabytes_per_second=2039)}
+    monkeypatch.setattr(shipped, "_figures", lambda: figures)
+    targets = [cuda_target(86, "NVIDIA H200"), cuda_target(90, "NVIDIA H200"), cuda_target(90, "NVIDIA A100")]
     assert [shipped.nearest_devices(target)[0] for target in targets] == ["NVIDIA A100", "NVIDIA H200", NAME]
 
 

@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import tvm
 import tvm_ffi
 from support import fake_cudnn
@@ -14,27 +16,34 @@ from tvm import te
 
 import topi_ext
 from topi_ext import autotvm, strategy
+from topi_ext.autotvm.candidates import candidates, library_candidates, recorded_choice
+from topi_ext.autotvm.dispatch import DispatchContext
 from topi_ext.autotvm.task import Task
-from topi_ext.contrib import cudnn
+from topi_ext.contrib import cudnn, cudnn_timing
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.cuda_by_group import ByGroup
 from topi_ext.ops.conv.cuda_cudnn import Cudnn
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.target import cuda_target, local_target
+from topi_ext.runtime.workload import relative_error
 
 NAME = "conv_cudnn.cuda"
 SITES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def forget_plans():
-    for cached in (cudnn._handle, cudnn._plans, cudnn._prepared):
+    for cached in (cudnn._handle, cudnn._plans, cudnn._prepared, cudnn_timing._fastest):
         cached.cache_clear()
 
 
 @pytest.fixture
 def fake(monkeypatch):
     monkeypatch.setattr(cudnn, "_frontend", lambda: fake_cudnn)
-    monkeypatch.setattr(cudnn, "current_device", lambda: 0)
+    for module in (cudnn, cudnn_timing):
+        monkeypatch.setattr(module, "current_device", lambda: 0)
+        monkeypatch.setattr(module, "is_capturing", lambda device: False)
+    monkeypatch.setattr(cudnn_timing, "Stopwatch", fake_cudnn.Stopwatch)
+    monkeypatch.setattr(fake_cudnn, "SECONDS", {"plain": 0.5})
     monkeypatch.setattr(cudnn, "why_unavailable", lambda target: None)
     monkeypatch.setattr(fake_cudnn, "runs", [])
     forget_plans()
@@ -160,3 +169,163 @@ def test_it_declines_asymmetric_padding_plainly(fake):
 def test_without_the_extra_it_is_passed_over_with_the_reason(monkeypatch):
     monkeypatch.setattr(cudnn.importlib.util, "find_spec", lambda name: None)
     assert task_at("emulated", dense()).declined[NAME] == "needs the `cudnn` extra"
+
+
+def test_a_frontend_with_no_cudnn_under_it_is_passed_over_with_the_reason(monkeypatch):
+    def missing():
+        raise RuntimeError("Unable to find symbol cudnnGetVersion")
+
+    monkeypatch.setattr(cudnn, "_frontend", lambda: SimpleNamespace(backend_version=missing))
+    assert cudnn._why_frontend_fails.__wrapped__().startswith("needs cuDNN 9, which comes with PyTorch")
+
+
+def chosen_engine(task):
+    return DispatchContext.current.choose(task).config["engine"].val
+
+
+def history(task, name, workload=None):
+    logged = autotvm.MeasureInput(task.device, (workload or task.workload).to_json(), engine(name))
+    return autotvm.apply_history_best([(logged, autotvm.MeasureResult.now([1e-6]))])
+
+
+def loaded_call(site, task, config):
+    """A call of the loaded function on PyTorch's tensors, and what gives its error."""
+    device, (out,) = "cuda" if site == "gpu" else "cpu", task.workload.outputs
+    arrays = task.workload.sample_inputs(np.random.default_rng(0))
+    function, scratch = task.load(config)
+    written = [torch.from_numpy(spec.poison()).to(device) for spec in (out, *scratch)]
+    tensors = [*(torch.from_numpy(array).to(device) for array in arrays), *written]
+    assert isinstance(function, tvm_ffi.Function) or not task.loads_at_once(config)
+    return lambda: function(*tensors), lambda: relative_error(
+        [written[0].cpu().numpy()], task.workload.reference(*arrays)
+    )
+
+
+@pytest.mark.parametrize("site", SITES, indirect=True)
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layouts", [{}, dict(layout="channels_last", kernel_layout="OKI")])
+def test_the_engines_load_with_no_build(site, direction, layouts, monkeypatch):
+    monkeypatch.setattr(Task, "program", lambda *_: pytest.fail("lowered a program"))
+    task = extern_task(site, dense(direction=direction, **layouts))
+    found = library_candidates(task, 3)
+    assert found
+    for config, _ in found:
+        assert task.loads_at_once(config)
+        call, error = loaded_call(site, task, config)
+        call()
+        assert error() <= task.workload.tolerance
+
+
+def test_a_kernel_that_must_be_rearranged_needs_a_build(fake):
+    task = extern_task("cpu", dense(layout="channels_last", kernel_layout="OIK"))
+    assert not task.loads_at_once(engine("plain"))
+    assert library_candidates(task, 3) == []
+    call, error = loaded_call("cpu", task, engine("plain"))
+    call()
+    assert error() <= task.workload.tolerance
+
+
+def test_each_device_has_its_own_handle_and_plans(fake, monkeypatch):
+    task = extern_task("cpu", dense())
+    for device in (0, 1, 0):
+        monkeypatch.setattr(cudnn, "current_device", lambda device=device: device)
+        task.load(engine("plain"))
+    assert cudnn._handle.cache_info().currsize == cudnn._plans.cache_info().currsize == 2
+
+
+def test_a_capture_makes_no_handle_and_times_nothing_but_runs_what_is_ready(fake, monkeypatch):
+    def capture(is_on):
+        for module in (cudnn, cudnn_timing):
+            monkeypatch.setattr(module, "is_capturing", lambda device: is_on)
+
+    task = extern_task("cpu", dense())
+    capture(True)
+    assert library_candidates(task, 3) == []
+    with pytest.raises(cudnn.CudnnError, match="graph is being captured"):
+        task.load(engine("plain"))
+    capture(False)
+    call, _ = loaded_call("cpu", task, engine("tensor"))
+    capture(True)
+    assert chosen_engine(task) == "heuristic"
+    call()
+    assert [name for name, _ in fake.runs] == ["tensor"]
+    capture(False)
+    assert chosen_engine(task) == "plain"
+
+
+@pytest.mark.parametrize("recorded", ["heuristic", "gone in this version"])
+def test_an_engine_that_no_record_vouches_for_is_timed_once(fake, recorded):
+    task = extern_task("cpu", dense())
+    assert chosen_engine(task) == "plain"
+    fake.runs.clear()
+    with history(task, recorded):
+        assert recorded_choice(task) is None
+        assert chosen_engine(task) == "plain"
+    with history(task, "tensor", dense(padding=1)):
+        assert chosen_engine(task) == "plain"
+    assert not fake.runs
+
+
+def test_each_groups_engine_is_timed_too(fake):
+    workload = ConvWorkload.create([1, 96, 5], [96, 32, 3], groups=3, dtype="float32")
+    assert chosen_engine(extern_task("cpu", workload, ByGroup(Cudnn()))) == "plain"
+
+
+def test_a_tensor_expression_runs_the_timed_engine(fake):
+    arrays = dense().sample_inputs(np.random.default_rng(0))
+    with local_target("llvm") as target:
+        out = topi_ext.cuda.conv2d_cudnn(*(te.placeholder(array.shape, "float16") for array in arrays))
+        module = tvm.compile(topi_ext.cuda.schedule_conv2d_cudnn([out]).mod, target)
+    fake.runs.clear()
+    module["main"](*map(tvm.runtime.tensor, arrays), tvm.runtime.empty((2, 16, 7, 7), "float16"))
+    assert [name for name, _ in fake.runs] == ["plain"]
+
+
+def test_nothing_is_timed_for_a_record_determinism_a_front_end_or_with_the_switch_off(fake, monkeypatch):
+    task = extern_task("cpu", dense())
+    with history(task, "tensor"):
+        assert chosen_engine(task) == recorded_choice(task).config["engine"].val == "tensor"
+    assert chosen_engine(extern_task("cpu", dense(deterministic=True))) == "heuristic"
+    everything = strategy.create_task(dense(), cuda_target(80))
+    assert library_candidates(everything, 3)
+    assert NAME not in {choice.config.implementation for choice in candidates(everything, 3)}
+    monkeypatch.setenv("TOPI_EXT_MEASURE", "0")
+    assert chosen_engine(task) == "heuristic"
+    assert not fake.runs
+
+
+@pytest.mark.parametrize(("name", "workspace"), [("wrong", 0), ("idle", 0), ("broken", 0), ("greedy", 1 << 40)])
+def test_an_engine_that_errs_or_lacks_memory_does_not_win(fake, monkeypatch, name, workspace):
+    monkeypatch.setattr(fake, "ENGINES", [(name, workspace, None), *fake.ENGINES])
+    fake.SECONDS[name] = 0.1
+    assert chosen_engine(extern_task("cpu", dense())) == "plain"
+
+
+def test_only_engines_within_the_workspace_limit_are_offered_or_timed(fake):
+    fake.SECONDS.update(atomic=0.1, tensor=0.2)
+    task, old = extern_task("cpu", dense()), strategy.set_workspace_limit(3000)
+    try:
+        assert [config["engine"].val for config, _ in library_candidates(task, 2)] == ["tensor", "plain"]
+        assert chosen_engine(task) == "tensor"
+    finally:
+        strategy.set_workspace_limit(old)
+
+
+def test_a_full_gpu_leaves_the_engine_to_the_heuristic(fake, monkeypatch):
+    monkeypatch.setattr(fake, "MEMORY", 100)
+    assert chosen_engine(extern_task("cpu", dense())) == "heuristic"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_timed_engine_is_right_and_runs_in_a_graph(direction):
+    task = extern_task("gpu", dense(direction=direction, padding=1))
+    config, reason = DispatchContext.current.choose(task)
+    assert "fastest when timed here" in reason
+    call, error = loaded_call("gpu", task, config)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        assert cudnn.is_capturing(0)
+        call()
+    graph.replay()
+    assert error() <= task.workload.tolerance

@@ -1,5 +1,6 @@
 """A stand-in for NVIDIA's frontend that computes with PyTorch on the CPU, from the pointers and strides it gets."""
 
+import contextlib
 import ctypes
 import enum
 from types import SimpleNamespace
@@ -16,10 +17,39 @@ numerical_note = enum.Enum(
 # Each engine's name, workspace and note. Tests may change them.
 ENGINES = [("atomic", 4096, "NONDETERMINISTIC"), ("tensor", 2048, "TENSOR_CORE"), ("plain", 0, None)]
 runs = []  # (engine, stream)
+SECONDS = {}  # By engine, for `Stopwatch`. Any other takes 1.
+MEMORY = 1 << 30  # The largest allocation that succeeds.
 
 
 class cudnnGraphNotSupportedError(Exception):
     pass
+
+
+class Stopwatch(contextlib.ExitStack):
+    """`runtime.stopwatch`'s, on the host's memory and with no clock."""
+
+    def __init__(self, device):
+        super().__init__()
+
+    @contextlib.contextmanager
+    def memory(self, size):
+        if size > MEMORY:
+            raise MemoryError
+        buffer = ctypes.create_string_buffer(size)
+        yield ctypes.addressof(buffer)
+
+    def upload(self, pointer, array):
+        ctypes.memmove(pointer, array.ctypes.data, array.nbytes)
+
+    def download(self, pointer, array):
+        ctypes.memmove(array.ctypes.data, pointer, array.nbytes)
+
+    def poison(self, pointer, size):
+        ctypes.memset(pointer, 0xFF, size)
+
+    def seconds(self, run):
+        run()
+        return SECONDS.get(runs[-1][0], 1)
 
 
 def create_handle():
@@ -97,10 +127,12 @@ class pygraph:
         if name == "broken":
             raise RuntimeError("CUDNN_STATUS_EXECUTION_FAILED")
         runs.append((name, handle.stream))
+        if name == "idle":
+            return
         ctypes.memset(workspace, 0xFF, size)
         views = {role: tensor.view(pointers[tensor]) for role, tensor in self.tensors.items()}
         leaves = {role: views[role].double().nan_to_num().requires_grad_() for role in "xw"}
         conv = getattr(torch, f"conv{len(self.options['stride'])}d")
         y = conv(*leaves.values(), groups=views["x"].shape[1] // views["w"].shape[1], **self.options)
         result = y if self.role == "y" else torch.autograd.grad(y, leaves[self.role], views["y"].double())[0]
-        views[self.role].copy_(result.detach())
+        views[self.role].copy_(result.detach() * (1.1 if name == "wrong" else 1))

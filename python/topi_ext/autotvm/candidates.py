@@ -3,17 +3,16 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
-from .dispatch import Choice, DispatchContext, within, workspace_limit
+from .dispatch import DispatchContext, within, workspace_limit
 from .floor import floor_seconds
-from .shipped import shipped_model
+from .guesses import Choice, Guesses
 from .space import ConfigEntity
 from .task import Task
-from .transfer import Beam
 
 __all__ = ["candidates", "floor_seconds", "library_candidates", "recorded_choice"]
 
-# How many parents each round of the search takes: in the model's favourite implementation, the second and the third.
-_PARENTS = ((2, 2, 2, 2), (2, 1, 1), (1, 1))
+# The look-up's search dwells on the model's favourite implementation. The second and third get these further rounds.
+_RUNNER_UP_ROUNDS = (2, 1)
 # Each pick lowers the scores of its implementation's other configs: all of them by the first, and by the second for
 # a twin, halved for every knob in which the two differ. The model errs alike on like configs.
 _SAME_IMPLEMENTATION, _TWIN = 0.02, 0.12
@@ -25,14 +24,15 @@ def candidates(task: Task, most: int) -> list[Choice]:
     The first is the look-up's choice. The others are there to make the fastest of the list as fast as possible.
     """
     task, context, limit = task.without_externs(), DispatchContext.current, workspace_limit()
-    looked_up = context.choices(task)
+    guesses = context.guesses(task)
+    looked_up = context.choices(task, guesses)
     first = next(looked_up)
     found = {first.config: first}
-    guesses: Iterator[Choice] = itertools.chain(_guesses(task, found), looked_up)
+    untried: Iterator[Choice] = itertools.chain(_diverse(guesses, found), looked_up)
     catch_all = list(task.templates)[-1]  # It has the lowest priority.
     if task.defaults()[0].implementation != catch_all:
-        guesses = (choice for choice in guesses if choice.config.implementation != catch_all)
-    others = itertools.chain(context.recorded_on_like_gpus(task), guesses)
+        untried = (choice for choice in untried if choice.config.implementation != catch_all)
+    others = itertools.chain(context.recorded_on_like_gpus(task), untried)
     while len(found) < most and (choice := next(others, None)):
         if fitting := within(task, choice, limit):
             found.setdefault(fitting.config, fitting)
@@ -68,17 +68,15 @@ def recorded_choice(task: Task) -> Choice | None:
     return choice if is_settled else None
 
 
-def _guesses(task: Task, taken: Iterable[ConfigEntity]) -> Iterator[Choice]:
+def _diverse(guesses: Guesses, taken: Iterable[ConfigEntity]) -> Iterator[Choice]:
     """The model's best, each time with a handicap for likeness to those that are `taken` by then."""
-    if not (shipped := shipped_model(task.target)):
+    if not (beam := guesses.search):
         return
-    model, device = shipped
-    near = DispatchContext.current.near_records(task)
-    beam = Beam(task, model, itertools.chain(taken, (trial.input.config for _, trial in near)))
     ranked = sorted(beam.scores, key=beam.scores.__getitem__, reverse=True)
-    for implementation, rounds in zip(dict.fromkeys(config.implementation for config in ranked), _PARENTS):
-        for parents in rounds:
-            beam.explore(parents, implementation)
+    implementations = list(dict.fromkeys(config.implementation for config in ranked))
+    for implementation, rounds in zip(implementations[1:], _RUNNER_UP_ROUNDS):
+        for _ in range(rounds):
+            beam.explore(1, implementation)
     scores, counted = dict(beam.scores), set()
     while True:
         for pick in [config for config in taken if config not in counted]:
@@ -88,7 +86,7 @@ def _guesses(task: Task, taken: Iterable[ConfigEntity]) -> Iterator[Choice]:
             return
         best = max(scores, key=scores.__getitem__)
         del scores[best]
-        yield Choice(best, f"among the best by the model of {device}")
+        yield Choice(best, "among the best by the shipped model")
 
 
 def _novelty(config: ConfigEntity, pick: ConfigEntity) -> float:

@@ -1,38 +1,28 @@
 """Chooses a task's config: the user's log, the shipped log, a near record, the model, then the default."""
 
-import functools
-import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from tvm.target import Target
 
 from ..runtime.faults import as_machine_error
+from ..runtime.measuring import measuring_is_on
 from ..runtime.target import capability, device_model, resolve_target
 from ..runtime.workload import Workload
-from .history import DeviceRecords, History
+from .guesses import Choice, Guesses
+from .history import DeviceRecords, History, shipped_records
 from .record import Record, load_from_file
-from .shipped import nearest_devices, shipped_devices, shipped_folder, shipped_model
+from .shipped import nearest_devices, shipped_devices
 from .space import ConfigEntity
 from .task import Task
-from .transfer import best_guess
 
-# Past this distance a layer is of another kind, and the default suits it better than the record.
-NEAREST_LIMIT = 12.0
-_SAME_LAYER = 1.5  # Within this one only the batch or the like differs, and a record knows better than the model.
-_OTHER_GPU = 0.5  # What another GPU's record adds to its distance.
 _workspace_limit: int | None = None
 _contexts: "weakref.WeakSet[DispatchContext]" = weakref.WeakSet()
 on_new_choices: list[Callable[[], None]] = []  # For what a front end keeps outside a context's `cache`.
 _Kept = TypeVar("_Kept")
-
-
-class Choice(NamedTuple):
-    config: ConfigEntity
-    reason: str
 
 
 class _FirstChoices(weakref.WeakKeyDictionary[Task, Choice]):
@@ -82,7 +72,7 @@ class DispatchContext:
     def _sources(self, target: Target) -> list[DeviceRecords]:
         """The records in force that suit a target, in order of precedence."""
         users = [records for history in self._users_histories() for records in history.suiting(target)]
-        return [*users, _shipped(device_model(target))]
+        return [*users, shipped_records(device_model(target))]
 
     def query(self, target: Target | str | dict, workload: Workload) -> ConfigEntity:
         """The best config in this context's own records, or an empty one whose `is_fallback` is true."""
@@ -108,13 +98,18 @@ class DispatchContext:
         """The best trial of each of an operator's workloads, in each log in force."""
         return (source.use(trial) for source in self._sources(target) for trial in source.winners(op))
 
-    def choose(self, task: Task) -> Choice:
-        return next(self.choices(task))
+    def choose(self, task: Task, *, timed: bool = True) -> Choice:
+        return next(self.choices(task, timed=timed))
 
-    def choices(self, task: Task) -> Iterator[Choice]:
-        """Distinct choices within the workspace limit, best first. Raises ValueError if there is none at all."""
+    def choices(self, task: Task, guesses: Guesses | None = None, *, timed: bool = True) -> Iterator[Choice]:
+        """Distinct choices within the workspace limit, best first. Raises ValueError if there is none at all.
+
+        Where one would leave an extern's engine to a guess, the engines are `timed` on this machine's GPU.
+        """
         limit, given = workspace_limit(), set()
-        for choice in self._candidates(task):
+        for choice in self._candidates(task, guesses):
+            if timed and task.templates[choice.config.implementation].is_extern:
+                choice = self._with_timed_engine(task, choice, limit)
             if (fitting := within(task, choice, limit)) and fitting.config not in given:
                 given.add(fitting.config)
                 yield fitting
@@ -124,6 +119,18 @@ class DispatchContext:
         raise ValueError(
             f"the workspace limit of {limit:,} bytes is too low for {task.workload.key}; {least:,} would be enough"
         )
+
+    def _with_timed_engine(self, task: Task, choice: Choice, limit: int | None) -> Choice:
+        config, workload, template = choice.config, task.workload, task.templates[choice.config.implementation]
+        if getattr(workload, "deterministic", False) or not measuring_is_on():  # Every run must choose alike.
+            return choice
+        is_recorded = self.has_run(task, config) and template.names_its_engine(config, workload)
+        if (is_recorded and within(task, choice, limit) == choice) or not (
+            values := template.fastest_engine(config, workload, limit)
+        ):
+            return choice
+        timed = ConfigEntity(config.values | values, config.implementation, config.version)
+        return Choice(timed, f"{choice.reason}; its engine was the fastest when timed here")
 
     def choose_resizable(self, task: Task, exact: Workload) -> Choice | None:
         """The choice for a stand-in's task, if the best that keeps `exact` within the limit is resizable."""
@@ -144,10 +151,10 @@ class DispatchContext:
             first.setdefault(task, choice)
             yield choice
 
-    def _candidates(self, task: Task) -> Iterator[Choice]:
+    def _candidates(self, task: Task, guesses: Guesses | None = None) -> Iterator[Choice]:
         yield from self.recorded(task)
         yield from self.recorded_on_like_gpus(task)
-        yield from _guesses(task, self._sources(task.target))
+        yield from guesses or self.guesses(task)
         for config in task.defaults():
             yield Choice(config, f"the default: no log has a usable record like this for {task.device}")
 
@@ -163,15 +170,14 @@ class DispatchContext:
         """This workload's winner on each other GPU of the same architecture, nearest first."""
         for device in nearest_devices(task.target):
             if device != task.device and shipped_devices()[device] == capability(task.target):
-                configs = (trial.input.config for _, trial in _recorded([_shipped(device)], task.workload))
+                configs = (trial.input.config for _, trial in _recorded([shipped_records(device)], task.workload))
                 if config := next(filter(task.is_legal, configs), None):
                     yield Choice(
                         config, f"recorded in the shipped logs of {device}, the nearest architecture to {task.device}"
                     )
 
-    def near_records(self, task: Task) -> list[tuple[float, Record]]:
-        """The best trial of each like workload, with its distance, nearest first."""
-        return [(distance, trial) for distance, _, trial in _neighbours(task, self._sources(task.target))]
+    def guesses(self, task: Task) -> Guesses:
+        return Guesses(task, self._sources(task.target))
 
 
 def _recorded(sources: list[DeviceRecords], workload: Workload) -> Iterator[tuple[DeviceRecords, Record]]:
@@ -191,42 +197,6 @@ def within(task: Task, choice: Choice, limit: int | None, exact: Workload | None
         return None
     note = "; changed to fit the workspace limit" * (fitting != choice.config)
     return Choice(fitting, choice.reason + note) if fitting else None
-
-
-def _neighbours(task: Task, sources: list[DeviceRecords]) -> list[tuple[float, DeviceRecords, Record]]:
-    """The records of like workloads, here and on the nearest other GPU, nearest first."""
-    penalties = [(0.0, source) for source in sources]
-    preferred = next(iter(task.templates.values()), None)
-    for other in [device for device in nearest_devices(task.target) if device != task.device][:1]:
-        # That ours beat the library on one architecture says little about another.
-        if shipped_devices()[other] == capability(task.target) or not (preferred and preferred.is_extern):
-            label = f"the shipped logs of {other}, the nearest architecture to {task.device}"
-            penalties.append((_OTHER_GPU, _shipped(other)._replace(label=label)))
-    found = [(far + penalty, source, trial) for penalty, source in penalties for far, trial in source.neighbours(task)]
-    return sorted(found, key=lambda neighbour: neighbour[0])
-
-
-def _guesses(task: Task, sources: list[DeviceRecords]) -> Iterator[Choice]:
-    """What records of other shapes or GPUs suggest, and the model if none of them is close."""
-    neighbours = _neighbours(task, sources)
-
-    def adapted() -> Iterator[tuple[float, Choice]]:
-        for distance, source, trial in neighbours:
-            if distance <= NEAREST_LIMIT and (config := task.adapt(trial.input.config)):
-                key = source.use(trial).input.key[1]
-                yield distance, Choice(config, f"adapted from the nearest record, in {source.label}: {key}")
-
-    others = adapted()
-    distance, nearest = next(others, (math.inf, None))
-    if distance > _SAME_LAYER and (shipped := shipped_model(task.target)):
-        # It knows no library's times, nor a user's implementation, so it never overrules those.
-        model, device = shipped
-        if model.knows(nearest.config if nearest else task.defaults()[0]):
-            guess = best_guess(task, model, (trial.input.config for _, _, trial in neighbours))
-            whose = device + f", the nearest architecture to {task.device}" * (device != task.device)
-            yield from [Choice(guess, f"ranked first by the model of {whose}")] if guess else ()
-    yield from [nearest] if nearest else ()
-    yield from (choice for _, choice in others)
 
 
 def _announce_new_choices() -> None:
@@ -279,9 +249,3 @@ def user_log() -> Path:
     """The log that `topi-ext tune` writes unless told otherwise, and that every look-up reads."""
     data = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
     return Path(os.environ.get("TOPI_EXT_LOG") or Path(data, "topi_ext", "tuning.jsonl"))
-
-
-@functools.cache
-def _shipped(device: str) -> DeviceRecords:
-    logs = sorted(shipped_folder(device).glob("*.jsonl"))
-    return History((record for log in logs for record in load_from_file(log)), "the shipped logs").of(device)

@@ -1,5 +1,6 @@
 """The records of some logs, indexed for look-ups."""
 
+import functools
 import math
 import warnings
 from collections import defaultdict
@@ -10,8 +11,8 @@ from tvm.target import Target
 
 from ..runtime.target import device_names
 from ..runtime.workload import Workload
-from .record import Record, by_workload, ranked
-from .shipped import shipped_devices
+from .record import Record, by_workload, load_from_file, ranked
+from .shipped import shipped_devices, shipped_folder
 from .task import Task
 
 
@@ -79,3 +80,9 @@ class History:
             return "no kernel was chosen while it was in force"
         devices = sorted({device for device, _ in keys})
         return f"no usable record is of such a workload on {sorted(self._asked_for)}; its records are for {devices}"
+
+
+@functools.cache
+def shipped_records(device: str) -> DeviceRecords:
+    logs = sorted(shipped_folder(device).glob("*.jsonl"))
+    return History((record for log in logs for record in load_from_file(log)), "the shipped logs").of(device)

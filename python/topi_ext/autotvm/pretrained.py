@@ -1,5 +1,6 @@
 """The model that ships with a GPU's logs: XGBoost's trees as arrays, so that a look-up needs only NumPy."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -20,7 +21,8 @@ _BORROWED = 0.5  # The weight of another GPU's trial.
 
 
 def _matrix(rows: Sequence[Features], columns: Sequence[str]) -> np.ndarray:
-    return np.array([[row.get(name, _MISSING) for name in columns] for row in rows], np.float32)
+    missing = itertools.repeat(_MISSING)
+    return np.array([list(map(row.get, columns, missing)) for row in rows], np.float32)
 
 
 def _lineage(config: ConfigEntity) -> str:
@@ -42,9 +44,11 @@ class PretrainedModel(NamedTuple):
     def speeds(self, rows: Sequence[Features]) -> np.ndarray:
         """The expected fraction of the speed of the workload's best config."""
         matrix, (trees, inner) = _matrix(rows, self.columns), self.features.shape
-        line, tree, node = np.arange(len(rows))[:, None], np.arange(trees), np.zeros((len(rows), trees), np.intp)
+        tree, node = np.arange(trees), np.zeros((len(rows), trees), np.intp)
+        row_starts = np.arange(len(rows))[:, None] * len(self.columns)  # Flat indices are twice as fast.
         for _ in range(inner.bit_length()):
-            node = 2 * node + 1 + (matrix[line, self.features[tree, node]] >= self.thresholds[tree, node])
+            at = tree * inner + node
+            node = 2 * node + 1 + (matrix.take(row_starts + self.features.take(at)) >= self.thresholds.take(at))
         return np.exp(self.values[tree, node - inner].sum(1, np.float64))
 
     def save(self, path: Path) -> None:

@@ -1,16 +1,18 @@
-"""The logs and models that ship with the package: a folder for each GPU, and devices.json with their capabilities."""
+"""The logs and models that ship with the package: a folder for each GPU, and devices.json with their figures."""
 
-import difflib
 import functools
 import json
+import math
 import re
 import warnings
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 from tvm.target import Target
 
+from ..runtime.gpu import local_card
 from ..runtime.target import capability, device_model, is_cuda
 from .pretrained import PretrainedModel
 
@@ -28,23 +30,33 @@ def shipped_folder(device: str) -> Path:
 
 
 @functools.cache
+def _figures() -> dict[str, dict[str, Any]]:
+    listed = json.loads((_root() / "devices.json").read_bytes())
+    return {device: figures for device, figures in listed.items() if shipped_folder(device).is_dir()}
+
+
 def shipped_devices() -> dict[str, int]:
     """The compute capability of each GPU that has a folder."""
-    listed = json.loads((_root() / "devices.json").read_bytes())
-    return {device: number for device, number in listed.items() if shipped_folder(device).is_dir()}
+    return {device: figures["capability"] for device, figures in _figures().items()}
 
 
 def nearest_devices(target: Target) -> list[str]:
-    """The GPUs with shipped logs: the nearest architecture first, and within one the most similar name."""
+    """The GPUs with shipped logs: the nearest architecture first, and within one by multiprocessors and bandwidth.
+
+    The figures of a GPU that is neither shipped nor in this machine are unknown, so it takes them as they are listed.
+    """
     if not is_cuda(target):
         return []
-    name, devices = device_model(target), shipped_devices()
+    name, ours = device_model(target), capability(target)
+    sizes = {device: (one["multiprocessors"], one["gigabytes_per_second"] * 1e9) for device, one in _figures().items()}
+    size = sizes.get(name) or (local_card(target) or ())[:2]
 
     def unlikeness(other: str) -> tuple[float, ...]:
-        ours, theirs = capability(target), devices[other]
-        return abs(ours // 10 - theirs // 10), abs(ours - theirs), -difflib.SequenceMatcher(None, name, other).ratio()
+        theirs = _figures()[other]["capability"]
+        gap = sum(abs(math.log(mine / its)) for mine, its in zip(size, sizes[other]) if mine)
+        return abs(ours // 10 - theirs // 10), abs(ours - theirs), gap, other != name
 
-    return sorted(devices, key=unlikeness)
+    return sorted(sizes, key=unlikeness)
 
 
 def shipped_model(target: Target) -> tuple[PretrainedModel, str] | None:

@@ -21,9 +21,12 @@ class Beam:
         self.scores: dict[ConfigEntity, float] = {}
         self._model, self._extractor, self._spaces = model, FeatureExtractor(task), task.config_space.spaces
         self._unexplored: dict[ConfigEntity, int] = {}  # With the number of changes that led to each.
-        usable = itertools.islice(filter(model.knows, recorded), _RECORDS)
+        usable = dict.fromkeys(itertools.islice(filter(model.knows, recorded), _RECORDS))
         snapped = [self._spaces[config.implementation].snap(config) for config in usable]
         self._score(dict.fromkeys([*(space.default for space in self._spaces.values()), *snapped], 0))
+        for _ in range(_ROUNDS):
+            self.explore(_PARENTS)
+        self.best = max(self.scores, key=self.scores.__getitem__, default=None)
 
     def _score(self, changes: Mapping[ConfigEntity, int]) -> None:
         new = (config for config in changes if config not in self.scores and self._model.knows(config))
@@ -40,13 +43,6 @@ class Beam:
             changes = self._unexplored.pop(parent) + 1
             children |= dict.fromkeys(_adjacent(self._spaces[parent.implementation], parent), changes)
         self._score(children)
-
-
-def best_guess(task: Task, model: PretrainedModel, recorded: Iterable[ConfigEntity]) -> ConfigEntity | None:
-    beam = Beam(task, model, recorded)
-    for _ in range(_ROUNDS):
-        beam.explore(_PARENTS)
-    return max(beam.scores, key=beam.scores.__getitem__, default=None)
 
 
 def _adjacent(space: ConfigSpace, config: ConfigEntity) -> Iterator[ConfigEntity]:

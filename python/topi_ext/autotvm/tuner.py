@@ -43,7 +43,7 @@ class Tuner:
     def start_from_untuned(self) -> None:
         """Tries the defaults and the logs' choice first, so that the winner is no slower than what runs now."""
         default, *others = self.task.defaults()
-        self._starts = [default, DispatchContext.current.choose(self.task).config, *others]
+        self._starts = [default, DispatchContext.current.choose(self.task, timed=False).config, *others]
 
     def next_batch(self, batch_size: int) -> list[ConfigEntity]:
         configs = itertools.chain(self._starts, self.candidates(batch_size))

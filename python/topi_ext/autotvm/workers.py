@@ -24,14 +24,17 @@ _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGXCP
 _MAIN = """
 import sys
 sys.path[:] = {path!r}
-import contextlib, os, signal
+import contextlib, gc, os, signal
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 os.nice({niceness})
 sys.modules["torch"] = None
+gc.disable()  # Imports make many objects and little garbage.
 import topi_ext
 from tvm.exec.popen_worker import main
 with contextlib.suppress(Exception):
     import cudnn
+gc.freeze()
+gc.enable()
 del sys.modules["torch"]
 with contextlib.suppress(BrokenPipeError):
     main()

@@ -1,11 +1,14 @@
 """Convolution by cuDNN, through NVIDIA's frontend, on raw pointers. It needs no PyTorch."""
 
+import contextlib
+import ctypes
 import functools
 import importlib.util
 import itertools
 import json
 import logging
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -53,10 +56,24 @@ def why_unavailable(target: Target) -> str | None:
         return "needs the `cudnn` extra"
     if not has_gpu() or capability(local_target("cuda", current_device())) != capability(target):
         return "needs the target's GPU in this machine, to ask cuDNN for its engines"
+    return _why_frontend_fails()
+
+
+@functools.cache
+def _why_frontend_fails() -> str | None:
+    """The extra brings the frontend only. It runs on the cuDNN that is there, such as PyTorch's for CUDA 12."""
+    try:
+        _frontend().backend_version()
+    except Exception as error:  # The frontend raises several unrelated types.
+        return f"needs cuDNN 9, which comes with PyTorch or as the package nvidia-cudnn-cu13 ({error})"
     return None
 
 
+@functools.cache
 def _frontend() -> Any:
+    with contextlib.suppress(OSError):  # Beside a PyTorch for CUDA 12 it finds two runtimes, and must be told which.
+        ctypes.CDLL("libcudart.so.12", os.RTLD_NOLOAD)
+        os.environ.setdefault("CUDNN_FRONTEND_CUDART_LIB_NAME", "libcudart.so.13")
     return importlib.import_module("cudnn")
 
 
@@ -174,6 +191,12 @@ def workspace(problem: Problem, engine: str) -> int:
     """The bytes that `engine` needs, or that the heuristic's choice does if this cuDNN lacks it."""
     with _lock:
         return _plans(problem, current_device()).choose(engine, math.inf)[1]
+
+
+def run_engine(problem: Problem, engine: str, pointers: Sequence[int], workspace: int) -> None:
+    """Queues one of `engines` on the default stream."""
+    plans = _plans(problem, current_device())
+    plans.execute(plans.indices[engine], pointers, workspace, 0)
 
 
 def convolve(problem: Problem, engine: str, inputs: Sequence[te.Tensor], out: TensorSpec) -> te.Tensor:

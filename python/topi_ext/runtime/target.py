@@ -1,5 +1,7 @@
 """Targets for the devices of this machine, and the names under which logs know them."""
 
+import contextlib
+import ctypes
 import functools
 import itertools
 import json
@@ -8,8 +10,11 @@ import psutil
 import tvm
 from tvm.target import Target
 
+from .faults import MachineError
+
 # The shared memory that a block may opt in to, by compute capability. TVM reports only the first 48 KiB.
 _SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+_OLDEST_DRIVER = 13000
 
 
 def has_gpu() -> bool:
@@ -35,6 +40,23 @@ def local_target(kind: str, index: int = 0) -> Target:
     if kind == "llvm":
         described = json.loads(str(Target.from_device("cpu")))
         return Target({**described, "model": f"CPU {described['mcpu']}"})
+    return _gpu_target(index)
+
+
+def _driver_version() -> int:
+    """As 12080 for CUDA 12.8, or 0 with no driver. Asking does not start it."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value
+
+
+def _gpu_target(index: int) -> Target:
+    if 0 < (version := _driver_version()) < _OLDEST_DRIVER:
+        raise MachineError(
+            f"the NVIDIA driver is too old: it supports CUDA {version // 1000}.{version % 1000 // 10}, "
+            "and topi_ext needs CUDA 13 (driver 580 or later)"
+        )
     device = tvm.cuda(index)
     if not device.exist:
         raise ValueError("target 'cuda' needs an NVIDIA GPU and its driver, and this machine shows none")

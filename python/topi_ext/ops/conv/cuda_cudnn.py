@@ -11,7 +11,7 @@ from tvm.target import Target
 
 from ...autotvm.implementation import Loaded, Template
 from ...autotvm.space import ConfigEntity, InstantiationError, OpenChoices, require
-from ...contrib import cudnn
+from ...contrib import cudnn, cudnn_timing
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT
 from ..arguments import channels_first
 from .workload import BACKWARD_WEIGHT, ConvWorkload
@@ -60,6 +60,10 @@ class Cudnn(Template):
 
     def names_its_engine(self, cfg: ConfigEntity, workload: ConvWorkload) -> bool:
         return cudnn.has_engine(_problem(workload), cfg["engine"].val)
+
+    def fastest_engine(self, cfg: ConfigEntity, workload: ConvWorkload, limit: int | None) -> dict[str, Any] | None:
+        name = cudnn_timing.fastest(_problem(workload), _ENGINES_TRIED, limit, workload.tolerance)
+        return {"engine": name} if name else None
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         native, (first, second) = _native(workload), inputs
