@@ -31,10 +31,24 @@ NAME = "conv_cudnn.cuda"
 SITES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
+def forget_plans():
+    for cached in (cudnn._handle, cudnn._plans, cudnn._prepared, cudnn_timing._fastest):
+        cached.cache_clear()
+
+
 @pytest.fixture
-def fake():
-    with fake_cudnn.installed() as module:
-        yield module
+def fake(monkeypatch):
+    monkeypatch.setattr(cudnn, "_frontend", lambda: fake_cudnn)
+    for module in (cudnn, cudnn_timing):
+        monkeypatch.setattr(module, "current_device", lambda: 0)
+        monkeypatch.setattr(module, "is_capturing", lambda device: False)
+    monkeypatch.setattr(cudnn_timing, "Stopwatch", fake_cudnn.Stopwatch)
+    monkeypatch.setattr(fake_cudnn, "SECONDS", {"plain": 0.5})
+    monkeypatch.setattr(cudnn, "why_unavailable", lambda target: None)
+    monkeypatch.setattr(fake_cudnn, "runs", [])
+    forget_plans()
+    yield fake_cudnn
+    forget_plans()
 
 
 @pytest.fixture

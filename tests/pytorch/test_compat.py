@@ -1,5 +1,6 @@
 """The shapes are those of `support.rerouting.Net`, whose kernels the other tests build too."""
 
+import contextlib
 import sys
 from types import ModuleType
 
@@ -33,7 +34,7 @@ def model(monkeypatch):
         return torchvision.ops.roi_align(x, rois, size, scale, samples, aligned)
 
     functions = {
-        "mmcv.ops.modulated_deform_conv": {"modulated_deform_conv2d": (theirs := lambda *a: modulated(*a))},
+        "mmcv.ops.modulated_deform_conv": {"modulated_deform_conv2d": (theirs := lambda *a, **k: modulated(*a, **k))},
         "mmcv.ops.roi_align": {"roi_align": roi_align},
         "a_model": {"dcn": theirs, "roi_align": roi_align},
     }
@@ -83,9 +84,47 @@ def test_enable_swaps_them_in_even_when_compiled_and_disable_swaps_them_out(devi
         for call in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
             assert_same([*output_and_gradients(call, tensors), pool()], want)
             assert len(ran_ours()) == 4
-        with pytest.raises(ValueError, match="groups=2"):
-            sys.modules["mmcv.ops.modulated_deform_conv"].modulated_deform_conv2d(*tensors, 1, 1, 1, 2)
+        assert sys.modules["mmcv.ops.modulated_deform_conv"].modulated_deform_conv2d is model.dcn
     assert vars(model) == theirs
+
+
+def test_a_swapped_function_takes_keywords_and_leaves_the_library_what_we_refuse(model):
+    x, *others = operands()
+    want = modulated(x, *others)
+    with at_once():
+        assert_same([model.dcn(x, *others, padding=1, deform_groups=1)], [want])
+        assert ran_ours() == {"deformable_conv2d"}
+        assert_same([model.dcn(x, *others, 1, 1, 1, 2)], [want])  # Only our function checks the groups.
+
+
+def test_larger_offsets_are_read_as_mmcv_reads_them():
+    """DyHead passes those of a 16 x 16 map to a layer of stride 2."""
+    x, moves, weight = (
+        random((2, 8, 16, 16), "cpu"),
+        random((2, 27, 16, 16), "cpu", seed=1),
+        random((8, 8, 3, 3), "cpu"),
+    )
+
+    def from_memory(x, moves, weight):
+        offset, mask = (moves.as_strided((2, n, 8, 8), (27 * 256, 64, 8, 1), at * 256) for n, at in ((18, 0), (9, 18)))
+        return DEFORM(x, offset, weight, None, 2, 1, mask=mask)
+
+    def ours(x, moves, weight):
+        return compat.modulated_deform_conv2d(x, moves[:, :18], moves[:, 18:], weight, stride=2, padding=1)
+
+    assert_same(*(output_and_gradients(function, [x, moves, weight]) for function in (ours, from_memory)))
+
+
+@pytest.mark.parametrize("rerouted", [False, True])
+def test_an_offset_at_position_minus_one_gets_no_gradient(rerouted):
+    x, offset, *others = operands()
+    inputs = [x, offset.zero_(), *others]  # As at a first step.
+    want = output_and_gradients(modulated, inputs)
+    by_tap = want[2].view(2, 3, 3, 2, 5, 6)
+    assert by_tap[:, 0, 1, 0, 0].all()
+    by_tap[:, 0, :, :, 0] = by_tap[:, :, 0, :, :, 0] = 0  # The taps above the first row, and left of the first column.
+    with at_once() if rerouted else contextlib.nullcontext():
+        assert_same(output_and_gradients(lambda *a: compat.modulated_deform_conv2d(*a, 1, 1), inputs), want)
 
 
 def test_exporters_and_late_importers_get_the_librarys_own_function(model):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support.tensors import CASES, DEVICES, assert_close, assert_matches_peer, case_tensor, output_and_gradients, random
 
 import topi_ext.torch as ours
-from topi_ext.torch import conv, launch
+from topi_ext.torch import kernel, routes
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -97,13 +97,14 @@ def test_first_and_second_derivatives(device):
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize(("wanted", "direction"), [(0, "backward_data"), (1, "backward_weight")])
 def test_computes_only_the_gradient_asked_for_and_copies_nothing(wanted, direction, last, device, monkeypatch):
-    seen = []
+    seen, launch = [], kernel.Kernel.__call__
 
-    def spy(workload, inputs, outputs):
-        seen.append(workload.direction)
-        assert all(launch._dense(tensor) is tensor for tensor in inputs)
+    def spy(self, inputs):
+        seen.append(self.signature.workload.direction)
+        return launch(self, inputs)
 
-    monkeypatch.setattr(conv, "launch", spy)
+    monkeypatch.setattr(kernel.Kernel, "__call__", spy)
+    monkeypatch.setattr(torch.Tensor, "clone", lambda *_, **__: pytest.fail("copied a tensor"))
     inputs = [random(shape, device, last=last) for shape in ([2, 4, 5, 5], [6, 4, 3, 3])]
     out = ours.conv2d(*(tensor.requires_grad_(i == wanted) for i, tensor in enumerate(inputs)))
     out.backward(torch.ones_like(out))
@@ -135,7 +136,9 @@ def test_tf32_is_used_only_when_allowed():
     for allowed in (False, True):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
             errors.append(((ours.conv2d(x, w, groups=2) - want).norm() / want.norm()).item())
-    assert errors[0] < 1e-6 < errors[1] < 1e-3
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):  # Stock then follows the matmul flag.
+        errors.append(((ours.conv2d(x, w, groups=2) - want).norm() / want.norm()).item())
+    assert max(errors[::2]) < 1e-6 < errors[1] < 1e-3
 
 
 @pytest.mark.gpu
@@ -163,7 +166,7 @@ def test_runs_on_the_callers_stream_and_in_a_graph():
         (dict(input=torch.zeros(5, 5)), ValueError, "input"),
         (dict(input=torch.zeros(1, 4, 0, 5)), ValueError, "input"),
         (dict(input=torch.zeros(1, 4, 5, 5, dtype=torch.int32)), TypeError, "input"),
-        (dict(input=torch.zeros(1, 4, 5, 5, device="meta")), ValueError, "input"),
+        (dict(input=torch.zeros(1, 4, 5, 5, device="meta")), ValueError, "weight"),
         (dict(weight=None), TypeError, "weight"),
         (dict(weight=torch.zeros(6)), ValueError, "weight"),
         (dict(weight=torch.zeros(6, 3, 3, 3)), ValueError, "weight"),
@@ -180,7 +183,7 @@ def test_runs_on_the_callers_stream_and_in_a_graph():
     ],
 )
 def test_bad_arguments_are_named_before_any_compile(change, error, named, monkeypatch):
-    monkeypatch.delattr(conv, "launch")
+    monkeypatch.delattr(routes, "Chooser")
     with pytest.raises(error, match=f"^{named} "):
         ours.conv2d(**{"input": torch.zeros(1, 4, 5, 5), "weight": torch.zeros(6, 4, 3, 3), **change})
 

@@ -1,3 +1,4 @@
+import contextlib
 import math
 
 import pytest
@@ -7,8 +8,7 @@ import torchvision
 from support.deform_tensors import aim, both, case, deterministic, operands
 from support.tensors import DEVICES, assert_close, assert_matches_peer, output_and_gradients, random
 
-from topi_ext.torch import deform_conv
-from topi_ext.torch.deform_conv import DeformConv2d, deform_conv2d
+from topi_ext.torch import DeformConv2d, deform_conv2d, enable, kernel, routes
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -118,11 +118,30 @@ def test_autocast_takes_mixed_dtypes_and_gives_the_inputs(device):
 
 @pytest.mark.parametrize(("wanted", "direction"), [(0, "data"), (1, "data"), (2, "weight"), (3, "data")])
 def test_runs_only_the_pass_that_is_asked_for(wanted, direction, monkeypatch):
-    seen = []
-    monkeypatch.setattr(deform_conv, "launch", lambda workload, *_: seen.append(workload.direction))
+    seen, launch = [], kernel.Kernel.__call__
+
+    def spy(self, inputs):
+        seen.append(self.signature.workload.direction)
+        return launch(self, inputs)
+
+    monkeypatch.setattr(kernel.Kernel, "__call__", spy)
     inputs = operands([1, 2, 4, 4], [2, 2, 3, 3], "cpu")
     both()[0](*(tensor.requires_grad_(i == wanted) for i, tensor in enumerate(inputs))).sum().backward()
     assert seen == ["forward", f"backward_{direction}"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rerouted", [False, True])
+def test_float32_follows_the_matmul_flag_as_torchvisions_does(rerouted, monkeypatch):
+    inputs, (ours, peer) = operands([2, 64, 12, 12], [64, 64, 3, 3], "cuda", padding=1), both(padding=1)
+    want, errors = output_and_gradients(peer, [tensor.double() for tensor in inputs]), []
+    assert torch.backends.cudnn.allow_tf32
+    for allowed in (False, True):
+        monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", allowed)
+        with deterministic(), enable() if rerouted else contextlib.nullcontext():
+            got = output_and_gradients(peer if rerouted else ours, inputs)
+        errors.append(max(((a - b).norm() / b.norm()).item() for a, b in zip(got, want)))
+    assert errors[0] < 1e-5 < errors[1] < 2e-3
 
 
 @each_device
@@ -163,7 +182,7 @@ def test_module_starts_as_torchvisions_and_loads_its_state(device):
     ],
 )
 def test_bad_arguments_are_named_before_any_compile(change, error, message, monkeypatch):
-    monkeypatch.delattr(deform_conv, "launch")
+    monkeypatch.delattr(routes, "Chooser")
     given = dict(input=torch.zeros(1, 4, 5, 5), offset=torch.zeros(1, 18, 3, 3), weight=torch.zeros(6, 4, 3, 3))
     with pytest.raises(error, match=f"^{message}"):
         deform_conv2d(**{**given, **change})

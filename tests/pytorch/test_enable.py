@@ -29,7 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
 from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
-from topi_ext.torch.reroute import route
+from topi_ext.torch import choosing, routes
 
 pytestmark = REROUTING
 torchvision_roi = importlib.import_module("torchvision.ops.roi_align")  # The function of that name hides it.
@@ -42,8 +42,8 @@ def test_a_step_has_the_values_strides_and_dtypes_of_stock():
         assert_same(step(net, x), want)
     rows = ours.report()
     assert {row.op for row in rows if row.our_calls} == PASSES
-    assert [row.reason for row in rows if row.stock_calls] == ["dense convolution, with no record of ours winning"] * 3
-    assert "3 passes      0 ours      3 stock  stock: dense convolution" in str(ours.report(clear=True))
+    assert [row.reason for row in rows if row.stock_calls] == ["dense"] * 3
+    assert "3 passes      0 ours      3 stock  stock: dense" in str(ours.report(clear=True))
     step(net, x)
     assert not ours.report()
 
@@ -80,17 +80,18 @@ def test_stock_runs_while_kernels_build_and_a_failed_build_is_reported(tmp_path,
 
         (tmp_path / "file").touch()
         monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path / "file"))
-        for _ in range(2):
-            assert torch.equal(F.interpolate(x[:, :1], 7), want[:, :1])
-            ours.wait()
+        with pytest.warns(UserWarning, match="leaves calls to PyTorch's own kernels: .*cache"):
+            for _ in range(2):
+                assert torch.equal(F.interpolate(x[:, :1], 7), want[:, :1])
+                ours.wait()
     (row,) = ours.report()
     assert row.stock_calls == 2
-    assert re.match("the build failed: .*File exists", row.reason)
+    assert re.match(f"ours cannot run: .*{tmp_path / 'file'}", row.reason)
 
 
 def test_a_capture_waits_for_the_build(tmp_path, monkeypatch):
     monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path))
-    monkeypatch.setattr(route.Route, "_is_capturing", lambda _: True)
+    monkeypatch.setattr(choosing, "is_capturing", lambda _: True)
     with ours.enable():
         assert F.interpolate(torch.ones(1, 2, 5), 7).sum() == 14
     assert ours.report()[0][3:5] == (1, 0)
@@ -156,7 +157,9 @@ def test_distributed_data_parallel():
 
 @pytest.mark.parametrize("stock_pass", ["backward_data", "backward_weight"])
 def test_one_gradient_of_a_layer_is_ours_and_the_other_stock(stock_pass, monkeypatch):
-    monkeypatch.setattr(route.policy, "objection_to_workload", lambda w, *_: w.direction == stock_pass and "slower")
+    monkeypatch.setattr(
+        choosing.Chooser, "_stock_reason", lambda self: self._workload.direction == stock_pass and "slow"
+    )
     net, x = net_and_input("cpu")
     want = step(net.depthwise, x)
     with at_once():
@@ -185,7 +188,7 @@ def test_second_derivatives():
         assert_same(penalty_gradients(smooth), want)
         assert {"resize", "resize_backward", "conv2d_backward_weight"} <= ran_ours()
         assert_same(penalty_gradients(pooled), want_pooled, strides=False)
-        with pytest.raises(NotImplementedError, match="second derivatives of deformable"):
+        with pytest.raises(NotImplementedError, match="second derivatives of this deformable"):
             penalty_gradients(net)
 
 
@@ -236,7 +239,7 @@ def test_cuda_tensors_compile_to_our_operators_under_autocast_in_deterministic_m
         finally:
             torch.set_autocast_enabled("cuda", False)
     names = [name.split(".")[1] for name in traced.value.args if name.startswith("topi_ext")]
-    assert names == ["deform_conv2d", "resize", "roi_align"]
+    assert names == ["deform_conv_forward", "resize_forward", "roi_align_forward"]
 
 
 def test_torchvisions_autocast_rule_serves_traced_tensors_during_and_after():
@@ -272,25 +275,6 @@ def test_exported_models_hold_nothing_of_ours(exporter):
         assert exported() == want
 
 
-def test_our_operators_pass_opcheck():
-    net, x = net_and_input("cpu")
-    large, small = (torch.randn(2, 8, *size) for size in ((10, 12), (3, 3)))
-    large = large.contiguous(memory_format=torch.channels_last).requires_grad_()
-    pooling = (1.0, 3, 3, 2, False)
-    offset, mask = (torch.randn(2, channels, 5, 6, requires_grad=True) for channels in (18, 9))
-    tensors, geometry = (x, net.deform.weight, offset, mask, net.deform.bias), [1] * 8
-    calls = {
-        "resize": (x, "upsample_bilinear2d", False, [2, 8, 5, 6], [10, 12], False, [2.0, 2.0]),
-        "roi_align": (large, net.boxes, *pooling),
-        "roi_align_backward": (small.requires_grad_(), net.boxes, [2, 8, 10, 12], *pooling),
-        "deform_conv2d": (*tensors, *geometry, True),
-        "deform_conv2d_backward": (*(one.detach() for one in (x, *tensors)), geometry, True, [True] * 5),
-    }
-    with at_once():
-        for name, arguments in calls.items():
-            assert set(torch.library.opcheck(getattr(torch.ops.topi_ext, name), arguments).values()) == {"SUCCESS"}
-
-
 def test_bad_and_unsupported_calls_get_the_stock_outcome():
     x = torch.ones(1, 2, 4, 4)
     with ours.enable():
@@ -307,7 +291,7 @@ def test_bad_and_unsupported_calls_get_the_stock_outcome():
 
 
 def test_record_writes_the_workloads_that_ran(tmp_path):
-    route.SERVED_DEVICES.remove("cpu")
+    routes.SERVED_DEVICES.remove("cpu")
     net, x = net_and_input("cpu")
     try:
         with ours.record(tmp_path / "step.json"):
@@ -318,11 +302,11 @@ def test_record_writes_the_workloads_that_ran(tmp_path):
             with torch.autocast("cpu"):
                 torchvision.ops.roi_align(x.bfloat16(), net.boxes, 2, aligned=True)
     finally:
-        route.SERVED_DEVICES.add("cpu")
+        routes.SERVED_DEVICES.add("cpu")
     rows = read_rows(tmp_path / "step.json", Selection(re.compile(""), ["float16"], ["channels_first"], None, False))
-    assert workload_counts(rows) == {one.workload: sum(one.calls) for _, _, one in route.ledger if any(one.calls)}
+    assert workload_counts(rows) == {one.signature.workload: sum(one.calls) for one in routes.ledger if any(one.calls)}
     assert sorted(workload_counts(rows).values()) == [1] * 3 + [2] * 13
-    assert not route.Route.enabled
+    assert not routes.Route.enabled
     with pytest.raises(ValueError, match="folder that exists"), ours.record(tmp_path / "missing" / "step.json"):
         pass
 

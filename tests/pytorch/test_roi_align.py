@@ -12,7 +12,7 @@ from support.tensors import CASES, DEVICES, assert_close, case_tensor, output_an
 
 from topi_ext.autotvm.task import Task
 from topi_ext.ops.roi_align import RoiAlignWorkload
-from topi_ext.torch.roi import MultiScaleRoIAlign, RoIAlign, roi_align
+from topi_ext.torch import MultiScaleRoIAlign, RoIAlign, roi_align
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 # Several tests share this layer, and so its compiled kernels.
@@ -226,7 +226,7 @@ def test_nothing_waits_on_the_host():
 
 
 def test_torchvision_is_not_needed():
-    script = "import sys; sys.modules['torchvision'] = None; import topi_ext.torch.roi"
+    script = "import sys; sys.modules['torchvision'] = None; import topi_ext.torch"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

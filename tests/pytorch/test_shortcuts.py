@@ -43,7 +43,7 @@ def layers(device, memory_format):
 def with_python_calls(work):
     """The result, and how often `work` entered our Python kernels."""
     entered = []
-    sys.setprofile(lambda frame, event, _: entered.append(1) if "reroute" in frame.f_code.co_filename else None)
+    sys.setprofile(lambda frame, event, _: entered.append(1) if "topi_ext/torch/" in frame.f_code.co_filename else None)
     try:
         with torch.autograd.set_multithreading_enabled(False):
             return work(), len(entered)
@@ -138,7 +138,7 @@ def test_a_repeated_roi_align_still_has_second_derivatives_and_shows_in_a_dispat
     with Watching():
         for _ in range(2):
             roi_align(x, rois, 2)
-    assert seen.count("topi_ext::roi_align") == 2
+    assert seen.count("topi_ext::roi_align_forward") == 2
     assert all(roi_align(x.detach(), rois.clone().requires_grad_(), 2).requires_grad for _ in range(2))
     with torch.inference_mode():
         assert_same([roi_align(x, rois, 2)], [roi_align(x, rois, 2)], tolerance=0)
@@ -184,6 +184,7 @@ def test_a_repeated_deformable_layer_needs_no_python(device, memory_format, auto
 def test_a_failed_build_is_a_warning(serving_the_cpu, monkeypatch):
     failed = concurrent.futures.Future()
     failed.set_exception(RuntimeError("fatal error: ATen/Context.h"))
-    monkeypatch.setattr(shortcuts, "_build", failed)
+    for name, value in (("_build", failed), ("_native", None), ("_has_failed", False)):
+        monkeypatch.setattr(shortcuts, name, value)
     with pytest.warns(UserWarning, match="stay in Python.*ATen/Context.h"), ours.enable():
         assert F.conv2d(torch.ones(1, 2, 1, 1), torch.ones(1, 2, 1, 1)).item() == 2

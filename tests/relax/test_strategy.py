@@ -17,6 +17,7 @@ from tvm.target import Target
 import topi_ext.relax
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm.dispatch import forget_kernels
+from topi_ext.contrib import cudnn
 from topi_ext.relax import op
 from topi_ext.runtime import nvrtc
 
@@ -90,15 +91,22 @@ def test_a_logged_config_is_the_one_compiled(tuned_for, compiled_for):
 
 
 @pytest.mark.parametrize("groups", [1, 2])
-def test_cudnn_can_win_and_can_be_left_out(groups):
+def test_cudnn_can_win_and_can_be_left_out(monkeypatch, groups):
+    monkeypatch.setitem(sys.modules, "cudnn", fake_cudnn)
+    monkeypatch.setattr(cudnn, "why_unavailable", lambda target: None)
+    monkeypatch.setattr(cudnn, "_current_device", lambda: 0)
     mod = module(lambda x, w: nn.conv1d(x, w, groups=groups), variables(normal((1, 2 * groups, 7), (4, 2, 3))))
     target = {"kind": "cuda", "arch": "sm_90", "libs": ["cudnn"]}
-    with fake_cudnn.installed():
+    try:
         assert "topi_ext.cudnn" in tvm.compile(mod, Target(target)).mod.imports[0].inspect_source("ll")
         with topi_ext.relax.options(externs=False):
             assert "topi_ext.cudnn" not in lowered(mod, target).script()
             (task,) = autotvm.task.extract_from_program(mod, target=target)
         assert not [name for name in task.templates if "cudnn" in name]
+    finally:
+        for cache in (cudnn._plans, cudnn._handle):
+            cache.cache_clear()
+        forget_kernels()
 
 
 def test_calls_wait_for_a_target_and_compiling_without_one_means_the_cpu():

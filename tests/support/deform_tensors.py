@@ -6,7 +6,7 @@ import math
 import torch
 import torchvision
 
-from topi_ext.torch.deform_conv import deform_conv2d, deform_conv3d
+from topi_ext.torch import deform_conv2d, deform_conv3d
 
 from .tensors import CASES, random
 

@@ -3,14 +3,9 @@
 import contextlib
 import ctypes
 import enum
-import sys
 from types import SimpleNamespace
 
-import pytest
 import torch
-
-from topi_ext.autotvm.dispatch import forget_kernels
-from topi_ext.contrib import cudnn, cudnn_timing
 
 data_type = SimpleNamespace(
     FLOAT=torch.float32, HALF=torch.float16, BFLOAT16=torch.bfloat16, INT8=torch.int8, INT32=torch.int32
@@ -24,32 +19,6 @@ ENGINES = [("atomic", 4096, "NONDETERMINISTIC"), ("tensor", 2048, "TENSOR_CORE")
 runs = []  # (engine, stream)
 SECONDS = {}  # By engine, for `Stopwatch`. Any other takes 1.
 MEMORY = 1 << 30  # The largest allocation that succeeds.
-
-
-def _forget():
-    for cached in (cudnn._handle, cudnn._plans, cudnn._prepared, cudnn_timing._fastest):
-        cached.cache_clear()
-    forget_kernels()
-
-
-@contextlib.contextmanager
-def installed():
-    """Puts this module in the place of cuDNN and of its GPU. The engine "plain" is the fastest."""
-    fake = sys.modules[__name__]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cudnn, "_frontend", lambda: fake)
-        patch.setattr(cudnn, "why_unavailable", lambda target: None)
-        for module in (cudnn, cudnn_timing):
-            patch.setattr(module, "current_device", lambda: 0)
-            patch.setattr(module, "is_capturing", lambda device: False)
-        patch.setattr(cudnn_timing, "Stopwatch", Stopwatch)
-        patch.setattr(fake, "SECONDS", {"plain": 0.5})
-        patch.setattr(fake, "runs", [])
-        _forget()
-        try:
-            yield fake
-        finally:
-            _forget()
 
 
 class cudnnGraphNotSupportedError(Exception):

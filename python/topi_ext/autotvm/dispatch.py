@@ -37,7 +37,6 @@ class DispatchContext:
     def __init__(self, history: History | None = None) -> None:
         self._history = history
         self._outer: list[DispatchContext] = []
-        self.kernels: dict[Any, Any] = {}  # Front ends keep what they loaded here: other logs mean other choices.
         self._caches: dict[type, Any] = {}
         _contexts.add(self)
 
@@ -240,7 +239,6 @@ def set_workspace_limit(limit: int | None) -> int | None:
 def forget_kernels() -> None:
     """Makes the front ends choose again, after a change to what may be chosen."""
     for context in _contexts:
-        context.kernels.clear()
         context._caches.clear()
     _announce_new_choices()
 

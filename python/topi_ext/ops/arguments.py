@@ -69,6 +69,19 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...
     return integers(name, repeated(name, value, rank), least)
 
 
+def padding_pairs(padding: Any, reach: Sequence[int], odd_pixel_first: bool = False) -> tuple[tuple[int, int], ...]:
+    """From a name, a number for all axes or each, a pair for each, or TOPI's all starts then all ends."""
+    rank = len(reach)
+    if isinstance(padding, str):
+        same = one_of("padding", padding, ("valid", "same")) == "same"
+        halves = [((span - 1) // 2 * same, span // 2 * same) for span in reach]
+        return tuple((more, less) if odd_pixel_first else (less, more) for less, more in halves)
+    if is_sequence(padding) and len(padding) == 2 * rank:
+        padding = [(padding[axis], padding[rank + axis]) for axis in range(rank)]
+    sides = [per_axis("padding", item, 2, 0) for item in repeated("padding", padding, rank)]
+    return tuple((before, after) for before, after in sides)
+
+
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {shown(value)}")

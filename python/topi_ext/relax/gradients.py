@@ -29,7 +29,7 @@ def partials(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr | None
             grad = relax.TupleGetItem(grad, 0) if isinstance(grad.ty, relax.TupleType) else grad
     unshared = ("out_dtype", *own.sized_by, *own.own_arguments)
     shared = {name: value for name, value in attributes(call).items() if name not in unshared}
-    found = {}
+    found: dict[str, relax.Expr] = {}
     for name in operator.gradient_passes(op.pass_name):
         other, described = workload.for_pass(name), operator.passes[name]
         read_as = other.inputs[described.reads.index(own.gives[0])].dtype

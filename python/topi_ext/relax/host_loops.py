@@ -27,15 +27,17 @@ def over_chunks(func: tirx.PrimFunc, layer: Layer, target: Target) -> tirx.PrimF
     chunks, count = _Chunks(layer.workload.batch, target), len(layer.inputs)
     kernel_inputs, kernel_outputs = func.params[:count], func.params[count : count + len(layer.workload.outputs)]
     inputs = [
-        chunks.boxes_in(buffer) if spec.name == "rois" else chunks.images_in(buffer) if axis is Axis.BATCH else buffer
-        for buffer, spec, axis in zip(kernel_inputs, layer.workload.inputs, layer.input_axes)
+        chunks.images_in(buffer) if axis is Axis.BATCH else buffer
+        for buffer, axis in zip(kernel_inputs, layer.input_axes)
     ]
+    if layer.input_axes[-1] is Axis.BOXES:  # The boxes themselves come last.
+        inputs[-1] = chunks.boxes_in(kernel_inputs[-1])
     outputs = []
     for buffer, spec in zip(kernel_outputs, layer.workload.outputs):
         if layer.output_axis is Axis.WEIGHTS:
             outputs.append(chunks.sum_out(buffer, spec.dtype))
         elif layer.output_axis is Axis.BOXES:
-            outputs.append(chunks.rows_out(buffer, rois=kernel_inputs[-1]))
+            outputs.append(chunks.rows_out(buffer, boxes=kernel_inputs[-1]))
         else:
             outputs.append(chunks.images_out(buffer))
     scratch = [buffer for buffer in (*func.params, *chunks.totals) if not any(map(buffer.same_as, inputs))]
@@ -107,12 +109,12 @@ class _Chunks:
         self.after.append(_for_each(part.shape, self.target, store))
         return whole
 
-    def rows_out(self, part: Buffer, rois: Buffer) -> Buffer:
+    def rows_out(self, part: Buffer, boxes: Buffer) -> Buffer:
         """The first chunk writes every row, so that a box of no image gets the kernel's NaNs."""
         whole = _like(part, "whole")
 
         def store(index: Sequence[Expr]) -> None:
-            image = k.cast(tirx.BufferLoad(rois, [index[0], 0]), "float32")
+            image = k.cast(tirx.BufferLoad(boxes, [index[0], 0]), "float32")
             with k.when(k.any_of(self.number < 1, image >= 0)):
                 T.buffer_store(whole, tirx.BufferLoad(part, index), index)
 

@@ -67,7 +67,6 @@ class RelaxOp:
 
     def call(self, *args: Any, **keywords: Any) -> relax.Call:
         given = dict(self.function.signature.bind(*args, **keywords).arguments)
-        given |= given.pop("options", {})
         given = {name: value for name, value in given.items() if value is not None}
         optional = [name for name, operand in self.operator.operands.items() if operand.optional]
         if missing := [name for name in self.operands if name not in (*given, *optional)]:

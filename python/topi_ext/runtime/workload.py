@@ -196,6 +196,12 @@ class Workload:
         """Workloads with the same one can share a built kernel."""
         return workload_key({name: value for name, value in self.to_json().items() if name not in self.RUNTIME_FIELDS})
 
+    @property
+    def layer_key(self) -> str:
+        """What one layer's workloads share, at any batch and image size."""
+        sizes = ("batch", "size", "sizes", "out_size", "steps", *self.RUNTIME_FIELDS)
+        return workload_key({name: value for name, value in self.to_json().items() if name not in sizes})
+
     def like(self, logged: Mapping[str, Any]) -> Self:
         """The workload of this class that a log describes. Raises TypeError or ValueError if there is none."""
         return type(self)(**{name: freeze(value) for name, value in logged.items() if name != "op"})

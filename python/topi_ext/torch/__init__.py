@@ -4,11 +4,13 @@
 """
 
 from . import compat
-from .conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
-from .deform_conv import DeformConv2d, deform_conv2d, deform_conv3d
-from .reroute import disable, enable, record, report, wait
-from .resize import interpolate
-from .roi import MultiScaleRoIAlign, RoIAlign, roi_align
+from .ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
+from .ops.deform_conv import DeformConv2d, deform_conv2d, deform_conv3d
+from .ops.resize import interpolate
+from .ops.roi_align import MultiScaleRoIAlign, RoIAlign, roi_align
+from .reporting import report
+from .reroute.recording import record
+from .reroute.switch import disable, enable, wait
 
 __all__ = [
     "DeformConv2d",

@@ -97,7 +97,7 @@ class ConvWorkload(Workload):
         stride = arguments.per_axis("stride", stride, len(size))
         dilation = arguments.per_axis("dilation", dilation, len(size))
         reach = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, dilation)]
-        pairs = _padding_pairs(padding, reach, odd_pixel_first)
+        pairs = arguments.padding_pairs(padding, reach, odd_pixel_first)
         padded = [length + sum(pair) for length, pair in zip(size, pairs)]
         if any(need > have for need, have in zip(reach, padded)):
             raise ValueError(f"weight spans {reach} pixels with its dilation, more than the padded input's {padded}")
@@ -148,7 +148,7 @@ class ConvWorkload(Workload):
         if any(more >= max(step, gap) for more, step, gap in zip(extra, stride, dilation)):
             raise ValueError(f"output_padding must be less than the stride or the dilation, got {extra}")
         reach = [(taps - 1) * gap + 1 for taps, gap in zip(weight_shape[2:], dilation)]
-        pairs = _padding_pairs(padding, reach, options.get("odd_pixel_first", False))
+        pairs = arguments.padding_pairs(padding, reach, options.get("odd_pixel_first", False))
         axes = zip(in_size, stride, reach, pairs, extra)
         size = [(n - 1) * step + span - sum(pair) + more for n, step, span, pair, more in axes]
         if min(size) < 1:
@@ -248,16 +248,3 @@ def _check_int8(direction: str, layout: str, out_dtype: Any) -> None:
         raise ValueError("layout must be channels-last for int8: use NHWC")
     if out_dtype is not None and str(out_dtype) != "int32":
         raise TypeError(f"out_dtype must be int32 for int8 inputs, got {out_dtype}")
-
-
-def _padding_pairs(padding: Any, reach: Sequence[int], odd_pixel_first: bool) -> Padding:
-    """From a name, a number for all axes or each, a pair for each, or TOPI's all starts then all ends."""
-    rank = len(reach)
-    if isinstance(padding, str):
-        same = arguments.one_of("padding", padding, ("valid", "same")) == "same"
-        halves = [((span - 1) // 2 * same, span // 2 * same) for span in reach]
-        return tuple((more, less) if odd_pixel_first else (less, more) for less, more in halves)
-    if arguments.is_sequence(padding) and len(padding) == 2 * rank:
-        padding = [(padding[axis], padding[rank + axis]) for axis in range(rank)]
-    sides = [arguments.per_axis("padding", item, 2, 0) for item in arguments.repeated("padding", padding, rank)]
-    return tuple((before, after) for before, after in sides)

@@ -20,13 +20,18 @@ def _roi_align(
     sampling_ratio: int | Sequence[int] = -1,
     aligned: bool = False,
     layout: str | None = None,
-    **options: Any,
+    *,
+    offset: float | None = None,
+    least_extent: float | None = None,
+    border: str = "clamp",
+    weighted_corners: bool = False,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
 ) -> Described:
     """Each box's bins and, in max mode, the index of their winning samples.
 
     `data` is one map, or a pyramid with a `spatial_scale` for each level. `rois` is [boxes, 5], and its length may be
-    a variable. The options are `offset`, `least_extent`, `border`, `weighted_corners`, `canonical_scale` and
-    `canonical_level`.
+    a variable. The keywords select other libraries' rules, and a pyramid's level for each box.
     """
     maps = list(data) if isinstance(data, list | tuple) else [data]
     layout = arguments.data_layout(layout, 2)
@@ -35,6 +40,7 @@ def _roi_align(
     if len({spec.dtype for spec in specs}) > 1:
         raise TypeError(f"data must have one dtype at every level, got {[spec.dtype for spec in specs]}")
     attributes = (output_size, spatial_scale, sampling_ratio, aligned, mode)
+    options = _rules(offset, least_extent, border, weighted_corners, canonical_scale, canonical_level)
     workload = RoiAlignWorkload.create(
         shapes, *attributes, dtype=specs[0].dtype, boxes_dtype=_boxes_dtype(rois), layout=layout, **options
     )
@@ -52,7 +58,12 @@ def _roi_align_backward(
     layout: str | None = None,
     *,
     index: te.Tensor | None = None,
-    **options: Any,
+    offset: float | None = None,
+    least_extent: float | None = None,
+    border: str = "clamp",
+    weighted_corners: bool = False,
+    canonical_scale: float = 224,
+    canonical_level: int = 4,
 ) -> Described:
     """The gradient of a map of `input_shape`, or of each in a list of shapes. Max mode needs forward's `index`."""
     layout = arguments.data_layout(layout, 2)
@@ -63,6 +74,7 @@ def _roi_align_backward(
     pyramid = arguments.is_sequence(input_shape) and all(map(arguments.is_sequence, input_shape))
     given = [arguments.integers("input_shape", shape, 0) for shape in (input_shape if pyramid else [input_shape])]
     shapes = [arguments.channels_first(layout, shape) if len(shape) == 4 else shape for shape in given]
+    options = _rules(offset, least_extent, border, weighted_corners, canonical_scale, canonical_level)
     workload = RoiAlignWorkload.create(
         map_shapes("input_shape", shapes),
         arguments.take_apart(layout, list(grad.shape))[2],
@@ -86,6 +98,11 @@ def _roi_align_backward(
     if pyramid:
         return Described(_counting(workload, rois), [*pooled, rois], list)
     return Described(_counting(workload, rois), [*pooled, rois])
+
+
+def _rules(*values: Any) -> dict[str, Any]:
+    names = "offset", "least_extent", "border", "weighted_corners", "canonical_scale", "canonical_level"
+    return dict(zip(names, values, strict=True))
 
 
 def _boxes_dtype(rois: Any) -> str:

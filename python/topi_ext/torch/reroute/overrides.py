@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo import eval_frame
 
-_SKIP = eval_frame._FrameAction.SKIP
+from .. import private
+from ..routes import SERVED_DEVICES
+from . import shortcuts
 
 
 @functools.cache
@@ -21,7 +22,7 @@ def stock_kernel(name: str, key: str) -> Callable[..., Any]:
 @functools.cache
 def stock(name: str, device: str) -> Callable[..., Any]:
     """A device's own kernel, which takes just the operator's arguments."""
-    keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, device.upper()))
+    keys = private.DispatchKeySet(getattr(private.DispatchKey, device.upper()))
     return functools.partial(stock_kernel(name, device.upper()), keys)
 
 
@@ -32,7 +33,12 @@ def is_exporting() -> bool:
 
 def is_compiling() -> bool:
     """Whether `torch.compile` is tracing. Strict export and AOTInductor share its machinery."""
-    return torch._guards.CompileContext.try_get() is not None and not is_exporting()
+    return private.compile_context() is not None and not is_exporting()
+
+
+def needs_deterministic_stock(tensor: torch.Tensor) -> bool:
+    """Whether stock would leave its kernel, whose gradient adds atomically, for a slow decomposition."""
+    return tensor.device.type in SERVED_DEVICES and private.deterministic_algorithms()
 
 
 class Overrides(contextlib.ExitStack):
@@ -41,29 +47,35 @@ class Overrides(contextlib.ExitStack):
         self.device = device
         self._libraries: dict[str, torch.library.Library] = {}
 
-    def kernel(self, name: str, function: Callable[..., Any], layer: str = "") -> None:
-        """Overrides the device's kernel, or that of the `layer` "Autocast" or "Autograd". The last gets the keys."""
+    def kernel(self, name: str, function: Callable[..., Any], layer: str = "", boxes_at: int | None = None) -> None:
+        """Overrides the device's kernel, or that of the `layer` "Autocast" or "Autograd". The last gets the keys.
+
+        Native code repeats its calls for any number of boxes in the argument `boxes_at`.
+        """
         key, (namespace, op) = layer + self.device.upper(), name.split("::")
         stock_kernel(name, key)
         if namespace not in self._libraries:
-            self._libraries[namespace] = self.enter_context(torch.library._scoped_library(namespace, "IMPL"))
-        # Where compiled code falls back to eager calls, Dynamo would go on to trace the kernel.
-        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            self._libraries[namespace].impl(op, function, key, with_keyset=layer == "Autograd", allow_override=True)
-        self._forget_dispatch(getattr(getattr(torch.ops, namespace), op).default)
+            self._libraries[namespace] = self.enter_context(private.scoped_library(namespace, "IMPL"))
+        overload = getattr(getattr(torch.ops, namespace), op).default
+        self.callback(self._set_python_kernels, overload, {})
+        with shortcuts.in_front(self, name, key, boxes_at, self.device in SERVED_DEVICES) as taped:
+            kernel = private.never_compile(taped(private.never_compile(function)))
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+                self._libraries[namespace].impl(op, kernel, key, with_keyset=layer == "Autograd", allow_override=True)
+        self._set_python_kernels(overload, {})
 
     def decomposition(self, op: Any, key: Any, function: Callable[..., Any]) -> None:
-        """Overrides a kernel of the Python dispatcher, which runs only while a graph is traced."""
-        self.callback(op.py_kernels.__setitem__, key, op.py_kernels[key])
-        op.py_kernels[key] = function
-        self._forget_dispatch(op)
+        """Overrides a kernel of the Python dispatcher, which runs only while a graph is traced, and passes it first."""
+        with private.python_kernels(op) as kernels:
+            self.callback(self._set_python_kernels, op, {key: kernels[key]})
+            kernels[key] = functools.partial(function, kernels[key])
 
     def attribute(self, owner: Any, name: str, value: Any) -> None:
         self.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
-    def _forget_dispatch(self, op: Any) -> None:
-        op._dispatch_cache.clear()
-        self.callback(op._dispatch_cache.clear)
+    @staticmethod
+    def _set_python_kernels(op: Any, changed: dict[Any, Any]) -> None:
+        with private.python_kernels(op) as kernels:
+            kernels.update(changed)

@@ -1,17 +1,15 @@
-"""Native kernels in front of our Python ones, which repeat the calls whose routes have settled.
+"""Native kernels in front of our Python ones, which repeat a call once its steps are final.
 
 In a real step, a trip through Python costs as much host time as cuDNN's whole call. `native/` is compiled against
 the installed PyTorch, once, in the background.
 """
 
-import array
 import contextlib
-import dataclasses
 import functools
 import subprocess
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -22,71 +20,85 @@ from tvm_ffi import libinfo
 
 from ...autotvm import dispatch
 from ...autotvm.workers import last_line
-from ...kernels.builder import row_major
-from ...runtime.cache import CacheMissError, Library, cached_file, no_builds
-from .. import builds
-from .route import SERVED_DEVICES, Route
+from ...runtime.cache import CacheMissError, Library, cached_file, load_module, no_builds
+from ...runtime.faults import as_machine_error
+from .. import builds, tape
+from .plans import plan_of
 
 _SOURCE = Path(__file__).with_name("native") / "shortcuts.cpp"
 _MOST_PLANS = 20_000
-_MANY_BOXES = 1 << 20  # Shapes for one box and for these show which first axes grow with the boxes, and how fast.
+Kernel = Callable[..., Any]
 
 _lock = threading.RLock()
 _native: Any = None
 _build: Future[Any] | None = None
-_operators: list[tuple[str, str]] = []  # By name and dispatch key: those whose Python kernels call `settle`.
-_attached = False
-_counters: list[array.array] = []  # The native plans write to these.
+_has_failed = False
+_counters: list[Any] = []  # The native plans write to these.
 
 
-def offer(undo: contextlib.ExitStack, name: str, device: str, layer: str = "") -> None:
-    """Names a Python kernel that has been registered, as `Overrides.kernel` does, until `undo` is closed."""
-    if device in SERVED_DEVICES:
-        _operators.append((name, layer + device.upper()))
-        undo.callback(_detach)
+def load() -> bool:
+    """Whether the native code has become available just now."""
+    global _native, _has_failed
+    if _native or _has_failed:
+        return False
+    try:
+        if _build and _build.done():
+            _build.result()
+        with no_builds():
+            _native = load_module(_library()().path)
+    except CacheMissError:
+        return False
+    except Exception as error:
+        _has_failed = True
+        if not (isinstance(error, OSError) or as_machine_error(error)):  # The first kernel meets those, and says so.
+            warnings.warn(f"rerouted calls stay in Python, at some cost in host time: {last_line(error)}", stacklevel=4)
+    return not _has_failed
 
 
-def attach() -> None:
-    """Puts the shortcuts in place, if built. Like any change to the dispatcher, that must not race with calls."""
-    global _native, _attached
-    if _attached or not _operators:
+@contextlib.contextmanager
+def in_front(
+    undo: contextlib.ExitStack, name: str, key: str, boxes_at: int | None, is_wanted: bool
+) -> Iterator[Callable[[Kernel], Kernel]]:
+    """Its block registers a Python kernel, wrapped in what this yields. A native one then stands before it."""
+    if not (is_wanted and _native):
+        yield _building if is_wanted else lambda kernel: kernel
         return
-    if _build and _build.done() and (error := _build.exception()):
-        return warnings.warn(
-            f"rerouted calls stay in Python, at some cost in host time: {last_line(error)}", stacklevel=3
-        )
-    with contextlib.suppress(CacheMissError), no_builds():
-        _native = _native or tvm_ffi.load_module(str(_library()().path))
-        for operator in _operators:
-            _native.attach(*operator)
-        _attached = True
+    _native.keep_stock(name, key)
+    yield _taped
+    _native.attach(name, key, -1 if boxes_at is None else boxes_at)
+    undo.callback(_native.detach)
 
 
-def _detach() -> None:
-    global _attached
-    if _attached:
-        _native.detach()
-    _operators.clear()
-    _attached = False
-
-
-def settle(*routes: Route | None) -> None:
-    """A Python kernel gives the route of each pass, or None for an unwanted one. Our kernels must have run."""
-    global _build
-    if not _attached:
-        if not (_build or _native) and any(route and route.device.type in SERVED_DEVICES for route in routes):
+def _building(kernel: Kernel) -> Kernel:
+    def call(*arguments: Any) -> Any:
+        global _build
+        if _build is None and not _has_failed:
             _build = builds.submit_job(_SOURCE, _library())
-        return
-    wanted = [route for route in routes if route]
-    if all(route.is_settled and route.device.type in SERVED_DEVICES for route in wanted):
-        with _lock:
-            if len(_counters) > _MOST_PLANS:
-                _forget()
-            _counters.extend(route.calls for route in wanted)
-            kernels = [_describe(route) if route and route.runs_ours else None for route in routes]
-            _native.settle(
-                kernels, [route.calls.buffer_info()[0] + route.runs_ours * route.calls.itemsize for route in wanted]
-            )
+        return kernel(*arguments)
+
+    return call
+
+
+def _taped(kernel: Kernel) -> Kernel:
+    def call(*arguments: Any) -> Any:
+        outer, tape.thread.tape = tape.thread.tape, (own := tape.Tape())
+        try:
+            result = kernel(*arguments)
+        finally:
+            tape.thread.tape = outer
+        if own.is_final and _native.wants_plan():
+            _repeat_from_now_on(plan_of(own, arguments, result), own.counters)
+        return result
+
+    return call
+
+
+def _repeat_from_now_on(plan: dict[str, Any] | None, counters: list[Any]) -> None:
+    with _lock:
+        if len(_counters) > _MOST_PLANS:
+            _forget()
+        _counters.extend(counters)
+        _native.add_plan(plan, [calls.buffer_info()[0] + place * calls.itemsize for calls, place in counters])
 
 
 def _forget() -> None:
@@ -97,26 +109,6 @@ def _forget() -> None:
 
 
 dispatch.on_new_choices.append(_forget)
-
-
-def _describe(route: Route) -> dict[str, Any]:
-    w = route.workload
-    few, many = [dataclasses.replace(w, rois=n) for n in (1, _MANY_BOXES)] if "boxes" in w.runtime_sizes else (w, w)
-    specs = ([*one.inputs, *one.outputs, *route.kernel.scratch(one)] for one in (few, many))
-    return {
-        "function": route.kernel.function,
-        "results": [{"shape": shape, "strides": strides} for shape, strides, _ in route.outputs],
-        "channels_last": route.memory_format != torch.contiguous_format,
-        "operands": [
-            {
-                "shape": spec.shape,
-                "strides": row_major(spec.shape),
-                "dtype": spec.dtype,
-                "boxes_per_row": 0 if spec.shape == grown.shape else _MANY_BOXES // grown.shape[0],
-            }
-            for spec, grown in zip(*specs)
-        ],
-    }
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-// Runs a built kernel on PyTorch's tensors, as `Route.run` does.
+// Runs a built kernel on PyTorch's tensors, as `Kernel` in kernel.py does.
 
 #pragma once
 
@@ -48,49 +48,47 @@ struct Operand {
 
   Integers shape, strides;
   DLDataType dtype;
-  int64_t boxes_per_row;  // 0 unless the first axis grows with ROIAlign's boxes.
+  int64_t boxes_per_row;  // 0 unless the first axis grows with the number of boxes.
 };
 
 // An output, with its axes in PyTorch's order.
 struct Result {
-  explicit Result(const Fields& fields) : shape(integers(fields, "shape")), strides(integers(fields, "strides")) {}
+  explicit Result(const Fields& fields)
+      : shape(integers(fields, "shape")),
+        strides(integers(fields, "strides")),
+        dtype(static_cast<at::ScalarType>(fields["dtype"].cast<int64_t>())) {}
 
   Integers shape, strides;
+  at::ScalarType dtype;
 };
 
-inline at::ScalarType float_type(DLDataType dtype) {
-  if (dtype.bits == 16) return dtype.code == kDLBfloat ? at::kBFloat16 : at::kHalf;
-  return dtype.bits == 32 ? at::kFloat : at::kDouble;
+inline Tensor dense(const Tensor& tensor, at::MemoryFormat format) {
+  bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
+  return is_aligned && tensor.is_contiguous(format) ? tensor : tensor.clone(format);
 }
 
-// Its images all have one memory format.
 class Kernel {
  public:
-  explicit Kernel(const Fields& fields) : function_(fields["function"].cast<ffi::Function>()) {
+  explicit Kernel(const Fields& fields)
+      : function_(fields["function"].cast<ffi::Function>()), formats_(integers(fields, "formats")) {
     for (const Fields& result : fields["results"].cast<ffi::Array<Fields>>()) results_.emplace_back(result);
     for (const Fields& operand : fields["operands"].cast<ffi::Array<Fields>>()) operands_.emplace_back(operand);
-    format = !fields["channels_last"].cast<bool>() ? at::MemoryFormat::Contiguous
-             : results_[0].shape.size() == 4       ? at::MemoryFormat::ChannelsLast
-                                                   : at::MemoryFormat::ChannelsLast3d;
   }
 
-  Tensor dense(const Tensor& tensor) const {
-    bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kAlignment == 0;
-    auto wanted = tensor.dim() > 2 ? format : at::MemoryFormat::Contiguous;
-    return is_aligned && tensor.is_contiguous(wanted) ? tensor : tensor.clone(wanted);
-  }
-
-  Tensors operator()(at::TensorList inputs, int64_t boxes = 0) const {
-    auto options = inputs[0].options();
+  // Takes the inputs, and appends the outputs to them.
+  void operator()(Tensors& tensors) const {
+    auto options = tensors[0].options();
+    int64_t boxes = 0;
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      tensors[i] = dense(tensors[i], static_cast<at::MemoryFormat>(formats_[i]));
+      if (operands_[i].boxes_per_row) boxes = tensors[i].size(0);
+    }
     c10::SmallVector<at::DimVector, 16> shapes;
     for (const Operand& operand : operands_) shapes.push_back(operand.sized(boxes));
-    Tensors tensors;
-    for (const Tensor& input : inputs) tensors.push_back(dense(input));
     for (const Result& result : results_) {
       at::DimVector shape(result.shape.begin(), result.shape.end());
       shape[0] = shapes[tensors.size()][0];
-      at::ScalarType dtype = float_type(operands_[tensors.size()].dtype);
-      tensors.push_back(at::empty_strided(shape, result.strides, options.dtype(dtype)));
+      tensors.push_back(at::empty_strided(shape, result.strides, options.dtype(result.dtype)));
     }
 
     c10::SmallVector<int64_t, 16> offsets(tensors.size() + 1, 0);  // One allocation holds all the scratch.
@@ -100,7 +98,7 @@ class Kernel {
     }
     Tensor scratch = offsets.back() ? at::empty({offsets.back()}, options.dtype(at::kByte)) : Tensor();
 
-    DLDevice device = inputs[0].is_cuda() ? DLDevice{kDLCUDA, options.device().index()} : DLDevice{kDLCPU, 0};
+    DLDevice device = tensors[0].is_cuda() ? DLDevice{kDLCUDA, options.device().index()} : DLDevice{kDLCPU, 0};
     c10::SmallVector<DLTensor, 16> views;
     for (size_t i = 0; i < operands_.size(); ++i) {
       const Tensor& owner = i < tensors.size() ? tensors[i] : scratch;
@@ -113,28 +111,20 @@ class Kernel {
 
     void *stream = nullptr, *before = nullptr;
 #ifdef USE_CUDA
-    if (inputs[0].is_cuda()) aoti_torch_get_current_cuda_stream(device.device_id, &stream);
+    if (tensors[0].is_cuda()) aoti_torch_get_current_cuda_stream(device.device_id, &stream);
 #endif
     TVMFFIEnvSetStream(device.device_type, device.device_id, stream, &before);
     auto restore =
         c10::make_scope_exit([&] { TVMFFIEnvSetStream(device.device_type, device.device_id, before, nullptr); });
     ffi::Any nothing;
     function_.CallPacked(arguments.data(), arguments.size(), &nothing);
-    return Tensors(tensors.begin() + inputs.size(), tensors.end());
   }
-
-  at::MemoryFormat format;
 
  private:
   ffi::Function function_;
+  Integers formats_;  // The memory format in which it reads each input.
   std::vector<Result> results_;
   std::vector<Operand> operands_;  // The inputs, the results, then the scratch.
-};
-
-// What a call does for each of its passes. One with no kernel is left to PyTorch, or is not wanted.
-struct Plan {
-  std::vector<std::optional<Kernel>> kernels;
-  std::vector<int64_t*> counters;
 };
 
 }  // namespace topi_ext

@@ -1,4 +1,4 @@
-// Repeats a rerouted call without Python, once the Python kernel has said that its routes will not change.
+// Repeats a rerouted call without Python, once the Python kernel has given a plan for calls like it.
 // shortcuts.py builds this file, and is its only caller.
 
 #include <ATen/Context.h>
@@ -10,52 +10,65 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "aten.h"
-#include "vision.h"
+#include "plan.h"
 
 namespace {
 
 using namespace topi_ext;
 
-// A plan serves any number of `boxes` but 0. They are given for a tensor with a row for each.
-void describe(const c10::IValue& value, Integers& key, std::optional<int64_t> boxes = std::nullopt) {
-  if (value.isTensor() && value.toTensor().defined()) {
-    const Tensor& tensor = value.toTensor();
-    key.insert(key.end(), {tensor.dim(), static_cast<int64_t>(tensor.scalar_type()), tensor.get_device()});
-    int64_t* lengths = &*key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
-    if (boxes && tensor.dim()) lengths[0] = *boxes && lengths[0] == *boxes;
-    key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
-  } else if (value.isList()) {
-    key.push_back(value.toListRef().size());
-    for (const c10::IValue& item : value.toListRef()) describe(item, key);
-  } else if (value.isTensor() || value.isNone()) {
-    key.push_back(-1);
-  } else {
-    key.insert(key.end(), {0, value.isDouble() ? c10::bit_cast<int64_t>(value.toDouble())
-                              : value.isBool() ? value.toBool()
-                                               : value.toInt()});
+// All that the Python kernel can see of a call, and its tensors.
+struct Call {
+  // In an argument that `has_boxes`, a plan serves any length of the first axes but 0, if they agree.
+  void add(const c10::IValue& value, bool has_boxes) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      const Tensor& tensor = tensors.emplace_back(value.toTensor());
+      key.append(
+          {tensor.dim(), static_cast<int64_t>(tensor.scalar_type()), tensor.get_device(), tensor.requires_grad()});
+      size_t first_axis = key.size();
+      key.append(tensor.sizes().begin(), tensor.sizes().end());
+      if (has_boxes && tensor.dim()) {
+        if (boxes < 0) boxes = key[first_axis];
+        key[first_axis] = boxes && key[first_axis] == boxes;
+      }
+      key.append(tensor.strides().begin(), tensor.strides().end());
+    } else if (value.isList()) {
+      key.push_back(value.toListRef().size());
+      for (const c10::IValue& item : value.toListRef()) add(item, has_boxes);
+    } else if (value.isString()) {
+      key.push_back(std::hash<std::string_view>()(value.toStringView()));
+    } else if (value.isTensor() || value.isNone()) {
+      key.push_back(-1);
+    } else {
+      key.append({0, value.isDouble() ? c10::bit_cast<int64_t>(value.toDouble())
+                     : value.isBool() ? value.toBool()
+                                      : value.toInt()});
+    }
   }
+
+  c10::SmallVector<int64_t, 128> key;
+  Numbered tensors;
+  int64_t boxes = -1;
+};
+
+std::string_view bytes_of(const Call& call) {
+  return {reinterpret_cast<const char*>(call.key.data()), call.key.size_in_bytes()};
 }
+
+struct HashOfBytes : std::hash<std::string_view> {
+  using is_transparent = void;
+};
 
 std::mutex plans_lock;
-// Never destroyed: at exit, the libraries that they refer to may be gone.
-auto& plans = *new std::unordered_map<Integers, std::shared_ptr<const Plan>, c10::hash<Integers>>;
+// Never destroyed: at exit, the libraries that they refer to may be gone. A null plan leaves its calls to Python.
+auto& plans = *new std::unordered_map<std::string, std::shared_ptr<const Plan>, HashOfBytes, std::equal_to<>>;
 auto& registrations = *new std::vector<torch::Library>;
-thread_local const Integers* in_python = nullptr;  // The call that the Python kernel is serving.
+auto& stock = *new std::optional<Overridden>;  // Of the kernel that is about to be attached.
 
-using Repeat = void (*)(const Plan&, Stack&);
-
-Repeat repeat_of(const std::string& name, c10::DispatchKey key) {
-  if (name == "aten::convolution") return convolve;
-  if (name == "aten::convolution_backward") return differentiate;
-  if (name.starts_with("aten::")) return resize;
-  if (name == kPoolBackward) return pool;
-  if (name == kDeformBackward) return deform_backward;
-  bool pools = name == "torchvision::roi_align";
-  if (c10::isBackendDispatchKey(key)) return pools ? pool : deform;
-  if (c10::autocast_dispatch_keyset.has(key)) return pools ? pool_under_autocast : deform_under_autocast;
-  return pools ? pool_under_autograd : deform_under_autograd;
-}
+struct Unplanned {
+  const Call& call;
+  const Overridden& overridden;
+};
+thread_local const Unplanned* in_python = nullptr;  // The call that the Python kernel is serving.
 
 // Whether no subclass, mode or function transform waits below this kernel.
 bool is_plain(c10::DispatchKeySet keys) {
@@ -66,80 +79,94 @@ bool is_plain(c10::DispatchKeySet keys) {
 
 class Shortcut : public c10::OperatorKernel {
  public:
-  Shortcut(c10::SafeKernelFunction python, const std::string& name, c10::DispatchKey key)
-      : python_(std::move(python)),
-        repeat_(repeat_of(name, key)),
-        has_boxes_(name.find("roi_align") != name.npos),
-        is_derivative_(name == kPoolBackward || name == kDeformBackward) {}
+  Shortcut(c10::SafeKernelFunction python, Overridden overridden, int64_t boxes_at)
+      : python_(std::move(python)), overridden_(std::move(overridden)), boxes_at_(boxes_at) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-    // A second derivative needs the node that Python makes.
-    if (!is_plain(keys) || (is_derivative_ && at::GradMode::is_enabled())) return call_python(op, keys, stack, nullptr);
-    // The interpreter of TorchScript keeps other values below the arguments.
-    Stack arguments = torch::jit::pop(*stack, op.schema().arguments().size());
+    if (!is_plain(keys)) return call_python(op, keys, stack, nullptr);
     auto& context = at::globalContext();
-    Integers key;
-    key.reserve(96);
-    key.insert(key.end(), {reinterpret_cast<int64_t>(&op.schema()), reinterpret_cast<int64_t>(repeat_),
-                           at::tracer::impl::is_dispatch_enabled(),
-                           context.deterministicAlgorithms() || context.deterministicCuDNN(),
-                           context.userEnabledCuDNN(), context.allowTF32CuDNN(at::Float32Op::CONV)});
-    std::optional<int64_t> boxes;
-    if (has_boxes_ && arguments[1].toTensor().dim()) boxes = arguments[1].toTensor().size(0);
-    for (size_t i = 0; i < arguments.size(); ++i) {
-      describe(arguments[i], key, i == 1 || is_derivative_ ? boxes : std::nullopt);
+    auto precision = [&](at::Float32Op kind) {
+      return static_cast<int64_t>(context.float32Precision(at::Float32Backend::CUDA, kind));
+    };
+    Call call;
+    call.key = {reinterpret_cast<int64_t>(&op.schema()),
+                static_cast<int64_t>(overridden_.keys.raw_repr()),
+                at::tracer::impl::is_dispatch_enabled(),
+                at::GradMode::is_enabled(),
+                context.deterministicAlgorithms(),
+                context.deterministicCuDNN(),
+                context.userEnabledCuDNN(),
+                context.benchmarkCuDNN(),
+                precision(at::Float32Op::CONV),
+                precision(at::Float32Op::MATMUL)};
+    // The interpreter of TorchScript keeps other values below the arguments.
+    auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    for (size_t i = 0; i < arguments.size(); ++i) call.add(arguments[i], static_cast<int64_t>(i) == boxes_at_);
+    auto [is_known, plan] = counted_plan(call);
+    if (!plan) {
+      Unplanned unplanned = {call, overridden_};
+      return call_python(op, keys, stack, is_known ? nullptr : &unplanned);
     }
-    if (auto plan = counted_plan(key)) {
-      c10::DeviceGuard device(arguments[0].toTensor().device());
-      repeat_(*plan, arguments);
-    } else {
-      call_python(op, keys, &arguments, &key);
+    torch::jit::drop(*stack, arguments.size());
+    c10::DeviceGuard device(call.tensors[0].device());
+    for (const Step& step : plan->steps) step(call.tensors);
+    for (size_t i = 0; i < plan->results.size(); ++i) {
+      c10::IValue result = plan->results[i](call.tensors);
+      stack->push_back(result.isNone() ? Tensor() : std::move(result));
     }
-    std::move(arguments.begin(), arguments.end(), std::back_inserter(*stack));
   }
 
  private:
-  void call_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, const Integers* key) const {
-    auto restore = c10::make_scope_exit([outer = std::exchange(in_python, key)] { in_python = outer; });
+  void call_python(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack, const Unplanned* call) const {
+    auto restore = c10::make_scope_exit([outer = std::exchange(in_python, call)] { in_python = outer; });
     python_.callBoxed(op, keys, stack);
   }
 
-  static std::shared_ptr<const Plan> counted_plan(const Integers& key) {
+  static std::pair<bool, std::shared_ptr<const Plan>> counted_plan(const Call& call) {
     std::lock_guard guard(plans_lock);
-    auto found = plans.find(key);
-    if (found == plans.end()) return nullptr;
+    auto found = plans.find(bytes_of(call));
+    if (found == plans.end() || !found->second) return {found != plans.end(), nullptr};
     for (int64_t* counter : found->second->counters) ++*counter;
-    return found->second;
+    return {true, found->second};
   }
 
   c10::SafeKernelFunction python_;
-  Repeat repeat_;
-  bool has_boxes_, is_derivative_;
+  Overridden overridden_;
+  int64_t boxes_at_;
 };
 
-// Goes in front of the kernel that an operator has now.
-void attach(std::string name, ffi::String key_name) {
+// Notes the kernel that an operator has before a Python one overrides it.
+void keep_stock(std::string name, std::string key_name) {
+  c10::DispatchKey key = c10::parseDispatchKey(key_name);
+  auto op = find_operator(name);
+  stock.emplace(Overridden{op, op.getComputedKernelForDispatchKey(key), c10::DispatchKeySet(key)});
+}
+
+// Goes in front of that Python kernel.
+void attach(std::string name, std::string key_name, int64_t boxes_at) {
   struct : c10::WarningHandler {
     void process(const c10::Warning&) override {}
   } silence;  // Overriding a kernel is meant.
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
   c10::DispatchKey key = c10::parseDispatchKey(key_name);
-  auto python = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "").getComputedKernelForDispatchKey(key);
+  auto shortcut = std::make_unique<Shortcut>(stock->op.getComputedKernelForDispatchKey(key), *stock, boxes_at);
   registrations.emplace_back(torch::Library::IMPL, name.substr(0, name.find(':')), key, __FILE__, __LINE__)
-      .impl(name.c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Shortcut>(std::move(python), name, key)));
+      .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(shortcut)));
 }
 
 void detach() { registrations.clear(); }
 
-// Plans every later call like the one that this thread is serving. Each call adds 1 at the addresses `counters`.
-void settle(ffi::Array<ffi::Optional<Fields>> kernels, ffi::Array<int64_t> counters) {
-  if (!in_python) return;
-  auto plan = std::make_shared<Plan>();
-  for (const auto& fields : kernels) plan->kernels.push_back(fields ? std::optional(Kernel(*fields)) : std::nullopt);
-  for (int64_t address : counters) plan->counters.push_back(reinterpret_cast<int64_t*>(address));
+bool wants_plan() { return in_python; }
+
+// For every later call like the one that this thread is serving. Each adds 1 at the addresses `counters`.
+void add_plan(ffi::Optional<Fields> fields, ffi::Array<int64_t> counters) {
+  std::shared_ptr<Plan> plan;
+  if (fields) {
+    plan = std::make_shared<Plan>(steps_of(*fields, in_python->overridden), values(*fields, "results"));
+    for (int64_t address : counters) plan->counters.push_back(reinterpret_cast<int64_t*>(address));
+  }
   std::lock_guard guard(plans_lock);
-  plans.emplace(*in_python, std::move(plan));
+  plans.emplace(bytes_of(in_python->call), std::move(plan));
 }
 
 void forget() {
@@ -149,7 +176,9 @@ void forget() {
 
 }  // namespace
 
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(keep_stock, keep_stock);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(attach, attach);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(detach, detach);
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(settle, settle);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(wants_plan, wants_plan);
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(add_plan, add_plan);
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(forget, forget);

@@ -1,0 +1,174 @@
+"""The derivatives of every pass, from its operator's description."""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..ops.operator import FORWARD
+from . import private, tape
+from .call import Pass
+from .tensors import Shape
+
+
+def flatten(shapes: Sequence[Shape]) -> list[int]:
+    """As an operator's argument: each shape's number of axes, and then its lengths."""
+    return [number for shape in shapes for number in (len(shape), *shape)]
+
+
+def unflatten(numbers: Sequence[int]) -> list[Shape]:
+    end = 1 + int(numbers[0]) if numbers else 0
+    return [tuple(numbers[1:end]), *unflatten(numbers[end:])] if numbers else []
+
+
+def run(one: Pass, tensors: Sequence[Tensor], shapes: Sequence[Shape] = ()) -> Sequence[Tensor]:
+    """Calls the pass's operator. Where the dispatcher has nothing to add, it takes a much shorter way."""
+    if private.is_plain(tensors):
+        return _apply(one, shapes, None, *tensors)
+    tape.abandon()
+    return one.op(tensors, flatten(shapes), one.call.text)
+
+
+def under_autograd(one: Pass, keys: Any, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+    if not private.transforms_are_active():
+        return list(_apply(one, shapes, keys, *tensors))
+    with private.one_transform_at_a_time():
+        return list(_node_of_one_transform().apply(one, shapes, keys, *tensors))
+
+
+@functools.cache
+def _node_of_one_transform() -> Any:
+    """The dispatcher brings a call here once for each transform, as it does for PyTorch's own operators."""
+    methods = {name: vars(_Node)[name] for name in ("forward", "backward", "jvp")}
+    return type("_Node", (private.OneTransformFunction,), methods)
+
+
+class _Recipe(NamedTuple):
+    wanted: tuple[bool, ...]  # For each of the pass's tensors, whether it gets a gradient.
+    passes: list[Pass]  # Those that give these.
+    kept: list[bool]  # For each tensor that the pass reads or gives, whether those read it.
+    shared: list[int]  # The slots that several of them read.
+
+
+@functools.lru_cache(4096)
+def _recipe(one: Pass, needed: tuple[bool, ...]) -> _Recipe:
+    wanted = tuple(map(bool.__and__, one.has_gradient, needed))
+    places = {place for place, is_wanted in zip(one.reads, wanted) if is_wanted}
+    others = (one.call.passes[name] for name in one.call.operator.gradient_passes(one.name))
+    passes = [other for other in others if one.is_differentiable and places & set(other.gives)]
+    read = collections.Counter(place for other in passes for place in other.reads)
+    replaced = [place for place in one.gives if one.operands[place].differentiable]  # By their gradients.
+    kept = [place in read and place not in replaced for place in one.reads + one.gives]
+    return _Recipe(wanted, passes, kept, [place for place in read if read[place] > 1])
+
+
+def gradients(
+    one: Pass, tensors: Sequence[Tensor | None], shapes: Sequence[Shape], wanted: Sequence[bool]
+) -> list[Tensor]:
+    """The wanted ones among those of the pass's tensors. `tensors` are its outputs' gradients, then what it kept."""
+    if not one.is_differentiable:
+        raise NotImplementedError(f"second derivatives of this {one.call.operator.title} are not supported")
+    known: dict[int, Any] = dict(zip(one.reads + one.gives, tensors[len(one.gives) :]))
+    known |= {place: grad for place, grad in zip(one.gives, tensors) if one.operands[place].differentiable}
+    recipe, shape_of, found = _recipe(one, tuple(wanted)), dict(zip(one.reads, shapes)), {}
+    is_plain = private.is_plain([tensor for tensor in tensors if tensor is not None])
+    if len(wanted) > len(one.reads) and wanted[-1]:
+        found[-1] = tape.bias_gradient(known[one.gives[0]], getattr(torch, str(one.call.bias)))
+    for place in recipe.shared if is_plain else ():  # Copied here if need be, and not for each pass.
+        known[place] = tape.laid_out(known[place], one.call.slots[one.reads[0]].layout)
+    differentiate = Pass.compute if is_plain and not (torch.is_grad_enabled() or private.has_tangents()) else run
+    for other in recipe.passes:
+        inputs, sizes = [known[place] for place in other.reads], [shape_of[place] for place in other.gives]
+        found.update(zip(other.gives, differentiate(other, inputs, sizes)))
+    return [found[place] for place, is_wanted in zip([*one.reads, -1], wanted) if is_wanted]
+
+
+@contextlib.contextmanager
+def _for_outer_transforms() -> Iterator[None]:
+    """A node's `forward` runs with gradients off, but a transform around this one has yet to see the call."""
+    with torch.enable_grad(), private.set_forward_gradients(True):
+        yield
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, one: Pass, shapes: Sequence[Shape], keys: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        noted = tape.thread.tape
+        start = len(noted.steps) if noted else 0
+        if keys is None:
+            outputs = one.compute(tensors, shapes)
+        else:
+            outer = _for_outer_transforms() if private.transforms_are_active() else contextlib.nullcontext()
+            with outer, private.below_autograd():
+                arguments = list(tensors), flatten(shapes), one.call.text
+                outputs = one.op.redispatch(keys & private.keys_below_autograd, *arguments)
+        inputs, (wanted, _, kept, _) = tensors[: len(one.reads)], _recipe(one, ctx.needs_input_grad[3:])
+        saved = [tensor if is_kept else None for tensor, is_kept in zip((*inputs, *outputs), kept)]
+        ctx.save_for_backward(*saved)
+        if keys is not None or private.has_tangents():
+            ctx.save_for_forward(*inputs)
+        ctx.set_materialize_grads(False)
+        sizes = [tensor.shape if has else () for tensor, has in zip(inputs, one.has_gradient)]
+        ctx.kept = one, wanted, shapes, sizes
+        if noted:
+            noted.is_final &= one.name == FORWARD  # The shapes of another's inputs may hold a number of boxes.
+            constants = dict(name=one.name, shapes=flatten(sizes), call=one.call.text, wanted=wanted)
+            node = tape.Node(noted.steps[start:], saved, {"operator": one.gradients_op.name(), **constants})
+            noted.steps[start:] = [tape.Step("node", node, tensors, {}, outputs)]
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        one, wanted, told, sizes = ctx.kept
+        given = [grad for grad in grads if grad is not None]
+        if not given or not any(wanted):
+            return (None,) * (3 + len(wanted))
+        if len(given) < len(told):  # Some levels of a pyramid were not used.
+            grads = tuple(given[0].new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, told))
+        tensors = [*grads, *ctx.saved_tensors]
+        if torch.compiler.is_dynamo_compiling():  # Compiled autograd gets here.
+            found = iter(one.gradients_op(one.name, tensors, flatten(sizes), one.call.text, list(wanted)))
+        else:
+            found = iter(gradients(one, tensors, sizes, wanted))
+        return None, None, None, *[next(found) if is_wanted else None for is_wanted in wanted]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, ...]:
+        """A linear pass moves by a term for each operand: itself, with that operand's tangent in its place."""
+        (one, _, told, _), inputs, tangents = ctx.kept, ctx.saved_tensors, tangents[3:]
+        if not one.is_linear:
+            raise NotImplementedError(f"forward-mode derivatives of this {one.call.operator.title} are not supported")
+        operands, terms = [one.call.slots[place].operand for place in one.reads], []
+        moving = (
+            operand
+            for operand, tangent, has in zip(operands, tangents, one.has_gradient)
+            if has and tangent is not None
+        )
+        with private.set_forward_gradients(True):  # For the transforms around this one.
+            inputs = [torch.autograd.forward_ad.unpack_dual(tensor).primal for tensor in inputs]
+            for name in dict.fromkeys(moving):
+                swapped = [
+                    tensor if operand != name else torch.zeros_like(tensor) if tangent is None else tangent
+                    for tensor, operand, tangent in zip(inputs, operands, tangents)
+                ]
+                terms.append(run(one, swapped, told))
+            terms = terms or [[like.zero_() for like in one.allocate(inputs, told)]]
+            first, *others = (functools.reduce(torch.add, parts) for parts in zip(*terms))
+            if len(tangents) > len(inputs) and tangents[-1] is not None:
+                first = first + tangents[-1].view(-1, *[1] * (first.ndim - 2))
+        return first, *others
+
+
+# The `apply` that this passes over only serves function transforms, and is slow.
+_apply = super(torch.autograd.Function, _Node).apply
+
+
+def transposed(linear: Callable[[Tensor], Tensor], shape: Shape, grad: Tensor) -> Tensor:
+    """The gradient of a linear function's argument, by autograd. It works inside a kernel, where that is off."""
+    with private.with_autograd(), torch.enable_grad():
+        argument = grad.new_zeros(shape).requires_grad_()
+        return torch.autograd.grad(linear(argument), argument, grad)[0]

@@ -1,0 +1,195 @@
+"""A call of an operator on PyTorch tensors, apart from their sizes, and each of its passes."""
+
+import dataclasses
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..ops.operator import FORWARD, Axis, Operator
+from ..runtime.workload import Workload, freeze
+from . import private, routes, tape
+from .kernel import Kernel, Signature
+from .tensors import Flags, Shape, current_flags, dtype_name, empty
+
+
+class Slot(NamedTuple):
+    """One tensor of a call. Its gradient has the same dtype and layout."""
+
+    operand: str
+    dtype: str
+    layout: str
+
+
+class Site(NamedTuple):
+    """What a pass learns only when it runs."""
+
+    pass_name: str
+    shapes: dict[str, list[Shape]]  # By operand: of those that it reads, and those that it was told the shapes of.
+    first: Tensor
+    flags: Flags
+
+    def shape(self, operand: str) -> tuple[int, ...]:
+        return tuple(self.shapes[operand][0])
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """An operator's subclass adds its attributes, as plain data. It hashes by identity, so keep each one."""
+
+    operator: ClassVar[Operator]
+    when_empty: ClassVar[float] = 0.0  # The result where there is no image to read.
+    slots: tuple[Slot, ...]
+    bias: str | None  # The dtype of a bias, which follows the tensors of the pass that adds it.
+    rerouted: bool  # It takes the place of a stock call, whose kernel may then run instead.
+
+    def workload(self, site: Site) -> Workload:
+        """Raises TypeError or ValueError, naming the argument."""
+        raise NotImplementedError
+
+    def result_shape(self, site: Site) -> Shape:
+        """That of the one pass that need not be told it. The sizes may be symbolic."""
+        raise NotImplementedError
+
+    def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The pass by PyTorch's own kernels, in any dtype and layout."""
+        raise NotImplementedError
+
+    def stock_reason(self, workload: Any) -> str | None:
+        """Why the stock kernel is likely to be the faster, where nothing was measured."""
+        return None
+
+    def slot(self, operand: str) -> Slot:
+        return next(slot for slot in self.slots if slot.operand == operand)
+
+    @functools.cached_property
+    def passes(self) -> dict[str, "Pass"]:
+        return {name: Pass(self, name) for name in self.operator.passes}
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The call as the last argument of our `torch.library` operators."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return json.dumps(fields, default=repr)
+
+    @classmethod
+    @functools.lru_cache(4096)
+    def parse(cls, text: str) -> Self:
+        fields = {name: freeze(value) for name, value in json.loads(text).items()}
+        return cls(tuple(Slot(*slot) for slot in fields.pop("slots")), **fields)
+
+
+class Pass:
+    """Its methods take the tensors that it reads, then any bias, and the `shapes` of those that it gives.
+
+    Where `Call.result_shape` knows the result's, `shapes` may be empty, or hold only its last axes.
+    """
+
+    def __init__(self, call: Call, name: str) -> None:
+        self.call, self.name, operator = call, name, call.operator
+        described, operands = operator.passes[name], [slot.operand for slot in call.slots]
+        self.reads, self.gives = (
+            [place for wanted in names for place, operand in enumerate(operands) if operand == wanted]
+            for names in (described.reads, described.gives)
+        )
+        self.operands = [operator.operands[operand] for operand in operands]
+        self.is_linear = operator.is_linear_with(operands)
+        self.is_differentiable = name == FORWARD or self.is_linear
+        self.has_gradient = (*(self.operands[place].differentiable for place in self.reads), True)  # As a bias has.
+        self.op, self.gradients_op = (
+            getattr(torch.ops.topi_ext, f"{operator.name}_{end}").default for end in (name, "gradients")
+        )
+        self._per_box = tuple(self.operands[place].first_axis is Axis.BOXES for place in self.reads + self.gives)
+        self._boxes_at = self._per_box.index(True) if any(self._per_box) else None
+        self._layouts = tuple(call.slots[place].layout for place in self.gives)
+
+    def site(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], flags: Sequence[Any] = ()) -> Site:
+        known: dict[str, list[Shape]] = {}
+        for place, shape in [*zip(self.reads, (tensor.shape for tensor in tensors)), *zip(self.gives, shapes)]:
+            known.setdefault(self.call.slots[place].operand, []).append(shape)
+        return Site(self.name, known, tensors[0], Flags(*(flags or current_flags())))
+
+    def route(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> routes.Route:
+        if self._boxes_at is None:
+            forms: list[Any] = [(tensor.shape, tensor.dtype, tensor.get_device()) for tensor in tensors]
+        else:
+            boxes = tensors[self._boxes_at].shape[:1]
+            forms = [
+                ((one.shape[:1] == boxes, one.shape[1:]) if per_box else one.shape, one.dtype, one.get_device())
+                for one, per_box in zip(tensors, self._per_box)
+            ]
+        flags, known = current_flags(), routes.known()
+        key = self, tensors[0].stride(), flags, *shapes, *forms
+        return known.by_call.get(key) or known.add(
+            key, self._new_route(tensors, shapes, self.site(tensors, shapes, flags))
+        )
+
+    def _new_route(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], site: Site) -> routes.Route:
+        shown = tuple(tuple(shape) for operand in self.call.operator.operands for shape in site.shapes.get(operand, ()))
+        try:
+            signature: Signature | str = self.signature(tensors, shapes, site)
+        except (TypeError, ValueError) as error:
+            if not self.call.rerouted:
+                raise
+            signature = str(error)
+        return routes.Route(self.call, site.flags, shown, tensors[0], signature)
+
+    def signature(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], site: Site) -> Signature:
+        """Checks that the tensors are those of the pass's workload."""
+        workload, operands = self.call.workload(site), [self.operands[place] for place in self.reads + self.gives]
+        layouts = tuple(operand.layout(workload) for operand in operands)
+        given = zip(operands[len(self.reads) :], layouts[len(self.reads) :], self._layouts)
+        results = tuple(promised if one.first_axis is Axis.WEIGHTS else made for one, made, promised in given)
+        signature = Signature(workload, site.first.device, layouts, results, self._per_box)
+        wanted = signature.shapes
+        if self._boxes_at is not None:
+            boxes = tensors[self._boxes_at].shape[:1]
+            wanted = [(*boxes, *shape[1:]) if per_box else shape for shape, per_box in zip(wanted, self._per_box)]
+        expected = [
+            (one.keyword or spec.name, shape, spec.dtype) for one, shape, spec in zip(operands, wanted, workload.inputs)
+        ]
+        expected += [("bias", wanted[len(self.reads)][1:2], self.call.bias or "")] * (len(tensors) > len(self.reads))
+        for (name, shape, dtype), tensor in zip(expected, tensors, strict=True):
+            if (dtype_name(tensor.dtype), tensor.device) != (dtype, signature.device):
+                raise TypeError(f"{name} must be {dtype} on {signature.device}, got {tensor.dtype} on {tensor.device}")
+            if tensor.shape != shape:
+                raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
+        if any(shape[-len(told) :] != tuple(told) for shape, told in zip(wanted[len(self.reads) :], shapes)):
+            raise ValueError(f"the results have the shapes {wanted[len(self.reads) :]}, not {list(shapes)}")
+        return signature
+
+    def kernel(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> Kernel | None:
+        """Counts a call, and gives the kernel that is to make it. None stands for the stock one."""
+        route = self.route(tensors, shapes)
+        if self._boxes_at is not None and not tensors[self._boxes_at].shape[0]:
+            return None
+        return route.take_call(self, tensors, shapes)
+
+    def compute(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+        """The operator's kernel, below autograd."""
+        inputs, kernel = tensors[: len(self.reads)], self.kernel(tensors, shapes)
+        outputs = tape.launch(kernel, inputs) if kernel else self.without_kernel(inputs, shapes)
+        is_laid_out = kernel is not None and kernel.signature.results == self._layouts
+        if len(tensors) > len(inputs):
+            return [tape.with_bias(outputs[0], tensors[-1], None if is_laid_out else self._layouts[0])]
+        return outputs if is_laid_out else list(map(tape.laid_out, outputs, self._layouts))
+
+    def without_kernel(self, inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+        tape.abandon()
+        if any(0 in shape for shape in (*(tensor.shape for tensor in inputs), *shapes)):
+            value = self.call.when_empty if self.name == FORWARD else 0
+            return [one.fill_(value if one.is_floating_point() else 0) for one in self.allocate(inputs, shapes)]
+        with private.without_autocast():
+            outputs = self.call.stock(self.site(inputs, shapes), inputs)
+        return [one.to(getattr(torch, self.call.slots[place].dtype)) for one, place in zip(outputs, self.gives)]
+
+    def allocate(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+        """The outputs, with no values yet."""
+        if not shapes or len(shapes[0]) != tensors[0].ndim:
+            shapes = [self.call.result_shape(self.site(tensors, shapes))]
+        padded = [*shapes, *[shapes[0]] * len(self.gives)]  # An index is like the result.
+        slots = (self.call.slots[place] for place in self.gives)
+        return [empty(shape, slot.layout, slot.dtype, tensors[0].device) for slot, shape in zip(slots, padded)]

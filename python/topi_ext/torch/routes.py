@@ -1,0 +1,86 @@
+"""What runs one pass at one shape, and how often: the stock kernel, or one of ours."""
+
+import array
+import collections
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ..autotvm.dispatch import DispatchContext
+from . import tape
+from .choosing import Chooser, Running
+from .kernel import Kernel, Signature
+from .tensors import Flags, Shape, dtype_name
+
+if TYPE_CHECKING:
+    from .call import Call, Pass
+
+SERVED_DEVICES = {"cuda"}  # Where calls are rerouted. Our CPU schedules are slower than PyTorch's.
+_MOST_ROUTES = 20_000
+ledger: collections.deque["Route"] = collections.deque(maxlen=_MOST_ROUTES)  # Oldest first.
+
+
+class Route:
+    """`signature` is None where we have no operator for a rerouted call, and `running` then says why."""
+
+    enabled = False  # Whether `enable()` is in force. A compiled graph keeps its rerouted calls after it.
+
+    def __init__(self, call: "Call", flags: Flags, shapes: Any, first: Tensor, signature: Signature | str) -> None:
+        self.call, self.flags, self.shapes, self.dtype = call, flags, shapes, dtype_name(first.dtype)
+        self.calls = array.array("q", [0, 0])  # On the stock kernel and on ours. Native code counts here too.
+        self.reported = (0, 0)  # Those that came before the last `report(clear=True)`.
+        self.signature = None if isinstance(signature, str) else signature
+        self.op = self.signature.workload.op if self.signature else call.operator.name
+        self._chooser: Chooser | None = None
+        if isinstance(signature, str):
+            self._running = Running.stock(f"not supported: {signature}")
+        elif call.rerouted and first.device.type not in SERVED_DEVICES:
+            self._running = Running.stock("PyTorch's CPU kernels are faster")
+        elif not signature.workload.batch:
+            self._running = Running.stock("an empty batch")
+        else:
+            self._chooser = Chooser(call, flags, signature)
+
+    def running(self) -> Running:
+        """What the next call would run, once the builds that have ended are taken up."""
+        if chooser := self._chooser:
+            return chooser.collect()
+        return self._running
+
+    def take_call(self, one: "Pass", tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> Kernel | None:
+        """Counts a call, and gives the kernel that is to make it. None stands for the stock one."""
+        if self.call.rerouted and not Route.enabled:
+            return None
+        if chooser := self._chooser:
+            self._running = chooser.advance(one, tensors, shapes)
+            if chooser.is_final:
+                self._chooser = None
+        kernel = self._running.kernel
+        self.calls[kernel is not None] += 1
+        if noted := tape.thread.tape:
+            noted.counters.append((self.calls, int(kernel is not None)))
+            noted.is_final &= self._chooser is None
+        return kernel
+
+
+class _Known:
+    """The routes under one set of logs."""
+
+    def __init__(self) -> None:
+        self.by_call: dict[Hashable, Route] = {}  # By all that a call shows of itself.
+        self._by_work: dict[Hashable, Route] = {}  # Calls that differ only in strides or a bias share one.
+
+    def add(self, key: Hashable, route: Route) -> Route:
+        if len(self.by_call) >= _MOST_ROUTES:
+            self.by_call.clear()
+            self._by_work.clear()
+        signature = route.signature
+        work = (signature.workload.code_key, signature[1:], route.flags, route.call.rerouted) if signature else key
+        if (shared := self._by_work.setdefault(work, route)) is route:
+            ledger.append(route)
+        return self.by_call.setdefault(key, shared)
+
+
+def known() -> _Known:
+    return DispatchContext.current.cache(_Known)
