@@ -38,7 +38,9 @@ def milliseconds(function):
 
 
 def peak_bytes(function):
-    function()  # Libraries keep the workspaces of their first call.
+    # Libraries keep the workspaces of their first call. Its results are held, or autograd's thread might free them
+    # only after the baseline is read.
+    _results = function()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     function()
