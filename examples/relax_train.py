@@ -19,7 +19,7 @@ target = tvm.target.Target.from_device(device)
 rng = np.random.default_rng(0)
 images = rng.standard_normal((4, 4, 8, 8), "float32")
 wanted = np.abs(images).repeat(2, 2).repeat(2, 3)
-shapes = {"motion": (27, 4, 1, 1), "deformable": (8, 4, 3, 3), "grouped": (4, 4, 3, 3)}
+shapes = {"offsets_and_mask": (27, 4, 1, 1), "deformable": (8, 4, 3, 3), "grouped": (4, 4, 3, 3)}
 initial = {name: 0.15 * rng.standard_normal(shape, "float32") for name, shape in shapes.items()}
 
 x, y = (relax.Var(name, relax.TensorType(array.shape, "float32")) for name, array in (("x", images), ("y", wanted)))
@@ -27,8 +27,8 @@ w = {name: relax.Var(name, relax.TensorType(shape, "float32")) for name, shape i
 bb = relax.BlockBuilder()
 with bb.function("main", [x, y, *w.values()]):
     with bb.dataflow():
-        motion = bb.emit(relax.op.split(relax.op.nn.conv2d(x, w["motion"]), [18], axis=1))
-        offset, mask = motion[0], relax.op.sigmoid(motion[1])
+        offsets_and_mask = bb.emit(relax.op.split(relax.op.nn.conv2d(x, w["offsets_and_mask"]), [18], axis=1))
+        offset, mask = offsets_and_mask[0], relax.op.sigmoid(offsets_and_mask[1])
         features = topi_ext.relax.op.deformable_conv2d(x, offset, w["deformable"], padding=1, mask=mask)
         features = relax.op.image.resize2d(relax.op.nn.relu(features), (16, 16), method="linear")
         error = bb.emit(relax.op.nn.conv2d(features, w["grouped"], padding=1, groups=2) - y)

@@ -20,11 +20,11 @@ class ModulatedDeformable(nn.Module):
 
     def __init__(self, channels: int, stride: Any) -> None:
         super().__init__()
-        self.motion = nn.Conv2d(channels, 3 * 9, 3, stride, padding=1)
+        self.offsets_and_mask = nn.Conv2d(channels, 3 * 9, 3, stride, padding=1)
         self.deform = torchvision.ops.DeformConv2d(channels, channels, 3, stride, padding=1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        offsets, logits = self.motion(x).split(18, dim=1)
+        offsets, logits = self.offsets_and_mask(x).split(18, dim=1)
         return self.deform(x, offsets, torch.sigmoid(logits))
 
 

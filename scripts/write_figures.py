@@ -35,21 +35,21 @@ STEP_VARIANTS = {
     "float16, channels first": ("float16", "channels_first"),
     "bfloat16, channels last": ("bfloat16", "channels_last"),
 }
-Row = dict[str, str]
+Measurement = dict[str, str]
 
 
-def grouped(rows: Iterable[Row], key: Callable[[Row], object]) -> dict[object, list[Row]]:
+def grouped(rows: Iterable[Measurement], key: Callable[[Measurement], object]) -> dict[object, list[Measurement]]:
     groups = defaultdict(list)
     for row in rows:
         groups[key(row)].append(row)
     return groups
 
 
-def ratios(rows: Iterable[Row], above: str, below: str) -> list[float]:
+def ratios(rows: Iterable[Measurement], above: str, below: str) -> list[float]:
     return [float(row[f"{above}_us"]) / float(row[f"{below}_us"]) for row in rows]
 
 
-def halves(rows: list[Row]) -> dict[object, list[Row]]:
+def halves(rows: list[Measurement]) -> dict[object, list[Measurement]]:
     return grouped(rows, lambda row: "forward" if row["pass"] == "forward" else "backward")
 
 
@@ -57,8 +57,8 @@ def table(titles: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *lines))
 
 
-def summary(families: dict[object, list[Row]]) -> str:
-    def cells(rows: list[Row]) -> list[str]:
+def summary(families: dict[object, list[Measurement]]) -> str:
+    def cells(rows: list[Measurement]) -> list[str]:
         if not rows:
             return ["", ""]
         gains, over_floor = ratios(rows, "peer", "ours"), statistics.geometric_mean(ratios(rows, "ours", "floor"))
@@ -71,7 +71,7 @@ def summary(families: dict[object, list[Row]]) -> str:
     return table(["Family", "Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor"], lines)
 
 
-def draw(families: dict[object, list[Row]], path: Path) -> None:
+def draw(families: dict[object, list[Measurement]], path: Path) -> None:
     figure = Figure((9, 3.8), layout="constrained")
     panels = {"Speed-up over the peer": ("peer", "ours"), "Time over the card's floor": ("ours", "floor")}
     for axes, (title, columns) in zip(figure.subplots(1, 2, sharey=True), panels.items()):
@@ -107,7 +107,7 @@ def own_best() -> dict[str, record.Record]:
     return {row.label: by_key[row.workloads[0].key] for row in read_rows(ROOT / "benchmarks/workloads.json", selection)}
 
 
-def cell(row: Row) -> str:
+def cell(row: Measurement) -> str:
     text = f"{float(row['ours_us']):.0f} / {float(row['peer_us']):.0f}"
     if row["family"] not in BESIDE_CUDNN:
         return text
@@ -117,7 +117,7 @@ def cell(row: Row) -> str:
     return f"{text} cuDNN ({short(inp.config.implementation)} {result.seconds * 1e6:.0f})"
 
 
-def details(rows: list[Row]) -> str:
+def details(rows: list[Measurement]) -> str:
     lines = []
     for (name, pass_name), same in grouped(rows, lambda row: (row["name"], row["pass"])).items():
         found = {(row["dtype"], row["layout"]): row for row in same}
@@ -127,7 +127,7 @@ def details(rows: list[Row]) -> str:
     )
 
 
-def step_tables(rows: list[Row]) -> dict[str, str]:
+def step_tables(rows: list[Measurement]) -> dict[str, str]:
     """From what `measure_models.py` stored. All but the times are those of the first variant."""
     eager = [row for row in rows if row["compiled"] == "False"]
     found = {(row["name"], row["measure"], row["dtype"], row["layout"]): row for row in eager}
@@ -170,7 +170,7 @@ def step_tables(rows: list[Row]) -> dict[str, str]:
     }
 
 
-def stored(name: str) -> list[Row]:
+def stored(name: str) -> list[Measurement]:
     return list(csv.DictReader((ROOT / "benchmarks" / name).read_text().splitlines()))
 
 

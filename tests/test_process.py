@@ -20,7 +20,7 @@ import topi_ext.torch as ops
 torch.set_num_threads(1)  # PyTorch's own pool does not survive a fork.
 
 def call(_=None):
-    return ops.conv2d(torch.ones(2, 4, 16, 16), torch.ones(4, 4, 3, 3)).unique().tolist()
+    return ops.conv2d(torch.ones(2, 4, 64, 64), torch.ones(4, 4, 3, 3)).unique().tolist()
 
 def in_children():
     return list(torch.utils.data.DataLoader(
@@ -82,7 +82,7 @@ def test_cpu_kernels_leave_the_cores_alone_and_work_in_forked_children():
 
 
 def test_a_cpu_kernels_error_reaches_its_caller():
-    task = strategy.create_task(layer([1, 2, 4, 4], [2, 2, 1, 1], dtype="float32"), "llvm")
+    task = strategy.create_task(layer([1, 2, 256, 256], [2, 2, 1, 1], dtype="float32"), "llvm")
     with pytest.raises(TypeError, match="arguments"):
         task.library(task.defaults()[0]).load()()
 

@@ -128,7 +128,7 @@ def test_the_recorded_engine_runs_if_it_may_and_else_the_heuristics(fake, option
     assert set(fake.runs) == {(used, 1234)}
 
 
-def test_the_workspace_limit_picks_a_leaner_engine(fake):
+def test_the_workspace_limit_picks_an_engine_that_needs_less(fake):
     task = extern_task("cpu", dense())
     assert [task.within(engine("heuristic"), limit)["engine"].val for limit in (5000, 3000, 9)] == [
         "heuristic",

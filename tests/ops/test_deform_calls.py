@@ -3,10 +3,13 @@ import pytest
 import tvm
 from tvm import te
 
-from topi_ext.ops.deform_conv import calls
+import topi_ext
+from topi_ext.ops.catalog import OPERATORS
 from topi_ext.runtime.build import cuda_source, expose_scratch
 from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import TensorSpec, relative_error
+
+FUNCTIONS = {function.name: function for operator in OPERATORS for function in operator.functions}
 
 
 def tensor(*shape, dtype="float32"):
@@ -22,13 +25,13 @@ def arguments_of(direction):
     grad, data, offset, kernel, mask = operands()
     given = {"": (data, offset, kernel), "_backward_data": (grad, data, offset, kernel)}
     options = dict(deformable_groups=2, groups=2, mask=mask, layout="NHWC")
-    return getattr(calls, f"deformable_conv2d{direction}"), given.get(direction, (grad, data, offset, 2)), options
+    return FUNCTIONS[f"deformable_conv2d{direction}"], given.get(direction, (grad, data, offset, 2)), options
 
 
 @pytest.mark.parametrize("direction", ["", "_backward_data", "_backward_weight"])
 def test_the_definition_builds_as_it_is(direction):
     operator, given, options = arguments_of(direction)
-    (workload, inputs, _), result = operator.describe(*given, **options), operator(*given, **options)
+    (workload, inputs, _), result = operator.describe(*given, **options), operator.define(*given, **options)
     outs = result if isinstance(result, list) else [result]
     function = tvm.compile(te.create_prim_func([*inputs, *outs]), "llvm")
     arrays = workload.sample_inputs(np.random.default_rng(0))
@@ -38,16 +41,16 @@ def test_the_definition_builds_as_it_is(direction):
 
 
 def test_the_tuned_pair_gives_cuda_kernels():
-    operator, given, options = arguments_of("_backward_data")
+    _, given, options = arguments_of("_backward_data")
     with cuda_target(90) as target:
-        outs = operator.compute(*given, **options)
-        program = expose_scratch(operator.schedule(outs).mod["main"])
+        outs = topi_ext.cuda.deformable_conv2d_backward_data(*given, **options)
+        program = expose_scratch(topi_ext.cuda.schedule_deformable_conv2d_backward_data(outs).mod["main"])
     assert [TensorSpec.of(out).shape for out in outs] == [(1, 5, 4, 4), (1, 4, 3, 16), (1, 4, 3, 8)]
     assert "red.global" in cuda_source(program.func, target)
 
 
 def test_three_axes():
-    out = calls.deformable_conv3d(tensor(1, 2, 4, 5, 6), tensor(1, 24, 3, 4, 5), tensor(3, 2, 2, 2, 2))
+    out = topi_ext.deformable_conv3d(tensor(1, 2, 4, 5, 6), tensor(1, 24, 3, 4, 5), tensor(3, 2, 2, 2, 2))
     assert TensorSpec.of(out).shape == (1, 3, 3, 4, 5)
 
 
@@ -66,4 +69,4 @@ def test_three_axes():
 def test_bad_arguments_are_named(change, error, message):
     operator, given, options = arguments_of("")
     with pytest.raises(error, match=f"^{message}"):
-        operator(**{**dict(zip(("data", "offset", "kernel"), given)), **options, **change})
+        operator.define(**{**dict(zip(("data", "offset", "kernel"), given)), **options, **change})

@@ -18,8 +18,8 @@ def test_the_examples_losses_follow_pytorchs(tmp_path, monkeypatch):
     x, y, *weights = doubles([example["images"], example["wanted"], *example["initial"].values()])
     losses = []
     for _ in range(example["STEPS"]):
-        motion, deformable, grouped = leaves = [weight.detach().requires_grad_() for weight in weights]
-        offset, mask = F.conv2d(x, motion).split(18, 1)
+        offsets_and_mask, deformable, grouped = leaves = [weight.detach().requires_grad_() for weight in weights]
+        offset, mask = F.conv2d(x, offsets_and_mask).split(18, 1)
         features = deform_conv2d(x, offset, deformable, padding=1, mask=mask.sigmoid()).relu()
         loss = F.mse_loss(F.conv2d(F.interpolate(features, 16, mode="bilinear"), grouped, padding=1, groups=2), y)
         loss.backward()

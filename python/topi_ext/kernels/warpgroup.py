@@ -48,14 +48,14 @@ class WarpgroupProduct(BlockProduct):
 
     def multiply(self, a: Array, a_at: Expr, b: Array, b_at: Expr, steps: range | None = None) -> None:
         """Only starts the product. `barrier` waits for it."""
-        turned = self.a.depth_first, self.b.depth_first
-        layouts = [hopper.swizzled(self.a.depth * _ROW_BYTES) if one else hopper.swizzled() for one in turned]
+        transposed = self.a.depth_first, self.b.depth_first
+        layouts = [hopper.swizzled(self.a.depth * _ROW_BYTES) if one else hopper.swizzled() for one in transposed]
         starts = [k.let(hopper.describe(*tile)) for tile in zip((a, b), (a_at + self._own_rows, b_at), layouts)]
-        strides = [_ROW_BYTES if one else 2 for one in turned]  # A step is 16 rows on, or 32 bytes along them.
+        strides = [_ROW_BYTES if one else 2 for one in transposed]  # A step is 16 rows on, or 32 bytes along them.
         hopper.begin_products()
         for step in range(self.steps) if steps is None else steps:
             *a_start, b_start = (start + tirx.const(by * step, "uint64") for start, by in zip(starts, strides))
-            hopper.multiply_add_async(self.a.dtype, self.b.length, self._sums, 0, a_start, b_start, *turned[::-1])
+            hopper.multiply_add_async(self.a.dtype, self.b.length, self._sums, 0, a_start, b_start, *transposed[::-1])
         hopper.commit_products()
 
     def multiply_fragments(self, a: Array, b: Array, b_at: Expr) -> None:

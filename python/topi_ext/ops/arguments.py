@@ -12,6 +12,8 @@ from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT3
 
 Item = TypeVar("Item")
 SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
+# The order in memory of a kernel's output channels, input channels and taps.
+KERNEL_LAYOUTS = ("OIK", "OKI", "KIO")
 _LARGEST_REAL = 1e290  # Its product with any length is still finite.
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80

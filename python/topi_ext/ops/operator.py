@@ -3,13 +3,25 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, Workload
 from .function import TensorFunction
 
 FORWARD, BACKWARD, BACKWARD_DATA, BACKWARD_WEIGHT = "forward", "backward", "backward_data", "backward_weight"
 RESULT = "grad"  # The operand that the forward pass gives. The other passes read its gradient, under this name.
+
+
+@dataclasses.dataclass(frozen=True)
+class PassWorkload(Workload):
+    """One pass of an operator. The front ends also read a subclass's `dtype` and `layout`."""
+
+    direction: str  # The name of the pass.
+    batch: int
+
+    def for_pass(self, direction: str) -> Self:
+        """Another pass of the same layer."""
+        return dataclasses.replace(self, direction=direction)
 
 
 class Axis(enum.Enum):
@@ -89,7 +101,7 @@ class Operator:
 
     name: str
     title: str  # For messages.
-    workload: type[Workload]  # It has a `direction`, which names its pass, and `for_pass` to change that.
+    workload: type[PassWorkload]
     operands: Mapping[str, Image]
     passes: Mapping[str, Pass]
     layers: Mapping[str, Layer]  # By `op`.

@@ -9,14 +9,14 @@ import os
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import tvm_ffi
 
 _SHARE_ALL_CORES = -3  # TVM's `kSpecifyThreadShareAllCore`.
-Calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
+Reply = queue.SimpleQueue[tuple[Any, Exception | None]]  # A `Future` takes longer than the change of threads.
+Calls = queue.SimpleQueue[tuple[Callable[..., Any], tuple[Any, ...], Reply]]
 
 
 def has_parallel_loops(library: Path) -> bool:
@@ -25,9 +25,12 @@ def has_parallel_loops(library: Path) -> bool:
 
 def on_own_thread(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any) -> Any:
-        result: Future[Any] = Future()
-        _calls().put((functools.partial(function, *arguments), result))
-        return result.result()
+        reply: Reply = queue.SimpleQueue()
+        _calls().put((function, arguments, reply))
+        result, error = reply.get()
+        if error:
+            raise error
+        return result
 
     return call
 
@@ -48,11 +51,11 @@ def _serve(calls: Calls) -> None:
         _run(*calls.get())
 
 
-def _run(call: Callable[[], Any], result: Future[Any]) -> None:
+def _run(function: Callable[..., Any], arguments: tuple[Any, ...], reply: Reply) -> None:
     try:
-        result.set_result(call())
+        reply.put((function(*arguments), None))
     except Exception as error:
-        result.set_exception(error)
+        reply.put((None, error))
 
 
 os.register_at_fork(after_in_child=_calls.cache_clear)

@@ -15,6 +15,8 @@ from .workload import INT32_LIMIT, TensorSpec
 
 # Leaves room for the threads past the end of a ragged split.
 _INT32_ELEMENTS = INT32_LIMIT - (1 << 16)
+# Fewer turns of a stage's innermost loop take less time than waking other threads does.
+LEAST_PARALLEL_WORK = 1 << 16
 
 
 def stage(
@@ -90,6 +92,13 @@ def fuse(s: s_tir.Schedule, block: SBlockRV, loops: Sequence[LoopRV]) -> LoopRV:
     return s.add_unit_loop(inner[0] if inner else block)
 
 
+def spread_over_cores(s: s_tir.Schedule, block: SBlockRV, loops: Sequence[LoopRV]) -> None:
+    """Runs these outer loops of a block in parallel, unless all of its work is known to be too little for that."""
+    lengths = [s.get(loop).extent for loop in s.get_loops(block)]
+    if _known_product(lengths) >= LEAST_PARALLEL_WORK or not all(isinstance(one, tirx.IntImm) for one in lengths):
+        s.parallel(fuse(s, block, loops))
+
+
 def bind_elements(s: s_tir.Schedule, block: SBlockRV, threads: int = 256, per_thread: int = 1) -> LoopRV:
     """Spreads a block's elements over the grid. Returns the loop over one thread's elements."""
     spatial, _ = split_loops(s, block)
@@ -127,13 +136,13 @@ def has_root(func: tirx.PrimFunc) -> bool:
 
 
 def schedule_rest(s: s_tir.Schedule, target: Target) -> s_tir.Schedule:
-    """Runs each stage that is still unscheduled as a parallel loop of its own."""
+    """Runs each stage that is still unscheduled as a loop of its own, over a GPU's threads or a CPU's cores."""
     if not has_root(s.mod["main"]):
         return s  # The function is one hand-written kernel.
     for block in unscheduled_blocks(s):
         spatial, reduction = split_loops(s, block)
         if not is_cuda(target):
-            s.parallel(fuse(s, block, spatial[:-1] or spatial))
+            spread_over_cores(s, block, spatial[:-1] or spatial)
         elif extent(s, reduction) >= 1024 and extent(s, spatial) < 1 << 18:
             bind_sums(s, block)
         else:

@@ -8,9 +8,11 @@ from tvm import te, topi
 
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .. import arguments
+from ..arguments import KERNEL_LAYOUTS
 from ..function import Described, TensorFunction
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
 from .cuda_cudnn import Cudnn
-from .workload import BACKWARD_DATA, BACKWARD_WEIGHT, DIRECTIONS, FORWARD, KERNEL_LAYOUTS, ConvWorkload
+from .workload import DIRECTIONS, ConvWorkload
 
 _TRANSPOSED = "transposed"
 _CREATE: dict[str, Callable[..., ConvWorkload]] = {

@@ -12,6 +12,8 @@ from tvm import te, tirx
 
 from ...runtime.workload import accumulator
 from ..arguments import lay_out, take_apart
+from ..operator import BACKWARD_DATA
+from ..stages import stage_name
 
 if TYPE_CHECKING:
     from .workload import ConvWorkload
@@ -23,10 +25,6 @@ class _Read(NamedTuple):
     tap: Any
     pixel: Any
     conditions: list[Any]
-
-
-def stage_name(w: "ConvWorkload", role: str) -> str:
-    return f"{w.op}_{role}"
 
 
 def forward(w: "ConvWorkload", data: te.Tensor, kernel: te.Tensor) -> te.Tensor:
@@ -56,7 +54,7 @@ def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.T
 
     def total(*index: Any) -> Any:
         *taps, in_channel, out_channel = index
-        reads = _forward_reads(w, pixel, taps)
+        reads = _within_bounds(w, _forward_reads(w, pixel, taps))
         channel = out_channel // w.out_channels * w.in_channels + in_channel
         term = grad(image, *pixel, out_channel) * data(image, *(read.pixel for read in reads), channel)
         return te.sum(_where(reads, term), [image, *pixel])
@@ -72,12 +70,12 @@ def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.T
 
 def widths(w: "ConvWorkload") -> tuple[int, int]:
     """A group's channels in the image that the pass gathers from, and in the one that it gathers for."""
-    return (w.out_channels, w.in_channels) if w.direction == "backward_data" else (w.in_channels, w.out_channels)
+    return (w.out_channels, w.in_channels) if w.direction == BACKWARD_DATA else (w.in_channels, w.out_channels)
 
 
 def weight_index(w: "ConvWorkload", source: Any, result: Any, taps: Sequence[Any]) -> tuple[Any, ...]:
     """The weight between channel `result` of the gathered image and channel `source` of its group."""
-    if w.direction == "backward_data":
+    if w.direction == BACKWARD_DATA:
         return w.kernel_index(result // w.in_channels * w.out_channels + source, result % w.in_channels, taps)
     return w.kernel_index(result, source, taps)
 
@@ -106,7 +104,7 @@ def _gather(
 
     def total(*index: Any) -> Any:
         n, *pixel, channel = index
-        reads = reads_of(pixel)
+        reads = _within_bounds(w, reads_of(pixel))
         value = source(n, *(read.pixel for read in reads), channel // result_width * source_width + member)
         return te.sum(_where(reads, value * weights(*(read.tap for read in reads), member, channel)), [*steps, member])
 
@@ -125,6 +123,21 @@ def _forward_reads(w: "ConvWorkload", pixel: Sequence[Any], taps: Sequence[Any])
         source = at * step + tap * gap - before
         reads.append(_Read(tap, source, [source >= 0, source < length]))
     return reads
+
+
+def _within_bounds(w: "ConvWorkload", reads: Sequence[_Read]) -> list[_Read]:
+    """TVM will not schedule a read that is always out of bounds, even though its conditions never hold."""
+    return [read._replace(tap=0, pixel=0) if _misses_image(w, axis) else read for axis, read in enumerate(reads)]
+
+
+def _misses_image(w: "ConvWorkload", axis: int) -> bool:
+    """Whether every tap of every output pixel falls in the padding."""
+    length, step = w.size[axis], w.stride[axis]
+    if not isinstance(length, int):
+        return False
+    starts = (tap * w.dilation[axis] - w.padding[axis][0] for tap in range(w.kernel[axis]))
+    firsts = ((start, max(0, -(start // step))) for start in starts)  # The first output past the leading padding.
+    return not any(first < w.out_size[axis] and start + first * step < length for start, first in firsts)
 
 
 def _where(reads: Sequence[_Read], term: Any) -> Any:

@@ -12,8 +12,9 @@ from ...kernels.builder import round_up, row_major
 from ...runtime.build import Program
 from ...runtime.schedule import has_root, stage
 from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec
+from ..operator import BACKWARD_WEIGHT
 from .rewrite import Rewrite
-from .workload import BACKWARD_WEIGHT, ConvWorkload
+from .workload import ConvWorkload
 
 _ALIGNMENT = 64  # Elements, so that every group's slice is aligned as a tensor of its own would be.
 

@@ -17,8 +17,9 @@ from ...kernels.tensor_core import TILE_COLUMNS
 from ...runtime.schedule import bind_elements
 from ...runtime.workload import INT32_ELEMENTS
 from ..arguments import lay_out, take_apart
+from ..operator import BACKWARD_DATA, FORWARD
 from .rewrite import Rewrite
-from .workload import BACKWARD_DATA, FORWARD, ConvWorkload
+from .workload import ConvWorkload
 
 
 class ByPhase(Rewrite):

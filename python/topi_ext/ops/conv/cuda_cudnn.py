@@ -14,7 +14,8 @@ from ...autotvm.space import ConfigEntity, InstantiationError, OpenChoices, requ
 from ...contrib import cudnn, cudnn_timing
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT
 from ..arguments import channels_first
-from .workload import BACKWARD_WEIGHT, ConvWorkload
+from ..operator import BACKWARD_WEIGHT
+from .workload import ConvWorkload
 
 _ENGINES_TRIED = 10  # As many as PyTorch's benchmark mode tries.
 _log = logging.getLogger(__name__)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from ...autotvm.space import require
 from ...kernels.builder import Expr, all_of, ceil_div, equal, row_major, serial, steps, unrolled, when, within
 from ...kernels.images import Image, three_axes
+from ..operator import BACKWARD_DATA
 from . import compute
-from .workload import BACKWARD_DATA, ConvWorkload
+from .workload import ConvWorkload
 
 
 class Axis(NamedTuple):

@@ -7,14 +7,13 @@ from ...runtime.workload import Workload
 from .. import arguments
 from ..filter_layers import GEOMETRY, SETTINGS, filter_arguments, filter_fields
 from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, Layer, Variant
-from .workload import ConvWorkload
+from .workload import DIRECTIONS, ConvWorkload
 
 _PASSES = {"forward": (), "data": ("input",), "weight": ("weight",)}
-_DIRECTIONS = (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT)
 
 
 def _layer(rank: int, transposed: bool) -> Layer:
-    directions = dict(zip(_PASSES, (BACKWARD_DATA, FORWARD, BACKWARD_WEIGHT) if transposed else _DIRECTIONS))
+    directions = dict(zip(_PASSES, (BACKWARD_DATA, FORWARD, BACKWARD_WEIGHT) if transposed else DIRECTIONS))
     geometry = GEOMETRY | ({"output_padding": 0} if transposed else {})
     create: Callable[..., ConvWorkload] = ConvWorkload.create_transposed if transposed else ConvWorkload.create
 
@@ -31,7 +30,7 @@ def _layer(rank: int, transposed: bool) -> Layer:
 
 def entry(w: ConvWorkload) -> tuple[str, dict[str, Any]]:
     """A transposed convolution appears as the plain one whose data gradient it is."""
-    return dict(zip(_DIRECTIONS, _PASSES))[w.direction], {"op": f"conv{len(w.size)}d", **filter_fields(w)}
+    return dict(zip(DIRECTIONS, _PASSES))[w.direction], {"op": f"conv{len(w.size)}d", **filter_fields(w)}
 
 
 LAYERS = {f"conv{form}{rank}d": _layer(rank, bool(form)) for form in ("", "_transpose") for rank in (1, 2, 3)}

@@ -8,8 +8,8 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.images import RegisterRow
 from ...runtime.workload import accumulator, itemsize
+from ..operator import BACKWARD_WEIGHT
 from .geometry import Gather, Sweep
-from .workload import BACKWARD_WEIGHT
 
 MOST_UNROLLED = 4200  # Multiply-adds in a loop body. More overflow the instruction cache and compile slowly.
 _SET_UP = 60  # About the instructions that find a tile's place.

@@ -5,9 +5,18 @@ from tvm.target import Target
 
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
-from ...runtime.schedule import bind_elements, bind_sums, divisors_among, fuse, split_loops, sum_in_registers
-from .compute import stage_name, widths
-from .workload import BACKWARD_WEIGHT, ConvWorkload
+from ...runtime.schedule import (
+    bind_elements,
+    bind_sums,
+    divisors_among,
+    split_loops,
+    spread_over_cores,
+    sum_in_registers,
+)
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
+from ..stages import stage_name
+from .compute import widths
+from .workload import ConvWorkload
 
 
 class General(Template):
@@ -41,9 +50,7 @@ class Cpu(Template):
         easy = channels if source_width == result_width == 1 else result_width
         cfg.define_knob("lanes", [*divisors_among(easy, 16, 8, 32, 4, 64, 2), *divisors_among(channels, 8, 16, 1)])
         # Neighbours along the last axis of the sums, which share each load of the other operand.
-        inner = {"forward": workload.out_size[-1], "backward_data": workload.size[-1]}.get(
-            workload.direction, source_width
-        )
+        inner = {FORWARD: workload.out_size[-1], BACKWARD_DATA: workload.size[-1]}.get(workload.direction, source_width)
         cfg.define_knob("unroll", divisors_among(inner, 4, 2, 7, 8, 3, 1))
 
     def schedule(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, s: s_tir.Schedule) -> None:
@@ -58,7 +65,7 @@ class Cpu(Template):
         s.reorder(*parallel, *reduction, neighbours, lanes)
         written = s.cache_write(sums, 0, "local")
         s.reverse_compute_at(written, parallel[-1])
-        s.parallel(fuse(s, sums, parallel))
+        spread_over_cores(s, sums, parallel)
         s.unroll(neighbours)
         s.vectorize(lanes)
         s.decompose_reduction(sums, reduction[0])

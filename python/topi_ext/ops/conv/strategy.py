@@ -3,6 +3,7 @@
 from tvm.target import Target
 
 from ...strategy import OpStrategy, register
+from ..operator import BACKWARD_WEIGHT
 from .cuda_by_group import ByGroup
 from .cuda_by_phase import ByPhase
 from .cuda_by_rows import ByRows
@@ -14,7 +15,7 @@ from .cuda_mma_weight import MmaWeight
 from .cuda_wgmma import Wgmma
 from .cuda_wgmma_weight import WgmmaWeight
 from .scheduled import Cpu, General
-from .workload import BACKWARD_WEIGHT, ConvWorkload
+from .workload import ConvWorkload
 
 _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backward_data", "_backward_weight")]
 

@@ -9,19 +9,18 @@ import numpy as np
 from tvm import te
 
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
-from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, Workload, itemsize
+from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, itemsize
 from .. import arguments
 from ..arguments import Item
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, PassWorkload
 from . import compute, reference
 
-FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT = DIRECTIONS = ("forward", "backward_data", "backward_weight")
-# The order in memory of a kernel's output channels, input channels and taps.
-KERNEL_LAYOUTS = ("OIK", "OKI", "KIO")
+DIRECTIONS = (FORWARD, BACKWARD_DATA, BACKWARD_WEIGHT)
 Padding = tuple[tuple[int, int], ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class ConvWorkload(Workload):
+class ConvWorkload(PassWorkload):
     """Sizes are those of the forward pass, whatever the direction. Build one with `create`."""
 
     NEARNESS: ClassVar = {
@@ -41,8 +40,6 @@ class ConvWorkload(Workload):
         "tf32": 1.0,
         "deterministic": 0.1,
     }
-    direction: str
-    batch: int
     groups: int
     in_channels: int  # Of one group, as is `out_channels`.
     out_channels: int
@@ -158,10 +155,6 @@ class ConvWorkload(Workload):
         # Whole strides of extra output would stand for more input pixels. Less padding, even below 0, undoes that.
         trimmed = ((before, after - more // step * step) for (before, after), more, step in zip(pairs, extra, stride))
         return dataclasses.replace(made, padding=tuple(trimmed))
-
-    def for_pass(self, direction: str) -> Self:
-        """Another pass of the same convolution."""
-        return dataclasses.replace(self, direction=direction)
 
     @property
     def op(self) -> str:

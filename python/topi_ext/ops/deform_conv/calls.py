@@ -7,8 +7,9 @@ from tvm import te
 
 from ...runtime.workload import CHANNELS_FIRST
 from .. import arguments
-from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, KERNEL_LAYOUTS
+from ..arguments import KERNEL_LAYOUTS
 from ..function import Described, TensorFunction
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
 from .workload import DeformWorkload
 
 Ints = int | Sequence[int]

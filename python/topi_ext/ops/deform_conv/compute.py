@@ -15,11 +15,11 @@ from tvm.tirx.script import builder as T
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.sampling import Corner, Sample, corner_steps, corners, total, touches_image
+from ...runtime.schedule import LEAST_PARALLEL_WORK
 from ...runtime.target import is_cuda
 from ...runtime.workload import INT32_LIMIT, TensorSpec, accumulator
 from ..arguments import lay_out, take_apart
-from ..casts import without_bfloat16
-from ..conv.compute import stage_name
+from ..stages import stage_name, without_bfloat16
 from .offsets import Offsets, origin
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, offset_and_mask: Sequ
     def emit(columns: Array, *arrays: Array) -> None:
         *given, out = arrays
         offsets = Offsets(w, *given)
-        with _in_parallel(w.batch * w.channels, on_gpu) as plane:
+        with _in_parallel(w, w.batch * w.channels, on_gpu) as plane:
             n, channel = k.let(plane // w.channels), k.let(plane % w.channels)
 
             def at(pixel: Expr) -> Expr:
@@ -148,12 +148,14 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, offset_and_mask: Sequ
 
 
 @contextlib.contextmanager
-def _in_parallel(count: int, on_gpu: bool) -> Iterator[Expr]:
+def _in_parallel(w: "DeformWorkload", count: int, on_gpu: bool) -> Iterator[Expr]:
     if on_gpu:
         with k.launch(k.ceil_div(count, 32), 32) as (block, thread), k.when(block * 32 + thread < count):
             yield block * 32 + thread
     else:
-        with T.parallel(count) as index:
+        samples = w.batch * math.prod(w.out_size) * w.taps * w.channels
+        is_small = samples * 2 ** len(w.size) < LEAST_PARALLEL_WORK
+        with (T.serial if is_small else T.parallel)(count) as index:
             yield index
 
 

@@ -99,7 +99,7 @@ class _ColumnsData(ChunkedTemplate):
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
         packing = Packing(workload, target)
-        turned, weights = _copies_by_column(packing, takes_warpgroups(cfg)), _weights(packing, takes_warpgroups(cfg))
+        by_column, weights = _copies_by_column(packing, takes_warpgroups(cfg)), _weights(packing, takes_warpgroups(cfg))
         images = chunk_size(cfg, packing, lambda images: self._scratch(cfg, packing, images), weights.scratch)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
@@ -111,7 +111,7 @@ class _ColumnsData(ChunkedTemplate):
 
             def multiply(chunk: Chunk) -> None:
                 grads = packing.grad_matrix(packing.grad.rows(grad, scratch, chunk), chunk)
-                matrix = weights_matrix(packing, weights.array(kernel, scratch), turned).transposed
+                matrix = weights_matrix(packing, weights.array(kernel, scratch), by_column).transposed
                 product = self._product(cfg, packing, target, chunk.count)
                 out = columns_matrix(packing, scratch["columns"], chunk.count)
                 product.matmul.launch(grads, matrix, out, packing.vector, product.resident)

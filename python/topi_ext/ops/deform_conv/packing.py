@@ -18,7 +18,7 @@ from ...kernels.warpgroup import why_not_warpgroups
 from ...runtime.lengths import Length, typical
 from ...runtime.target import capability
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
-from ..conv.workload import BACKWARD_DATA, FORWARD
+from ..operator import BACKWARD_DATA, FORWARD
 from .compute import weight_at
 from .workload import DeformWorkload
 

@@ -6,9 +6,16 @@ from tvm.target import Target
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
 from ...runtime.build import Program
-from ...runtime.schedule import bind_elements, bind_sums, divisors_among, fuse, split_loops, sum_in_registers
-from ..conv.compute import stage_name
-from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
+from ...runtime.schedule import (
+    bind_elements,
+    bind_sums,
+    divisors_among,
+    split_loops,
+    spread_over_cores,
+    sum_in_registers,
+)
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
+from ..stages import stage_name
 from .workload import DeformWorkload
 
 
@@ -59,6 +66,6 @@ class Cpu(DeformTemplate):
         channel, lanes = s.split(channel, [None, cfg["lanes"].val])
         s.reorder(*outer, channel, *reduction, lanes)
         s.reverse_compute_at(s.cache_write(sums, 0, "local"), channel)
-        s.parallel(fuse(s, sums, [*outer, channel]))
+        spread_over_cores(s, sums, [*outer, channel])
         s.vectorize(lanes)
         s.decompose_reduction(sums, reduction[0])

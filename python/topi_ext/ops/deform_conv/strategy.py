@@ -3,7 +3,7 @@
 from tvm.target import Target
 
 from ...strategy import OpStrategy, register
-from ..conv.workload import BACKWARD_DATA, FORWARD
+from ..operator import BACKWARD_DATA, FORWARD
 from .cuda_columns import Columns, ColumnsWarpgroups, ColumnsWeight
 from .cuda_columns_data import Atomic, Sorted, Windows
 from .cuda_direct import Direct, DirectWeight

@@ -11,7 +11,8 @@ from tvm import te
 from ...kernels.builder import round_up
 from ...runtime.workload import INT32_ELEMENTS, TensorSpec
 from .. import arguments
-from ..conv.workload import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, ConvWorkload
+from ..conv.workload import ConvWorkload
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
 from . import compute, reference
 
 

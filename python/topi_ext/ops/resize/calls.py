@@ -7,7 +7,8 @@ from tvm import te
 
 from .. import arguments
 from ..function import Described, TensorFunction
-from .workload import BACKWARD, FORWARD, LABEL_DTYPES, METHODS, ResizeWorkload
+from ..operator import BACKWARD, FORWARD
+from .workload import LABEL_DTYPES, METHODS, ResizeWorkload
 
 
 def _resize(

@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te, tirx
 
 from ...runtime.workload import CHANNELS_FIRST, accumulator
+from ..operator import FORWARD
 from .filters import CROP, MOST_FLOAT32_TERMS, ON_ARRAYS, ON_EXPRESSIONS, Filter, filters
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ _OUTPUTS_AT_ONCE = 1 << 20  # Bounds the host's memory on a long axis.
 
 def passes(w: "ResizeWorkload") -> list[tuple[int, Filter, str]]:
     """Each axis that needs weighted sums, with the name of its stage. Those that shrink the image most come first."""
-    sign = 1 if w.direction == "forward" else -1
+    sign = 1 if w.direction == FORWARD else -1
     changed = _changed_axes(w) if w.batch and not w.has_labels else []
     changed.sort(key=lambda pair: sign * pair[1].m / pair[1].n)
     return [(at, axis, w.op if at == changed[-1][0] else f"{w.op}_axis{at}") for at, axis in changed]
@@ -35,7 +36,7 @@ def resize(w: "ResizeWorkload", image: te.Tensor) -> te.Tensor:
     if not passes(w):
         return _pick(w, image)
     for at, axis, name in passes(w):
-        table = (_forward_table if w.direction == "forward" else _backward_table)(axis, name)
+        table = (_forward_table if w.direction == FORWARD else _backward_table)(axis, name)
         sums = _weighted_sums(image, at, table, f"{name}_sums", accumulator(w.dtype))
         image = _result(w, sums) if name == w.op else _narrowed(sums, accumulator(w.dtype), name)
     return image
@@ -48,7 +49,7 @@ def _narrowed(sums: te.Tensor, dtype: str, name: str) -> te.Tensor:
 def _result(w: "ResizeWorkload", value_at: Callable[..., Any]) -> te.Tensor:
     """The last stage, which also fills the outputs of a crop that lie outside the image."""
     (out,) = w.outputs
-    crops = _changed_axes(w) if w.coordinates == CROP and w.direction == "forward" else []
+    crops = _changed_axes(w) if w.coordinates == CROP and w.direction == FORWARD else []
 
     def value(*index: Any) -> Any:
         inside = [axis.is_inside(ON_EXPRESSIONS, index[at]) for at, axis in crops]

@@ -21,10 +21,11 @@ from ...kernels.resources import launch_features, set_default
 from ...runtime.build import Program, expose_scratch
 from ...runtime.lengths import Length, evaluate, expression, known_factor, typical
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec, itemsize
+from ..operator import BACKWARD
 from .bands import CompiledBands, windows
 from .filters import filters
 from .scratch_bands import ScratchBands
-from .workload import BACKWARD, ResizeWorkload
+from .workload import ResizeWorkload
 
 # Limits for run-time sizes. TVM asks for more shared memory only at a first launch, and gives no launch bound.
 _PLAIN_SHARED_BYTES, _UNBOUNDED_THREADS = 48 << 10, 256

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...runtime.workload import CHANNELS_FIRST
+from ..operator import FORWARD
 
 if TYPE_CHECKING:
     from .workload import ResizeWorkload
@@ -16,13 +17,13 @@ def resize(w: "ResizeWorkload", image: np.ndarray) -> np.ndarray:
     image, first_axis = image if w.has_labels else image.astype(np.float64), 2 if w.layout == CHANNELS_FIRST else 1
     for axis, (n, m) in enumerate(zip(w.size, w.out_size)):
         source = np.moveaxis(image, first_axis + axis, 0)
-        result = np.zeros((m if w.direction == "forward" else n, *source.shape[1:]), image.dtype)
+        result = np.zeros((m if w.direction == FORWARD else n, *source.shape[1:]), image.dtype)
         for out in range(m):
             taps = _taps(w, axis, out)
             for pixel, weight in taps:
-                to, read = (out, pixel) if w.direction == "forward" else (pixel, out)
+                to, read = (out, pixel) if w.direction == FORWARD else (pixel, out)
                 result[to] += source[read] if w.has_labels else weight * source[read]
-            if not taps and w.direction == "forward":
+            if not taps and w.direction == FORWARD:
                 result[out] = w.extrapolation_value
         image = np.moveaxis(result, 0, first_axis + axis)
     return image

@@ -5,7 +5,7 @@ from tvm.target import Target
 
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
-from ...runtime.schedule import bind_elements, fuse, sum_in_registers
+from ...runtime.schedule import bind_elements, spread_over_cores, sum_in_registers
 from .compute import passes
 from .workload import ResizeWorkload
 
@@ -37,10 +37,10 @@ class Cpu(Template):
             length = int(s.get(last).extent)
             lanes = max(n for n in (1, 2, 4, 8, 16, 32, 64) if n <= cfg["lanes"].val and length % n == 0)
             run, lane = s.split(last, [None, lanes])
-            s.parallel(fuse(s, result, outer))
             s.vectorize(lane)
             s.compute_at(sums, run, preserve_unit_loops=True)
             s.set_scope(sums, 0, "local")
+            spread_over_cores(s, sums, outer)
             *_, summed_lane, tap = s.get_loops(sums)
             s.reorder(tap, summed_lane)
             s.vectorize(summed_lane)

@@ -9,12 +9,13 @@ import numpy as np
 from tvm import te
 
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
-from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT32_LIMIT, TensorSpec, Workload
+from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, INT32_LIMIT, TensorSpec
 from .. import arguments
+from ..operator import BACKWARD, FORWARD, PassWorkload
 from . import compute, pytorch_rules, reference
 from .filters import CROP, SYMMETRIC, decode_step, encode_step
 
-FORWARD, BACKWARD = DIRECTIONS = ("forward", "backward")
+DIRECTIONS = (FORWARD, BACKWARD)
 METHODS = ("nearest", "linear", "cubic", "area", "lanczos")
 # Those that kernels for run-time sizes take.
 PLAIN_COORDINATES = ("half_pixel", "align_corners", "asymmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn")
@@ -28,7 +29,7 @@ _FARTHEST_CROP = 1 << 20  # Keeps positions within an int64.
 
 
 @dataclasses.dataclass(frozen=True)
-class ResizeWorkload(Workload):
+class ResizeWorkload(PassWorkload):
     """Sizes are those of the forward pass, whatever the direction. Build one with `create`."""
 
     NEARNESS: ClassVar = {
@@ -43,8 +44,6 @@ class ResizeWorkload(Workload):
         "antialias": 1.0,
     }
     LONGEST_AXIS: ClassVar = 2**25  # Choosing a kernel takes time and memory in proportion to a side.
-    direction: str
-    batch: int
     channels: int
     size: tuple[int, ...]
     out_size: tuple[int, ...]

@@ -8,7 +8,8 @@ from tvm import te, tirx
 
 from .. import arguments
 from ..function import Described, TensorFunction
-from .workload import BACKWARD, RoiAlignWorkload, map_shapes
+from ..operator import BACKWARD
+from .workload import RoiAlignWorkload, map_shapes
 
 
 def _roi_align(

@@ -14,7 +14,7 @@ from ...kernels.builder import Array, Expr
 from ...kernels.registers import held
 from ...runtime.workload import TensorSpec
 from ..arguments import channels_first, lay_out, take_apart
-from ..casts import converted, without_bfloat16
+from ..stages import converted, without_bfloat16
 from .geometry import (
     Box,
     Span,

@@ -12,10 +12,13 @@ from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
 from ...kernels.builder import Expr
 from ...runtime.build import Program
-from ...runtime.schedule import bind_elements, fuse, sum_in_registers
+from ...runtime.schedule import bind_elements, spread_over_cores, sum_in_registers
 from ...runtime.target import is_cuda
+from ..operator import FORWARD
 from .compute import scatter
-from .workload import FORWARD, RoiAlignWorkload
+from .workload import RoiAlignWorkload
+
+_PLANES_PER_BLOCK = 32
 
 
 class RoiTemplate(Template):
@@ -28,7 +31,7 @@ class RoiTemplate(Template):
 
 
 class _Definition(RoiTemplate):
-    def spread(self, cfg: ConfigEntity, planes: int) -> Iterator[Expr]:
+    def spread(self, planes: int) -> Iterator[Expr]:
         """Opens the gradient's loop over planes."""
         raise NotImplementedError
 
@@ -37,7 +40,7 @@ class _Definition(RoiTemplate):
     ) -> list[te.Tensor]:
         if workload.direction == FORWARD:
             return workload.define(*inputs)
-        return scatter(workload, inputs, lambda planes: self.spread(cfg, planes))
+        return scatter(workload, inputs, self.spread)
 
 
 def _samples(s: s_tir.Schedule, workload: RoiAlignWorkload) -> SBlockRV:
@@ -53,28 +56,25 @@ def _reduce_in_registers(s: s_tir.Schedule, workload: RoiAlignWorkload, loop: Lo
 
 class General(_Definition):
     name = "roi_align_general.cuda"
+    former_knobs = ("threads",)
 
-    def define_knobs(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target) -> None:
-        cfg.define_knob("threads", [256 if workload.direction == FORWARD else 32])
-
-    def spread(self, cfg: ConfigEntity, planes: int) -> Iterator[Expr]:
-        threads = cfg["threads"].val
-        with k.launch(max(1, k.ceil_div(planes, threads)), threads) as (block, thread):
-            plane = k.let(k.cast(block, "int64") * threads + thread)
+    def spread(self, planes: int) -> Iterator[Expr]:
+        with k.launch(max(1, k.ceil_div(planes, _PLANES_PER_BLOCK)), _PLANES_PER_BLOCK) as (block, thread):
+            plane = k.let(k.cast(block, "int64") * _PLANES_PER_BLOCK + thread)
             with k.when(plane < planes):
                 yield plane
 
     def schedule(self, cfg: ConfigEntity, workload: RoiAlignWorkload, target: Target, s: s_tir.Schedule) -> None:
         if workload.direction == FORWARD:
-            _reduce_in_registers(s, workload, bind_elements(s, s.get_sblock(workload.op), cfg["threads"].val))
+            _reduce_in_registers(s, workload, bind_elements(s, s.get_sblock(workload.op)))
             if workload.mode == "max":
-                bind_elements(s, _samples(s, workload), cfg["threads"].val)
+                bind_elements(s, _samples(s, workload))
 
 
 class Cpu(_Definition):
     name = "roi_align.cpu"
 
-    def spread(self, cfg: ConfigEntity, planes: int) -> Iterator[Expr]:
+    def spread(self, planes: int) -> Iterator[Expr]:
         with T.parallel(planes) as plane:
             yield plane
 
@@ -82,5 +82,5 @@ class Cpu(_Definition):
         if workload.direction == FORWARD:
             result = s.get_sblock(workload.op)
             *outer, _, last = s.get_loops(result)
-            s.parallel(fuse(s, result, outer))
+            spread_over_cores(s, result, outer)
             _reduce_in_registers(s, workload, last)

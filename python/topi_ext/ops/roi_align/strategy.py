@@ -3,10 +3,11 @@
 from tvm.target import Target
 
 from ...strategy import OpStrategy, register
+from ..operator import FORWARD
 from .cuda_columns import Columns
 from .cuda_tiles import Tiles
 from .scheduled import Cpu, General
-from .workload import FORWARD, RoiAlignWorkload
+from .workload import RoiAlignWorkload
 
 _OPS = ["roi_align", "roi_align_backward"]
 

@@ -9,11 +9,12 @@ import numpy as np
 from tvm import te
 
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, Length, typical_in
-from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec, Workload, accumulator, itemsize
+from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec, accumulator, itemsize
 from .. import arguments
+from ..operator import BACKWARD, FORWARD, PassWorkload
 from . import compute, reference
 
-FORWARD, BACKWARD = DIRECTIONS = ("forward", "backward")
+DIRECTIONS = (FORWARD, BACKWARD)
 MODES = ("avg", "max")
 BORDERS = ("clamp", "zero")
 _MOST_SAMPLES = 1024  # Along an axis of a bin, where the number is fixed: every one is visited.
@@ -21,7 +22,7 @@ _LONGEST_SIDE = 1 << 16  # With run-time sizes, where the lengths of a box's tab
 
 
 @dataclasses.dataclass(frozen=True)
-class RoiAlignWorkload(Workload):
+class RoiAlignWorkload(PassWorkload):
     """Sizes are those of the forward pass, whatever the direction. Build one with `create`."""
 
     RUNTIME_FIELDS: ClassVar = ("rois", "box_pixels", "objects")
@@ -34,8 +35,6 @@ class RoiAlignWorkload(Workload):
         **dict.fromkeys(("dtype", "scales", "offset", "least_extent", "border", "level_areas"), 0.1),
         **dict.fromkeys(("narrow_boxes", *RUNTIME_FIELDS), 0.001),
     }
-    direction: str
-    batch: int
     channels: int
     sizes: tuple[tuple[int, ...], ...]  # Of each level.
     scales: tuple[float, ...]
@@ -113,9 +112,6 @@ class RoiAlignWorkload(Workload):
             raise ValueError(f"box_pixels must be a least and a greatest side, both positive, got {box_pixels}")
         rois, objects = arguments.integer("rois", rois, 1), arguments.integer("objects", objects, 0)
         return dataclasses.replace(self, rois=rois, box_pixels=sides, objects=objects)
-
-    def for_pass(self, direction: str) -> Self:
-        return dataclasses.replace(self, direction=direction)
 
     def transposed(self) -> Self:
         return dataclasses.replace(self, direction=BACKWARD if self.direction == FORWARD else FORWARD)

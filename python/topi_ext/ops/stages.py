@@ -1,8 +1,14 @@
-"""Stages that change a tensor's dtype."""
+"""What the definitions share: the names of their stages, and the stages that change a dtype."""
 
 from collections.abc import Sequence
 
 from tvm import te
+
+from ..runtime.workload import Workload
+
+
+def stage_name(workload: Workload, role: str) -> str:
+    return f"{workload.op}_{role}"
 
 
 def converted(tensor: te.Tensor, dtype: str, name: str) -> te.Tensor:
