@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
+import topi_ext.torch as ours
 from topi_ext.relax import from_exported_program
 from topi_ext.relax.extract import count_workloads
 
@@ -127,3 +129,46 @@ def test_torchvision_in_float16():
     got = compiled(imported(function, arrays))(*arrays)
     assert got.dtype == "float16"
     assert_close([got], [function(*doubles(arrays))], "float16")
+
+
+PYRAMID = ours.MultiScaleRoIAlign(["fine", "coarse"], 2, 2, canonical_scale=8, canonical_level=3)
+IMAGE, ROIS = (2, 4, 5, 6), boxes(1, 0, 1)
+DIRECT = {
+    "conv2d": (lambda x, w, b: ours.conv2d(x, w, b, 1, "same", (1, 2), 2), normal(IMAGE, (2, 2, 2, 3), (2,))),
+    "conv1d_backward_data": (lambda x, w: ours.conv_transpose1d(x, w, None, 3, 1, 2), normal((2, 4), (2, 3, 2))),
+    "deformable_conv2d": (
+        lambda x, offset, w, b, mask: ours.deform_conv2d(x, offset, w, b, padding=(0, 1), mask=mask),
+        normal(IMAGE, (2, 12, 5, 6), (2, 2, 1, 3), (2,), (2, 6, 5, 6)),
+    ),
+    "deformable_conv3d": (ours.deform_conv3d, normal((1, 2, 3, 3, 3), (1, 3, 3, 3, 3), (2, 2, 1, 1, 1))),
+    "resize to a size": (lambda x: ours.interpolate(x, (3, 4), None, "bicubic", antialias=True), normal(IMAGE)),
+    "resize by a factor": (lambda x: ours.interpolate(x, None, 1.7, "bilinear"), normal(IMAGE)),
+    "resize, recomputed": (lambda x: ours.interpolate(x, None, (1.7, 0.6), "bilinear", False, True), normal(IMAGE)),
+    "resize by area": (lambda x: ours.interpolate(x, None, 0.7, "area"), normal(IMAGE)),
+    "roi_align": (lambda x, rois: ours.roi_align(x, rois, (2, 3), 0.25, 2, True, "max"), [*normal(IMAGE), ROIS]),
+    "roi_align of a pyramid": (
+        lambda fine, coarse, rois: PYRAMID({"fine": fine, "coarse": coarse}, rois, [(20, 24)]),
+        [*normal(IMAGE, (2, 4, 3, 3)), ROIS],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DIRECT)
+def test_our_own_functions_arrive_as_our_ops(name):
+    function, arrays = DIRECT[name]
+    mod = imported(function, arrays)
+    assert [workload.op for workload in count_workloads(mod)] == [name.split()[0].rstrip(",")]
+    assert_close([compiled(mod)(*arrays)], [function(*map(torch.tensor, arrays))])
+
+
+def test_one_of_our_own_functions_with_a_symbolic_batch_has_its_gradients():
+    function, arrays = DIRECT["conv2d"]
+    compare(compiled(differentiated(imported(function, arrays, dynamic_batch=True))), function, arrays)
+
+
+@pytest.mark.parametrize(("place", "name"), [(0, "conv_backward_data"), (1, "conv_backward_weight")])
+def test_a_traced_gradient_of_our_own_function_is_refused_by_name(place, name):
+    arrays = normal((1, 2, 5), (2, 2, 3))
+    gradient = torch.func.grad(lambda x, w: ours.conv1d(x, w).square().sum(), place)
+    with pytest.raises((ValueError, AssertionError), match=name):
+        imported(make_fx(gradient)(*map(torch.tensor, arrays)), arrays)

@@ -5,12 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..ops.operator import Variant
+from ..ops.operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, Variant
 from ..relax.files import workloads_in_file
 from .workload_file import LayerPass, Selection
 
 # A transposed convolution's forward pass is a "backward_data" workload, and its data gradient a "forward" one.
-_GRADIENT_PASSES = {"forward": "data", "backward_data": "data", "backward_weight": "weight"}
+_GRADIENT_PASSES = {FORWARD: "data", BACKWARD_DATA: "data", BACKWARD_WEIGHT: "weight"}
 
 
 def read_model(path: Path, selection: Selection) -> list[LayerPass]:
@@ -30,7 +30,7 @@ def _in_passes(path: Path, every: dict[Any, int], passes: Collection[str]) -> Co
     """How often each workload runs in these passes. "backward" stands for all gradients."""
     forward: Counter[Any] = Counter(workloads_in_file(path, backward=False))
     if forward == Counter(every):  # The module came with its gradients, so only their directions tell them apart.
-        forward = Counter({w: count for w, count in every.items() if w.direction == "forward"})
+        forward = Counter({w: count for w, count in every.items() if w.direction == FORWARD})
     counts = Counter(forward if "forward" in passes else ())
     for w, count in (Counter(every) - forward).items():
         if "backward" in passes or _GRADIENT_PASSES.get(w.direction) in passes:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from tvm import ir, relax
@@ -66,16 +66,25 @@ class _OnnxConverter(NamedTuple):
     convert: Callable[..., relax.Expr]
 
     def get_converter(self, opset: int) -> Callable[..., relax.Expr]:
-        return lambda *arguments: _naming(self.name, self.convert, *arguments, opset)
+        def convert(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any) -> relax.Expr:
+            with _naming(self.name):
+                attrs = {name: value.decode() if isinstance(value, bytes) else value for name, value in attrs.items()}
+                return self.convert(bb, inputs, attrs, params, opset)
+
+        return convert
 
 
 def _convert_exported(convert: Callable[..., relax.Expr], node: Any, importer: Any) -> relax.Expr:
-    return _naming(str(node.target), convert, node, importer)
+    with _naming(str(node.target)):
+        result = convert(node, importer)
+    gives_list = node.target.namespace == "topi_ext" and not isinstance(result.ty, relax.TupleType)
+    return relax.Tuple([result]) if gives_list else result
 
 
-def _naming(operator: str, convert: Callable[..., relax.Expr], *arguments: Any) -> relax.Expr:
+@contextlib.contextmanager
+def _naming(operator: str) -> Iterator[None]:
     try:
-        return convert(*arguments)
+        yield
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{operator}: {error}") from error
 
@@ -93,6 +102,12 @@ def _decomposed(program: Any) -> Any:
     """In the core operators that TVM knows, but for those that we convert whole."""
     import torch
 
+    from ..torch.private import python_kernels
+
+    def put_back(operator: Any, kernel: Any) -> None:
+        with python_kernels(operator) as kernels:
+            kernels[torch.DispatchKey.Autograd] = kernel
+
     tensors = (*program.state_dict.values(), *program.constants.values())
     if any(isinstance(one, torch.Tensor) and one.layout != torch.strided for one in tensors):
         return program  # PyTorch cannot decompose one with sparse weights.
@@ -102,9 +117,8 @@ def _decomposed(program: Any) -> Any:
     with contextlib.ExitStack() as restore:
         # A few operators also decompose in a Python kernel for autograd, whatever the table says.
         for operator in {node.target for node in program.graph.nodes if node.op == "call_function"}:
-            if operator.__name__ in ops.EXPORTED and torch.DispatchKey.Autograd in operator.py_kernels:
-                restore.callback(operator._dispatch_cache.clear)
-                restore.callback(operator.py_kernels.update, dict(operator.py_kernels))
-                del operator.py_kernels[torch.DispatchKey.Autograd]
-                operator._dispatch_cache.clear()
+            if operator.__name__ in ops.EXPORTED:
+                with python_kernels(operator) as kernels:
+                    if kernel := kernels.pop(torch.DispatchKey.Autograd, None):
+                        restore.callback(put_back, operator, kernel)
         return program.run_decompositions(table)

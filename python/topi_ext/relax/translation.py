@@ -1,11 +1,13 @@
 """What the modules of `ops` build their mappings from."""
 
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tvm import relax
 
-from ..ops.arguments import SPATIAL_LETTERS
+from ..ops.arguments import SPATIAL_LETTERS, float_dtype
+from ..ops.operator import FORWARD, Operator
 from ..runtime.workload import accumulator
 from . import gradients
 from .layer import same_length, shape_of
@@ -48,6 +50,12 @@ def spatial_rank(layout: str) -> int:
     return sum(map(str.isupper, letters(layout))) - 2
 
 
+def size_and_taps(data: relax.Expr, kernel: relax.Expr) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Of an imported filter, whose tensors are channels-first."""
+    float_dtype("input", str(data.ty.dtype))
+    return shape_of("input", data.ty)[2:], shape_of("weight", kernel.ty)[2:]
+
+
 def with_bias(bb: relax.BlockBuilder, image: relax.Expr, bias: relax.Expr | None) -> relax.Expr:
     """Added in at least float32, since Relax sums the gradient of the bias in the dtype of the addition."""
     image = bb.emit(image)
@@ -77,3 +85,13 @@ def exported_arguments(node: Any, importer: Any) -> dict[str, Any]:
 
     named: Any = normalize_function(node.target, node.args, node.kwargs, normalize_to_only_use_kwargs=True)
     return dict(map_arg(named.kwargs, importer.env.__getitem__))
+
+
+def direct_arguments(operator: Operator, node: Any, importer: Any, pass_name: str = FORWARD) -> dict[str, Any]:
+    """The same for a function of `topi_ext.torch`, whose node holds its tensors, any `output_size` and its `Call`."""
+    tensors, shapes, text = importer.retrieve_args(node)
+    fields, tensors = json.loads(text), list(tensors)
+    for name in operator.passes[pass_name].reads:
+        found = [tensors.pop(0) for operand, *_ in fields["slots"] if operand == name]
+        fields[operator.operands[name].keyword or "input"] = found if found[1:] else next(iter(found), None)
+    return fields | {"bias": next(iter(tensors), None), "output_size": fields.get("output_size", list(shapes[1:]))}

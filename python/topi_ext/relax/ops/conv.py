@@ -1,26 +1,30 @@
 """The nodes that become a convolution, or its transpose."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tvm import relax
 
 from ...ops import arguments
 from ...ops.arguments import SPATIAL_LETTERS
+from ...ops.conv import OPERATOR, onnx_rules
+from ...ops.operator import BACKWARD_DATA, FORWARD
+from ...ops.window import Pads, Window
 from ...runtime.workload import FLOAT_DTYPES, accumulator
 from .. import op
 from ..layer import plain, shape_of
 from ..translation import (
     Translation,
+    direct_arguments,
     exported_arguments,
     image_layout,
+    size_and_taps,
     spatial_rank,
     with_bias,
     without_axis,
 )
 from ..views import View, as_dtype
-
-Pads = list[tuple[int, int]]  # Before and after, on each axis.
 
 
 def _convolution(call: relax.Call) -> Translation:
@@ -46,42 +50,6 @@ def _convolution(call: relax.Call) -> Translation:
     return Translation(getattr(op, f"conv{rank}d" + "_backward_data" * is_transposed), inputs, output, keywords)
 
 
-class Window(NamedTuple):
-    """How an imported, channels-first kernel moves over its image."""
-
-    size: tuple[Any, ...]
-    reach: tuple[int, ...]  # The pixels that it spans, with its dilation.
-    strides: tuple[int, ...]
-    dilation: tuple[int, ...]
-    groups: int
-
-    @classmethod
-    def over(cls, data: relax.Expr, kernel: relax.Expr, strides: Any, dilation: Any, groups: int) -> "Window":
-        size, taps = shape_of("input", data.ty)[2:], shape_of("weight", kernel.ty)[2:]
-        if len(size) not in SPATIAL_LETTERS or len(taps) != len(size):
-            raise ValueError(f"input and weight must both have 1, 2 or 3 spatial axes, got {len(size)} and {len(taps)}")
-        arguments.float_dtype("input", str(data.ty.dtype))
-        strides = arguments.per_axis("strides", strides, len(size))
-        dilation = arguments.per_axis("dilations", dilation, len(size))
-        return cls(size, tuple((count - 1) * gap + 1 for count, gap in zip(taps, dilation)), strides, dilation, groups)
-
-    @classmethod
-    def of_onnx(cls, data: relax.Expr, kernel: relax.Expr, attrs: dict[str, Any]) -> "Window":
-        taps = shape_of("W", kernel.ty)[2:]
-        if tuple(attrs.get("kernel_shape", taps)) != taps:
-            raise ValueError(f"kernel_shape must be that of W, {taps}, got {attrs['kernel_shape']}")
-        return cls.over(data, kernel, attrs.get("strides", 1), attrs.get("dilations", 1), attrs.get("group", 1))
-
-    def onnx_pads(self, attrs: dict[str, Any]) -> Pads:
-        rank = len(self.size)
-        pads = arguments.per_axis("pads", attrs.get("pads", 0), 2 * rank, 0)
-        return list(zip(pads[:rank], pads[rank:]))
-
-    @property
-    def is_static(self) -> bool:
-        return all(isinstance(length, int) for length in (*self.size, *self.reach))
-
-
 def _convolve(bb: relax.BlockBuilder, data: relax.Expr, kernel: relax.Expr, w: Window, pads: Pads) -> relax.Expr:
     name = f"conv{len(w.size)}d"
     if not w.is_static:
@@ -96,15 +64,9 @@ def _transpose(
     name = f"conv{len(w.size)}d"
     if not w.is_static:
         return _with_symbolic_size(bb, f"{name}_transpose", data, kernel, w, pads, output_padding=extra)
-    size, cuts = [], []
-    for axis, (n, step, gap, (before, after), more) in enumerate(zip(w.size, w.strides, w.dilation, pads, extra)):
-        size.append((n - 1) * step + w.reach[axis] - before - after + more)
-        # A convolution's input begins at its first tap, and ends within a stride of its last. Zero taps go further.
-        first, last = (max(0, -(pixels // gap)) for pixels in (before, after - more + step - 1))
-        kernel = _with_zeros(bb, kernel, axis + 2, first, last)
-        cuts.append((before + first * gap, max(after - more + last * gap, 0)))
-    if min(size) < 1:
-        raise ValueError(f"pads {pads} leave no pixel of the output")
+    size, cuts, zero_taps = zip(*onnx_rules.transposed_axes(w, pads, extra))
+    for axis, (before, after) in enumerate(zero_taps, 2):
+        kernel = _with_zeros(bb, kernel, axis, before, after)
     shape = [-1, shape_of("weight", kernel.ty)[1] * w.groups, *size]
     return bb.emit(getattr(op, f"{name}_backward_data")(data, kernel, shape, w.strides, cuts, w.dilation, w.groups))
 
@@ -128,64 +90,38 @@ def _with_symbolic_size(
     return as_dtype(bb, wide, str(data.ty.dtype))
 
 
-def _halves(totals: Sequence[Any], odd_pixel_last: bool) -> Pads:
-    if not all(isinstance(total, int) for total in totals):
-        raise ValueError("this auto_pad or output_shape needs a static image size: give one in shape_dict")
-    halves = [(total // 2, total - total // 2) for total in totals]
-    return halves if odd_pixel_last else [(more, less) for less, more in halves]
-
-
-def _auto_pad(attrs: dict[str, Any]) -> str:
-    given = attrs.get("auto_pad", b"").decode() or "NOTSET"
-    if given not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
-        raise ValueError(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, got {given!r}")
-    if given != "NOTSET" and any(attrs.get("pads", ())):
-        raise ValueError(f"pads cannot be given with auto_pad {given}")
-    return given
-
-
 def _onnx_conv(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
     data, kernel, bias = inputs[:3]
-    w, auto_pad = Window.of_onnx(data, kernel, attrs), _auto_pad(attrs)
-    pads = w.onnx_pads(attrs)
-    if auto_pad.startswith("SAME"):  # The output has ceil(size / stride) pixels.
-        totals = [span - 1 - ((n - 1) % step if step > 1 else 0) for n, step, span in zip(w.size, w.strides, w.reach)]
-        pads = [(max(before, 0), max(after, 0)) for before, after in _halves(totals, auto_pad == "SAME_UPPER")]
-    return with_bias(bb, _convolve(bb, data, kernel, w, pads), bias)
+    w = Window.of_onnx(*size_and_taps(data, kernel), attrs)
+    return with_bias(bb, _convolve(bb, data, kernel, w, onnx_rules.padding(w, attrs)), bias)
 
 
 def _onnx_transpose(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
     data, kernel, bias = inputs[:3]
-    w, auto_pad = Window.of_onnx(data, kernel, attrs), _auto_pad(attrs)
-    pads, rank = w.onnx_pads(attrs), len(w.size)
-    extra = arguments.per_axis("output_padding", attrs.get("output_padding", 0), rank, 0)
-    totals = [span + more - step for span, more, step in zip(w.reach, extra, w.strides)]  # For size x stride pixels.
-    if wanted := attrs.get("output_shape"):
-        wanted = arguments.per_axis("output_shape", wanted[2:] if len(wanted) == rank + 2 else wanted, rank)
-        totals = [total + n * step - m for total, n, step, m in zip(totals, w.size, w.strides, wanted)]
-    if auto_pad.startswith("SAME"):
-        pads = _halves(totals, auto_pad == "SAME_UPPER")
-    elif wanted:  # An output that is larger than the whole result grows at its end.
-        pads = [pair if sum(pair) > 0 else (0, sum(pair)) for pair in _halves(totals, False)]
-    return with_bias(bb, _transpose(bb, data, kernel, w, pads, extra), bias)
+    w = Window.of_onnx(*size_and_taps(data, kernel), attrs)
+    return with_bias(bb, _transpose(bb, data, kernel, w, *onnx_rules.transposed_padding(w, attrs)), bias)
 
 
 def _exported(node: Any, importer: Any) -> relax.Expr:
-    bb, given = importer.block_builder, exported_arguments(node, importer)
+    return _from_pytorch(importer.block_builder, exported_arguments(node, importer))
+
+
+def _direct(pass_name: str, node: Any, importer: Any) -> relax.Expr:
+    given = direct_arguments(OPERATOR, node, importer, pass_name)
+    if given["output_size"]:
+        raise ValueError("this is a gradient that PyTorch made: export the forward pass, for Relax to differentiate")
+    return _from_pytorch(importer.block_builder, given | {"transposed": pass_name != FORWARD})
+
+
+def _from_pytorch(bb: relax.BlockBuilder, given: dict[str, Any]) -> relax.Expr:
     data, kernel, is_unbatched = given["input"], given["weight"], given["input"].ty.ndim < given["weight"].ty.ndim
     if is_unbatched:
         data = bb.emit(relax.op.expand_dims(data, 0))
-
-    def per_axis(name: str) -> Any:
-        return given[name] * (kernel.ty.ndim - 2 if len(given[name]) == 1 else 1)
-
-    w = Window.over(data, kernel, per_axis("stride"), per_axis("dilation"), given["groups"])
-    if isinstance(given["padding"], str):
-        pads = _halves([span - 1 if given["padding"] == "same" else 0 for span in w.reach], True)
-    else:
-        pads = [(pad, pad) for pad in per_axis("padding")]
+    w = Window.over(*size_and_taps(data, kernel), given["stride"], given["dilation"], given["groups"])
+    pads = arguments.padding_pairs(given["padding"], w.reach)
     if given.get("transposed", "output_padding" in given):
-        result = _transpose(bb, data, kernel, w, pads, per_axis("output_padding"))
+        extra = arguments.per_axis("output_padding", given["output_padding"], len(pads), 0)
+        result = _transpose(bb, data, kernel, w, pads, extra)
     else:
         result = _convolve(bb, data, kernel, w, pads)
     result = with_bias(bb, result, given["bias"])
@@ -201,4 +137,4 @@ EXPORTED = dict.fromkeys(
         *("convolution.default", "_convolution.default"),
     ],
     _exported,
-)
+) | {f"conv_{name}.default": functools.partial(_direct, name) for name in (FORWARD, BACKWARD_DATA)}

@@ -1,20 +1,22 @@
 """The nodes that become a deformable convolution. Relax has none of its own."""
 
+import math
 from typing import Any
 
 from tvm import relax
 
+from ...ops.deform_conv import OPERATOR
+from ...ops.window import Window
 from .. import op
 from ..layer import shape_of
-from ..translation import with_bias, with_length, without_axis
-from .conv import Window
+from ..translation import direct_arguments, size_and_taps, with_bias, with_length, without_axis
 
 
 def _onnx_deform_conv(
     bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int
 ) -> relax.Expr:
     data, kernel, offset, bias, mask = inputs[:5]
-    w, batch = Window.of_onnx(data, kernel, attrs), shape_of("X", data.ty)[0]
+    w, batch = Window.of_onnx(*size_and_taps(data, kernel), attrs), shape_of("X", data.ty)[0]
     offset, mask = with_length(bb, offset, batch), None if mask is None else with_length(bb, mask, batch)
     layer, groups = (w.strides, w.onnx_pads(attrs), w.dilation), (attrs.get("offset_group", 1), w.groups)
     if len(w.size) > 1:
@@ -39,5 +41,15 @@ def _torch_deform_conv(node: Any, importer: Any) -> relax.Expr:
     return with_bias(importer.block_builder, convolved, bias)
 
 
+def _direct(node: Any, importer: Any) -> relax.Expr:
+    given = direct_arguments(OPERATOR, node, importer)
+    tensors = given["input"], given["offset"], given["weight"]
+    (_, channels, *size), (_, moves, *_), (_, in_channels, *taps) = (shape_of("input", one.ty) for one in tensors)
+    groups = moves // (len(size) * math.prod(taps)), channels // in_channels
+    layer = given["stride"], given["padding"], given["dilation"], *groups
+    convolved = getattr(op, f"deformable_conv{len(size)}d")(*tensors, *layer, mask=given["mask"])
+    return with_bias(importer.block_builder, convolved, given["bias"])
+
+
 ONNX = {"DeformConv": _onnx_deform_conv}
-EXPORTED = {"deform_conv2d.default": _torch_deform_conv}
+EXPORTED = {"deform_conv2d.default": _torch_deform_conv, "deform_conv_forward.default": _direct}

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from tvm import ir, relax
 
-from ...ops.resize import ResizeWorkload, onnx_rules, pytorch_rules
+from ...ops import arguments
+from ...ops.resize import OPERATOR, ResizeWorkload, onnx_rules, pytorch_rules
 from ...ops.resize.filters import CROP, SYMMETRIC
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, accumulator, itemsize
 from .. import op
 from ..layer import plain, same_length, shape_of
-from ..translation import Translation, exported_arguments, image_layout, spatial_rank, without_axis
+from ..translation import Translation, direct_arguments, exported_arguments, image_layout, spatial_rank, without_axis
 from ..views import View, as_dtype
 
 _FILTER = ("method", "coordinate_transformation_mode", "rounding_method", "cubic_alpha", "cubic_exclude")
@@ -76,7 +77,6 @@ def _known_values(name: str, value: relax.Expr | None, params: Any) -> list[Any]
 
 
 def _onnx(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
-    attrs = {name: value.decode() if isinstance(value, bytes) else value for name, value in attrs.items()}
     data, shape = inputs[0], shape_of("X", inputs[0].ty)
     roi, scales, sizes = (None, inputs[1], None) if opset <= 10 else (inputs[1], inputs[2], inputs[3])
     roi = _known_values("roi", roi, params) if attrs.get("coordinate_transformation_mode") == CROP else []
@@ -136,9 +136,28 @@ def _onnx_on_axes(
 
 
 def _exported(operator: pytorch_rules.AtenOperator, node: Any, importer: Any) -> relax.Expr:
-    given, example = exported_arguments(node, importer), node.meta["val"]
-    data, size = given["input"], given["output_size"] and [plain(length) for length in given["output_size"]]
+    given = exported_arguments(node, importer)
     factors = given.get("scale_factors") or [value for name, value in given.items() if name.startswith("scales")]
+    return _interpolate(importer.block_builder, operator, given, factors, node.meta["val"])
+
+
+def _direct(node: Any, importer: Any) -> relax.Expr:
+    bb, given, (example,) = importer.block_builder, direct_arguments(OPERATOR, node, importer), node.meta["val"]
+    given["input"] = as_dtype(bb, given["input"], given["slots"][-1][1])  # Autocast may widen it.
+    size = shape_of("input", given["input"].ty)[2:]
+    factors = () if given["output_size"] else arguments.repeated("scale_factor", given["scale_factor"], len(size))
+    if factors and (given["recompute_scale_factor"] or given["mode"] == "area"):
+        given["output_size"], factors = list(map(_scaled, size, factors)), ()
+    if given["mode"] == "area":
+        return _area(bb, len(size), given)
+    return _interpolate(bb, pytorch_rules.AtenOperator(given["mode"], given["antialias"]), given, factors, example)
+
+
+def _interpolate(
+    bb: relax.BlockBuilder, operator: pytorch_rules.AtenOperator, given: dict[str, Any], factors: Any, example: Any
+) -> relax.Expr:
+    """`example` is like PyTorch's result, whose device and memory format decide some of the rules."""
+    data, size = given["input"], plain(given["output_size"]) or None
     corners, (_, *shape) = given.get("align_corners"), shape_of("input", data.ty)
     if not all(isinstance(length, int) for length in (*shape, *(size or ()))):
         coordinates = pytorch_rules.coordinates_of(operator.mode, bool(corners))
@@ -146,7 +165,7 @@ def _exported(operator: pytorch_rules.AtenOperator, node: Any, importer: Any) ->
         options = dict(method=method, coordinate_transformation_mode=coordinates, rounding_method="floor")
         is_plain = not operator.antialias and (bool(corners) or all(factor % 1 == 0 for factor in factors if factor))
         size = size or [_scaled(length, factor) for length, factor in zip(shape[1:], factors)]
-        return _with_symbolic_size(importer.block_builder, data, size, is_plain, options | {"cubic_alpha": -0.75})
+        return _with_symbolic_size(bb, data, size, is_plain, options | {"cubic_alpha": -0.75})
     size, factors = pytorch_rules.size_or_factors(shape[1:], size, factors)
     w = ResizeWorkload.from_interpolate(
         *([1, *shape], size, factors, operator.mode, corners),
@@ -157,7 +176,7 @@ def _exported(operator: pytorch_rules.AtenOperator, node: Any, importer: Any) ->
     )
     filter_options = (w.method, w.coordinates, w.rounding, w.cubic_alpha)
     resized = op.resize(data, w.out_size, None, *filter_options, antialias=w.antialias, scale_factor=w.scale_factors)
-    return importer.block_builder.emit(resized)
+    return bb.emit(resized)
 
 
 def _scaled(length: Any, factor: float) -> Any:
@@ -167,8 +186,11 @@ def _scaled(length: Any, factor: float) -> Any:
 
 
 def _exported_area(rank: int, node: Any, importer: Any) -> relax.Expr:
+    return _area(importer.block_builder, rank, exported_arguments(node, importer))
+
+
+def _area(bb: relax.BlockBuilder, rank: int, given: dict[str, Any]) -> relax.Expr:
     """Adaptive average pooling, which also takes an image with no batch."""
-    bb, given = importer.block_builder, exported_arguments(node, importer)
     data, size = given["input"], [plain(length) for length in given["output_size"]]
     image = data if data.ty.ndim == rank + 2 else bb.emit(relax.op.expand_dims(data, 0))
     if all(isinstance(length, int) for length in (*shape_of("input", image.ty)[1:], *size)):
@@ -187,6 +209,7 @@ STOCK = {"relax.image.resize2d": _stock, "relax.image.resize3d": _stock}
 FALLBACK_LOWERING = dict.fromkeys(STOCK, _lower_with_tvm)
 ONNX = {"Resize": _onnx, "Upsample": _onnx}
 EXPORTED = {
+    "resize_forward.default": _direct,
     **{
         f"{name}.{overload}": functools.partial(_exported, operator)
         for name, operator in pytorch_rules.ATEN_OPERATORS.items()

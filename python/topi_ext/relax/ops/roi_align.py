@@ -4,10 +4,11 @@ from typing import Any
 
 from tvm import relax
 
+from ...ops.roi_align import OPERATOR, onnx_rules
 from ...runtime.workload import accumulator
 from .. import op
 from ..layer import plain, shape_of
-from ..translation import Translation, with_length
+from ..translation import Translation, direct_arguments, with_length
 from ..views import View, as_dtype
 
 
@@ -26,21 +27,11 @@ def _roi_align(call: relax.Call) -> Translation:
 
 def _onnx_roi_align(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
     data, corners, images = inputs
-    coordinates = attrs.get(
-        "coordinate_transformation_mode", b"half_pixel" if opset >= 16 else b"output_half_pixel"
-    ).decode()
-    if coordinates not in ("half_pixel", "output_half_pixel"):
-        raise ValueError(f"coordinate_transformation_mode must be half_pixel or output_half_pixel: {coordinates!r}")
     real = "float64" if str(data.ty.dtype) == "float64" else "float32"
     images = relax.op.astype(relax.op.expand_dims(with_length(bb, images, shape_of("rois", corners.ty)[0]), 1), real)
     rois = relax.op.concat([images, as_dtype(bb, corners, real)], axis=1)
-    size, mode = (
-        (attrs.get("output_height", 1), attrs.get("output_width", 1)),
-        attrs.get("mode", b"avg").decode().lower(),
-    )
-    layer = (size, attrs.get("spatial_scale", 1.0), mode, attrs.get("sampling_ratio", 0), coordinates == "half_pixel")
-    pooled = bb.emit(op.roi_align(data, rois, *layer, weighted_corners=mode == "max"))
-    return bb.emit(pooled[0]) if mode == "max" else pooled
+    pooled = bb.emit(op.roi_align(data, rois, **onnx_rules.roi_align_arguments(attrs, opset)))
+    return bb.emit(pooled[0]) if isinstance(pooled.ty, relax.TupleType) else pooled
 
 
 def _torch_roi_align(node: Any, importer: Any) -> relax.Expr:
@@ -48,6 +39,13 @@ def _torch_roi_align(node: Any, importer: Any) -> relax.Expr:
     return importer.block_builder.emit(op.roi_align(data, rois, (height, width), scale, "avg", samples, aligned))
 
 
+def _direct(node: Any, importer: Any) -> relax.Expr:
+    given = direct_arguments(OPERATOR, node, importer)
+    names = "output_size", "spatial_scale", "mode", "sampling_ratio", "aligned", "canonical_scale", "canonical_level"
+    pooled = op.roi_align(given["input"], given["boxes"], **{name: given[name] for name in names})
+    return importer.block_builder.emit(pooled)
+
+
 STOCK = {"relax.vision.roi_align": _roi_align}
 ONNX = {"RoiAlign": _onnx_roi_align}
-EXPORTED = {"roi_align.default": _torch_roi_align}
+EXPORTED = {"roi_align.default": _torch_roi_align, "roi_align_forward.default": _direct}
