@@ -24,18 +24,8 @@ from .workload_file import LayerPass
 
 Prepare = Callable[[], Callable[[], Any]]  # Does the untimed part, and returns the timed one.
 Tensors = dict[str, torch.Tensor]
-_COLUMNS = [
-    "family",
-    "name",
-    "pass",
-    "dtype",
-    "layout",
-    "floor_us",
-    "peer_us",
-    "ours_us",
-    "error",
-    "implementation",
-]
+_CSV_FIELDS = ["family", "name", "pass", "dtype", "layout", "floor_us", "peer_us", "ours_us", "error", "implementation"]
+_COLUMNS = [("floor us", 9), ("peer us", 9), ("ours us", 9), ("speed-up", 8), ("error", 8), ("implementation", -1)]
 
 
 class _Clock:
@@ -140,45 +130,19 @@ def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> 
     with contextlib.ExitStack() as stack:
         file = args.out and stack.enter_context(args.out.open("w", buffering=1, newline=""))
         write = csv.writer(file, lineterminator="\n").writerow if file else list
-        write(_COLUMNS)
+        write(_CSV_FIELDS)
         clock = _Clock(torch.device("cuda" if is_cuda(target) else "cpu"))
         print(f"{device_model(target)}, {clock.bytes_per_us / 1e6:.2f} TB/s; torch {torch.__version__}")
-        columns = [
-            ("floor us", 9),
-            ("peer us", 9),
-            ("ours us", 9),
-            ("speed-up", 8),
-            ("error", 8),
-            ("implementation", -1),
-        ]
-        table, advance = (
-            Table([row.label for row in rows], *columns),
-            stack.enter_context(progress("timing", len(rows))),
-        )
+        table = Table([row.label for row in rows], *_COLUMNS)
+        advance = stack.enter_context(progress("timing", len(rows)))
         for row in rows:
             with _backends(row.layer.get("allow_tf32", True), True, row.layer.get("deterministic", False)):
                 floor, peer, mine, error = _measure(row, clock)
             chosen = "+".join(strategy.select_implementation(w, target)[1].config.implementation for w in row.workloads)
             right = error <= max(TF32_TOLERANCE, *(workload.tolerance for workload in row.workloads))
-            table.add(
-                row.label,
-                floor,
-                peer,
-                mine,
-                f"{peer / mine:.2f}x",
-                f"{error:.1e}",
-                chosen + " WRONG" * (not right),
-            )
-            write(
-                [
-                    row.layer["family"],
-                    row.layer["name"],
-                    *row.variant[:3],
-                    *(f"{t:.1f}" for t in (floor, peer, mine)),
-                    f"{error:.1e}",
-                    chosen,
-                ]
-            )
+            times = [f"{time_us:.1f}" for time_us in (floor, peer, mine)]
+            table.add(row.label, *times, f"{peer / mine:.2f}x", f"{error:.1e}", chosen + " WRONG" * (not right))
+            write([row.layer["family"], row.layer["name"], *row.variant[:3], *times, f"{error:.1e}", chosen])
             gains[f"{row.layer['family']} {row.variant.pass_name}".strip()].append(peer / mine)
             failures += not right
             advance(1)
