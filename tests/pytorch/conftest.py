@@ -3,7 +3,14 @@ import torch
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
-from topi_ext.torch import choosing, routes
+from topi_ext.choosing import chooser, guess
+from topi_ext.torch import routes
+
+
+@pytest.fixture(autouse=True)
+def no_measuring(monkeypatch):
+    """On a test's tiny tensors the stock kernel would win, and ours would go untested."""
+    monkeypatch.setenv("TOPI_EXT_MEASURE", "0")
 
 
 @pytest.fixture
@@ -11,14 +18,14 @@ def serving_the_cpu(monkeypatch):
     """The CPU's kernels stand in for the GPU's. Every test starts with no route, and float32 means float32."""
     routes.SERVED_DEVICES.add("cpu")
     routes.ledger.clear()
-    monkeypatch.setattr(choosing, "_warned", set())
-    stock_reason = choosing.Chooser._stock_reason
+    monkeypatch.setattr(chooser, "_warned", set())
+    library_reason = guess.library_reason
 
-    def as_with_cudnn(chooser):
-        is_dense = chooser._workload.op.startswith("conv") and chooser._workload.groups == 1
-        return "dense" if is_dense else stock_reason(chooser)
+    def as_with_cudnn(request):
+        is_dense = request.workload.op.startswith("conv") and request.workload.groups == 1
+        return "dense" if is_dense and request.replaces_stock else library_reason(request)
 
-    monkeypatch.setattr(choosing.Chooser, "_stock_reason", as_with_cudnn)
+    monkeypatch.setattr(guess, "library_reason", as_with_cudnn)
     with autotvm.apply_history_best([]), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
     ours.disable()

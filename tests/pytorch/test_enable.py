@@ -29,7 +29,8 @@ from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
 from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
-from topi_ext.torch import choosing, routes
+from topi_ext.choosing import guess
+from topi_ext.torch import routes, timing
 
 pytestmark = REROUTING
 torchvision_roi = importlib.import_module("torchvision.ops.roi_align")  # The function of that name hides it.
@@ -73,7 +74,7 @@ def test_stock_runs_while_kernels_build_and_a_failed_build_is_reported(tmp_path,
     want = F.interpolate(x, 7)
     with ours.enable():
         assert torch.equal(F.interpolate(x, 7), want)
-        assert ours.report()[0][3:] == (0, 1, "stock", "ours is being built")
+        assert ours.report()[0][3:7] == (0, 1, "stock", "ours is being built")
         ours.wait()
         assert torch.equal(F.interpolate(x, 7), want)
         assert ours.report(clear=True)[0][3:5] == (1, 1)
@@ -91,7 +92,7 @@ def test_stock_runs_while_kernels_build_and_a_failed_build_is_reported(tmp_path,
 
 def test_a_capture_waits_for_the_build(tmp_path, monkeypatch):
     monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path))
-    monkeypatch.setattr(choosing, "is_capturing", lambda _: True)
+    monkeypatch.setattr(timing, "is_capturing", lambda _: True)
     with ours.enable():
         assert F.interpolate(torch.ones(1, 2, 5), 7).sum() == 14
     assert ours.report()[0][3:5] == (1, 0)
@@ -157,9 +158,7 @@ def test_distributed_data_parallel():
 
 @pytest.mark.parametrize("stock_pass", ["backward_data", "backward_weight"])
 def test_one_gradient_of_a_layer_is_ours_and_the_other_stock(stock_pass, monkeypatch):
-    monkeypatch.setattr(
-        choosing.Chooser, "_stock_reason", lambda self: self._workload.direction == stock_pass and "slow"
-    )
+    monkeypatch.setattr(guess, "library_reason", lambda request: request.workload.direction == stock_pass and "slow")
     net, x = net_and_input("cpu")
     want = step(net.depthwise, x)
     with at_once():

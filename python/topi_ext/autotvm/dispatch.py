@@ -88,6 +88,11 @@ class DispatchContext:
             return any(not workload.distance(inp.workload | timed_on) for inp, _ in winners)
         return any(_recorded(sources, workload))
 
+    def best_record(self, target: Target, workload: Workload) -> ConfigEntity | None:
+        """The winner in this GPU's records of this very workload, whether or not it can run here."""
+        found = (source.use(trial).input.config for source, trial in _recorded(self._sources(target), workload))
+        return next(found, None)
+
     def has_run(self, task: Task, config: ConfigEntity) -> bool:
         """Whether a log has a right trial of this config on this very workload."""
         trials = (trial for source in self._sources(task.target) for trial in source.exact(task.workload))

@@ -1,6 +1,8 @@
 """TVM's worker processes, quick to start, and a pool of them that never holds up the program's exit."""
 
 import contextlib
+import itertools
+import math
 import os
 import queue
 import signal
@@ -15,6 +17,7 @@ from tvm.support.popen_pool import PopenWorker
 
 from ..runtime.faults import MachineError, as_machine_error
 
+_Job = tuple[Future, Callable[..., Any], tuple]
 _IDLE_SECONDS = 30
 _EXIT_SECONDS = 10
 _NICENESS = 10
@@ -121,17 +124,19 @@ class WorkerPool:
 
     def __init__(self, size: int, timeout: float | None = None, background: bool = False) -> None:
         self._size, self._timeout, self._background = size, timeout, background
-        self._jobs: queue.SimpleQueue[tuple[Future, Callable[..., Any], tuple] | None] = queue.SimpleQueue()
+        self._jobs: queue.PriorityQueue[tuple[float, int, _Job | None]] = queue.PriorityQueue()
+        self._arrivals = itertools.count()
         self._workers: set[Worker] = set()
         self._unfinished, self._closed = 0, False
         self._lock = threading.Lock()
 
-    def submit(self, function: Callable[..., Any], *args: Any) -> Future:
+    def submit(self, function: Callable[..., Any], *args: Any, worth: float = 0.0) -> Future:
+        """Jobs of more `worth` run first, and others in turn."""
         future: Future = Future()
         with self._lock:
             if self._closed:
                 raise RuntimeError("the workers have been closed")
-            self._jobs.put((future, function, args))
+            self._jobs.put((-worth, next(self._arrivals), (future, function, args)))
             self._unfinished += 1
             if len(self._workers) < min(self._size, self._unfinished):
                 self._workers.add(worker := Worker(background=self._background))
@@ -143,7 +148,7 @@ class WorkerPool:
         with self._lock:
             self._closed = True
             for worker in self._workers:
-                self._jobs.put(None)
+                self._jobs.put((math.inf, next(self._arrivals), None))
                 worker.interrupt()
 
     def _serve(self, worker: Worker) -> None:
@@ -171,11 +176,11 @@ class WorkerPool:
         worker.send(function, args, timeout=self._timeout)
         return worker.recv()
 
-    def _next_job(self, worker: Worker) -> tuple[Future, Callable[..., Any], tuple] | None:
+    def _next_job(self, worker: Worker) -> _Job | None:
         """None once the worker should end."""
         while True:
             try:
-                return self._jobs.get(timeout=_IDLE_SECONDS)
+                return self._jobs.get(timeout=_IDLE_SECONDS)[2]
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():

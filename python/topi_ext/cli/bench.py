@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tvm.target import Target
 
-from .. import strategy
+from .. import torch as ours
 from ..ops.catalog import LAYERS
 from ..runtime.target import device_model, device_names, is_cuda, local_device, local_target
 from ..runtime.workload import TF32_TOLERANCE
@@ -110,6 +110,10 @@ def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]
     call = call_of(row.layer, row.variant, clock.device)
     wanted = [name for name in LAYERS[row.layer["op"]].passes[row.variant.pass_name] if name in call.tensors]
     grad = torch.randn_like(call.ours(**call.tensors))
+    for _ in range(2):  # After this, the layer has its final kernel.
+        for _ in range(3):
+            _one_pass(call.ours, call.tensors, wanted, grad)()
+        ours.wait()
     routes = [_peer_in(call, grad.dtype)]
     if LAYERS[row.layer["op"]].autocast_widens and grad.element_size() == 2:
         widened = lambda **tensors: _peer_in(call, torch.float32)(**tensors).to(grad.dtype)  # noqa: E731
@@ -138,7 +142,8 @@ def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> 
         for row in rows:
             with _backends(row.layer.get("allow_tf32", True), True, row.layer.get("deterministic", False)):
                 floor, peer, mine, error = _measure(row, clock)
-            chosen = "+".join(strategy.select_implementation(w, target)[1].config.implementation for w in row.workloads)
+            ran = {line.op: line.implementation for line in ours.report(clear=True)}
+            chosen = "+".join(ran[workload.op] for workload in row.workloads)
             right = error <= max(TF32_TOLERANCE, *(workload.tolerance for workload in row.workloads))
             times = [f"{time_us:.1f}" for time_us in (floor, peer, mine)]
             table.add(row.label, *times, f"{peer / mine:.2f}x", f"{error:.1e}", chosen + " WRONG" * (not right))

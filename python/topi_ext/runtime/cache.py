@@ -114,6 +114,16 @@ def cached_library(identity: Any, target: Target, make: Callable[[], Program]) -
     return cached_file(described, lambda path: build_library(make(), target, path))
 
 
+def cached_notes(identity: Any, target: Target) -> Path:
+    """The path of a file of data that holds as long as the target's built libraries do. It may not exist yet."""
+    described = json.dumps(["notes", identity, str(target), _toolchain(is_cuda(target))])
+    folder = cache_folder()
+    with contextlib.suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _check_folder(folder)
+    return folder / f"{_digest(described.encode())}.json"
+
+
 def cached_file(identity: Any, build: Callable[[Path], Library]) -> Library:
     """The same for any shared library, which `build` writes to the path that it is given."""
     path = cache_folder() / f"{_digest(json.dumps(identity, sort_keys=True).encode())}.so"

@@ -130,6 +130,11 @@ class Workload:
         fits = all(0 < spec.size <= INT32_ELEMENTS for spec in (*self.inputs, *self.outputs))
         return self.bucketed() if fits else self
 
+    def unaligned(self) -> Self:
+        """A workload of this one's layer, whose stand-in assumes no alignment and so serves every size."""
+        stand_in = self.stand_in()
+        return stand_in._with_lengths(lambda one: one.typical | (one.modulus > 1)) if stand_in is not self else self
+
     def serves(self, workload: Self) -> bool:
         """Whether a kernel built for this one, a stand-in or not, is right for an exact workload of any bucket."""
         if not self._lengths:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -61,6 +61,10 @@ class Call:
     def stock_reason(self, workload: Any) -> str | None:
         """Why the stock kernel is likely to be the faster, where nothing was measured."""
         return None
+
+    def stock_stands_in(self, workload: Any) -> bool:
+        """Whether the stock kernel may make a direct call: it is one of our implementations, by another way."""
+        return False
 
     def slot(self, operand: str) -> Slot:
         return next(slot for slot in self.slots if slot.operand == operand)
@@ -143,7 +147,9 @@ class Pass:
         layouts = tuple(operand.layout(workload) for operand in operands)
         given = zip(operands[len(self.reads) :], layouts[len(self.reads) :], self._layouts)
         results = tuple(promised if one.first_axis is Axis.WEIGHTS else made for one, made, promised in given)
-        signature = Signature(workload, site.first.device, layouts, results, self._per_box)
+        signature = Signature(
+            workload, site.first.device, layouts, results, self._layouts, len(tensors) > len(self.reads), self._per_box
+        )
         wanted = signature.shapes
         if self._boxes_at is not None:
             boxes = tensors[self._boxes_at].shape[:1]
@@ -161,18 +167,28 @@ class Pass:
             raise ValueError(f"the results have the shapes {wanted[len(self.reads) :]}, not {list(shapes)}")
         return signature
 
-    def kernel(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> Kernel | None:
-        """Counts a call, and gives the kernel that is to make it. None stands for the stock one."""
+    def kernel(
+        self, tensors: Sequence[Tensor], shapes: Sequence[Shape], stock: Callable | None = None
+    ) -> Kernel | None:
+        """Counts a call, and gives the kernel that is to make it. None stands for the stock one.
+
+        `stock` makes the call for a trial, if the caller has a better way than `Call.stock`.
+        """
         route = self.route(tensors, shapes)
         if self._boxes_at is not None and not tensors[self._boxes_at].shape[0]:
             return None
-        return route.take_call(self, tensors, shapes)
+        return route.take_call(
+            tensors[0], lambda kernel: stock() if stock and not kernel else self._compute_with(kernel, tensors, shapes)
+        )
 
     def compute(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
         """The operator's kernel, below autograd."""
-        inputs, kernel = tensors[: len(self.reads)], self.kernel(tensors, shapes)
+        return self._compute_with(self.kernel(tensors, shapes), tensors, shapes)
+
+    def _compute_with(self, kernel: Kernel | None, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+        inputs = tensors[: len(self.reads)]
         outputs = tape.launch(kernel, inputs) if kernel else self.without_kernel(inputs, shapes)
-        is_laid_out = kernel is not None and kernel.signature.results == self._layouts
+        is_laid_out = kernel is None or kernel.signature.results == self._layouts
         if len(tensors) > len(inputs):
             return [tape.with_bias(outputs[0], tensors[-1], None if is_laid_out else self._layouts[0])]
         return outputs if is_laid_out else list(map(tape.laid_out, outputs, self._layouts))
@@ -184,7 +200,8 @@ class Pass:
             return [one.fill_(value if one.is_floating_point() else 0) for one in self.allocate(inputs, shapes)]
         with private.without_autocast():
             outputs = self.call.stock(self.site(inputs, shapes), inputs)
-        return [one.to(getattr(torch, self.call.slots[place].dtype)) for one, place in zip(outputs, self.gives)]
+        slots = (self.call.slots[place] for place in self.gives)
+        return [tape.laid_out(one.to(getattr(torch, slot.dtype)), slot.layout) for one, slot in zip(outputs, slots)]
 
     def allocate(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
         """The outputs, with no values yet."""

@@ -1,5 +1,6 @@
 """Runs a built library on PyTorch tensors, in their memory and on the current stream."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +11,11 @@ from tvm.target import Target
 from ..autotvm.dispatch import DispatchContext
 from ..autotvm.space import ConfigEntity
 from ..autotvm.task import Task
+from ..choosing import builds
 from ..ops.arguments import channels_first
 from ..runtime.target import local_target
 from ..runtime.workload import CHANNELS_FIRST, TensorSpec
-from . import builds, private
+from . import private
 from .tensors import empty, memory_order
 
 _ALIGNMENT = 64  # TVM's kernels assume it, unchecked.
@@ -26,6 +28,8 @@ class Signature(NamedTuple):
     device: torch.device
     layouts: tuple[str, ...]  # Of the inputs and then the outputs, as the kernel sees them.
     results: tuple[str, ...]  # The outputs' layouts for PyTorch. They may differ from those in axes of length 1.
+    promised: tuple[str, ...]  # Those that the caller gets them in, after a copy if need be.
+    adds_bias: bool
     per_box: tuple[bool, ...]  # Whether each has a row for each box. Calls may bring any number of boxes.
 
     @property
@@ -49,8 +53,7 @@ class Kernel:
     def __init__(self, task: Task, config: ConfigEntity, signature: Signature) -> None:
         loaded, code = DispatchContext.current.cache(_Loaded), builds.code_of(task, config)
         if code not in loaded:
-            library = task.library(config)
-            loaded[code] = library.load(), library.scratch
+            loaded[code] = task.load(config)
         self.function, self.scratch = loaded[code]
         self.signature, workload, shapes = signature, signature.workload, signature.shapes
         self._device, self._inputs = signature.device, len(workload.inputs)
@@ -66,6 +69,10 @@ class Kernel:
         self._boxes_at = signature.per_box.index(True) if any(signature.per_box) else None
         self._sizes = workload.runtime_sizes
         self._last = self._allocations(self._sizes.get("boxes"))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self._last[2])
 
     def _allocations(self, boxes: int | None) -> tuple[int | None, list[Any], list[Any]]:
         results = [

@@ -16,6 +16,7 @@ _NAMES = {
     "cudnn_benchmark": "torch._C:_get_cudnn_benchmark",
     "float32_precision": "torch._C:_get_fp32_precision_getter",
     "is_tracing": "torch._C:_is_tracing",
+    "sleep": "torch.cuda:_sleep",
     "current_device": "torch._C:_cuda_getDevice",
     # The dispatcher.
     "DispatchKey": "torch._C:DispatchKey",

@@ -15,6 +15,8 @@ class ReportLine(NamedTuple):
     stock_calls: int
     implementation: str  # The one that the next call would run: a name of ours, or "stock".
     reason: str
+    our_us: float | None  # The GPU's time for our best kernel and for the stock one, where they were measured.
+    stock_us: float | None
 
 
 class Report(list[ReportLine]):
@@ -29,24 +31,30 @@ class Report(list[ReportLine]):
     def __str__(self) -> str:
         lines = (
             f"{line.op:34} {' '.join('x'.join(map(str, shape)) for shape in line.shapes[:2]):36} {line.dtype:8} "
-            f"{_calls(line)}  {line.implementation}: {line.reason.partition(': {')[0]}"
+            f"{_calls(line)} {_times(line):26}  {line.implementation}: {line.reason.partition(': {')[0]}"
             for line in self
         )
-        return "\n".join([*lines, "", self.summary()]) if self else "No rerouted call has been made."
+        return "\n".join([*lines, "", self.summary()]) if self else "No call has been made."
 
 
 def _calls(*lines: ReportLine) -> str:
     return f"{sum(line.our_calls for line in lines):6} ours {sum(line.stock_calls for line in lines):6} stock"
 
 
+def _times(line: ReportLine) -> str:
+    ours, stock = ("-" if time is None else f"{time:.1f}" for time in (line.our_us, line.stock_us))
+    return f"{ours:>8} us against {stock}" if line.our_us or line.stock_us else ""
+
+
 def report(clear: bool = False) -> Report:
-    """The rerouted calls so far, as a list that prints as a table. With `clear`, the next report starts from here."""
+    """The calls so far, as a list that prints as a table. With `clear`, the next report starts from here."""
     lines = Report()
     for route in list(ledger):
         calls = (route.calls[0], route.calls[1])
-        if route.call.rerouted and calls != route.reported:
+        if calls != route.reported:
             stock, ours = (now - before for now, before in zip(calls, route.reported))
-            lines.append(ReportLine(route.op, route.shapes, route.dtype, ours, stock, *route.running()[1:]))
+            _, implementation, reason, _, *times = route.running()
+            lines.append(ReportLine(route.op, route.shapes, route.dtype, ours, stock, implementation, reason, *times))
         if clear:
             route.reported = calls
     return lines

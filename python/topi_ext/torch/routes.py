@@ -2,19 +2,25 @@
 
 import array
 import collections
-from collections.abc import Hashable, Sequence
+import contextlib
+import functools
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from ..autotvm.dispatch import DispatchContext
+from ..autotvm.workers import last_line
+from ..choosing.chooser import Chooser, warn_once
+from ..choosing.request import Request, Running
 from . import tape
-from .choosing import Chooser, Running
 from .kernel import Kernel, Signature
-from .tensors import Flags, Shape, dtype_name
+from .tensors import Flags, dtype_name
+from .timing import Run, TensorBench
 
 if TYPE_CHECKING:
-    from .call import Call, Pass
+    from .call import Call
 
 SERVED_DEVICES = {"cuda"}  # Where calls are rerouted. Our CPU schedules are slower than PyTorch's.
 _MOST_ROUTES = 20_000
@@ -40,7 +46,36 @@ class Route:
         elif not signature.workload.batch:
             self._running = Running.stock("an empty batch")
         else:
-            self._chooser = Chooser(call, flags, signature)
+            try:
+                self._chooser = Chooser(self._request(signature))
+            except Exception as error:  # Such as that the driver is too old.
+                if not call.rerouted:
+                    raise
+                self._running = Running.stock(f"ours cannot run: {last_line(error)}")
+                warn_once(error)
+
+    def _request(self, signature: Signature) -> Request:
+        call, flags, is_served = self.call, self.flags, signature.device.type in SERVED_DEVICES
+        return Request(
+            signature.workload,
+            signature.target,
+            load=functools.partial(Kernel, signature=signature),
+            deterministic=flags.deterministic,
+            measures=is_served,
+            replaces_stock=call.rerouted,
+            has_stock=call.rerouted or (is_served and flags.uses_cudnn and call.stock_stands_in(signature.workload)),
+            stock_reason=call.stock_reason(signature.workload),
+            uses_libraries=flags.uses_cudnn,
+            stock_times_engines=flags.benchmarks_cudnn and (call.rerouted or call.stock_stands_in(signature.workload)),
+            conditions=[
+                call.rerouted,
+                signature.adds_bias,
+                signature.promised,
+                flags.uses_cudnn,
+                flags.benchmarks_cudnn,
+            ],
+            versions=[torch.__version__, torch.backends.cudnn.version() if signature.device.type == "cuda" else None],
+        )
 
     def running(self) -> Running:
         """What the next call would run, once the builds that have ended are taken up."""
@@ -48,12 +83,13 @@ class Route:
             return chooser.collect()
         return self._running
 
-    def take_call(self, one: "Pass", tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> Kernel | None:
+    def take_call(self, first: Tensor, run: Run) -> Kernel | None:
         """Counts a call, and gives the kernel that is to make it. None stands for the stock one."""
         if self.call.rerouted and not Route.enabled:
             return None
         if chooser := self._chooser:
-            self._running = chooser.advance(one, tensors, shapes)
+            with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
+                self._running = chooser.advance(TensorBench(first, run, self.call.rerouted))
             if chooser.is_final:
                 self._chooser = None
         kernel = self._running.kernel
@@ -69,7 +105,7 @@ class _Known:
 
     def __init__(self) -> None:
         self.by_call: dict[Hashable, Route] = {}  # By all that a call shows of itself.
-        self._by_work: dict[Hashable, Route] = {}  # Calls that differ only in strides or a bias share one.
+        self._by_work: dict[Hashable, Route] = {}  # Calls that differ only in strides share one.
 
     def add(self, key: Hashable, route: Route) -> Route:
         if len(self.by_call) >= _MOST_ROUTES:

@@ -5,6 +5,7 @@ They are rerouted below autograd: autocast, derivatives of any order and compile
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from ..tensors import (
     constant,
     current_flags,
     dtype_name,
+    empty,
+    format_for,
     layout_in,
     layout_of,
 )
@@ -79,6 +82,31 @@ class Convolution(Call):
         extra = arguments.per_axis("output_padding", self.output_padding, len(size), 0)
         lengths = ((n - 1) * step + span - padding + more for (n, step, span, padding), more in zip(axes, extra))
         return batch, inner * self.groups, *lengths
+
+    def stock_stands_in(self, workload: Any) -> bool:
+        """PyTorch's call of cuDNN does for ours."""
+        has_format = format_for(workload.layout, len(workload.size) + 2) is not None
+        return has_format and all(0 <= before == after for before, after in workload.padding)
+
+    def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        (first, second), (_, dtype, layout), device = tensors, self.slots[0], site.first.device
+        attributes = _stock_attributes(self, site.shape("kernel")[2:])
+        if site.pass_name == FORWARD:
+            return [_stock_forward(first, second, None, *attributes)]
+        # Of the tensor whose gradient it gives, the stock kernel reads only the shape and the layout.
+        to_data = site.pass_name == BACKWARD_DATA
+        shape = site.shapes.get("data" if to_data else "kernel") or [self.result_shape(site)]
+        like = empty(shape[0], layout, dtype, device)
+        operands = (like, second) if to_data else (second, like)
+        found = stock(_BACKWARD, device.type)(first, *operands, None, *attributes, [to_data, not to_data, False])
+        return [found[not to_data]]
+
+
+@functools.lru_cache(4096)
+def _stock_attributes(call: Convolution, taps: tuple[int, ...]) -> tuple[Any, ...]:
+    stride, dilation = (arguments.per_axis(name, getattr(call, name), len(taps)) for name in ("stride", "dilation"))
+    pairs = arguments.padding_pairs(call.padding, [(count - 1) * gap + 1 for count, gap in zip(taps, dilation)])
+    return stride, [before for before, _ in pairs], dilation, False, [0] * len(taps), call.groups
 
 
 @functools.lru_cache(4096, typed=True)
@@ -174,8 +202,11 @@ def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *attributes: An
     if private.is_tracing():  # TorchScript's tracer would miss our kernel.
         return _stock_forward(input, weight, bias, *attributes)
     first = _rerouted(input, weight, attributes).first
-    if not (kernel := first.kernel([input, weight] if bias is None else [input, weight, bias], ())):
-        return tape.call_stock(_stock_forward, input, weight, bias, *attributes)
+    by_stock = functools.partial(tape.call_stock, _stock_forward, input, weight, bias, *attributes)
+    if not (
+        kernel := first.kernel([input, weight] if bias is None else [input, weight, bias], (), lambda: [by_stock()])
+    ):
+        return by_stock()
     (out,) = tape.launch(kernel, [input, weight])
     return out if bias is None else tape.with_bias(out, bias)
 
@@ -187,16 +218,22 @@ def _backward(grad: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *res
     def read(grad: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         return [grad, weight], [input, grad] if transposed else [grad, input]
 
-    passes = call.passes[FORWARD if transposed else BACKWARD_DATA], call.passes[BACKWARD_WEIGHT]
-    jobs = zip(passes, read(grad), (input.shape, weight.shape), (wants_input, wants_weight))
-    kernels = [one.kernel(tensors, [shape]) if is_wanted else None for one, tensors, shape, is_wanted in jobs]
+    def by_stock(grad: Tensor, wanted: list[bool]) -> Any:
+        kernel = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu")
+        return tape.call_stock(kernel, grad, input, weight, bias_shape, *attributes, wanted)
+
+    def kernel_of(at: int) -> Any:
+        name = BACKWARD_WEIGHT if at else FORWARD if transposed else BACKWARD_DATA
+        alone = [at == 0, at == 1, False]
+        return call.passes[name].kernel(read(grad)[at], [(input, weight)[at].shape], lambda: by_stock(grad, alone)[at:])
+
+    kernels = [kernel_of(0) if wants_input else None, kernel_of(1) if wants_weight else None]
     left = [wants_input and not kernels[0], wants_weight and not kernels[1], wants_bias]
     if any(kernels):
         grad = tape.laid_out(grad, call.slots[0].layout)  # Once, and not for each pass.
     found: list[Tensor | None] = [None] * 3
     if left[0] or left[1] or not any(kernels):
-        kernel = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu")
-        found[:] = tape.call_stock(kernel, grad, input, weight, bias_shape, *attributes, left)
+        found[:] = by_stock(grad, left)
     elif wants_bias:
         found[2] = tape.bias_gradient(grad, grad.dtype)
     found[:2] = [tape.launch(one, tensors)[0] if one else old for one, tensors, old in zip(kernels, read(grad), found)]

@@ -20,9 +20,10 @@ from tvm_ffi import libinfo
 
 from ...autotvm import dispatch
 from ...autotvm.workers import last_line
+from ...choosing import builds
 from ...runtime.cache import CacheMissError, Library, cached_file, load_module, no_builds
 from ...runtime.faults import as_machine_error
-from .. import builds, tape
+from .. import tape
 from .plans import plan_of
 
 _SOURCE = Path(__file__).with_name("native") / "shortcuts.cpp"

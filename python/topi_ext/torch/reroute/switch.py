@@ -7,8 +7,9 @@ from typing import Any
 
 from ..._version import VERSION
 from ...autotvm.workers import last_line
+from ...choosing import builds
 from ...ops.catalog import OPERATORS
-from .. import builds, private
+from .. import private
 from ..routes import SERVED_DEVICES, Route
 from . import libraries, shortcuts
 from .overrides import Overrides

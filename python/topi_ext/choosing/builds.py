@@ -1,6 +1,7 @@
 """Fills the build cache from worker processes, so that training goes on meanwhile."""
 
 import concurrent.futures
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -31,7 +32,7 @@ class _Builds:
         self._pool: WorkerPool | None = None
         self._lock = threading.Lock()
 
-    def submit(self, code: Hashable, job: Job) -> "Future[None]":
+    def submit(self, code: Hashable, job: Job, worth: float = math.inf) -> "Future[None]":
         """Runs a job that fills the cache, unless one for the same `code` is under way or has failed."""
         folder = cache_folder().absolute()
         key = code, folder
@@ -40,7 +41,7 @@ class _Builds:
             future = self.futures.get(key)
             # A build that succeeded is asked for again only if the cache has lost it.
             if future is None or (future.done() and not future.exception()):
-                future = self.futures[key] = self._pool.submit(_in_folder(job, folder))
+                future = self.futures[key] = self._pool.submit(_in_folder(job, folder), worth=worth)
             return future
 
 
@@ -51,7 +52,7 @@ def _worker_limit() -> int:
 
 
 def _in_folder(job: Job, folder: Path) -> Job:
-    def build() -> None:  # A closure is pickled whole, so the worker need not import this package, nor PyTorch.
+    def build() -> None:  # A closure is pickled whole, so the worker need not import the front end.
         os.environ["TOPI_EXT_CACHE"] = str(folder)
         job()
 
@@ -63,9 +64,9 @@ os.register_at_fork(after_in_child=_builds.__init__)  # type: ignore[misc]
 submit_job = _builds.submit
 
 
-def submit(task: Task, config: ConfigEntity) -> "Future[None]":
+def submit(task: Task, config: ConfigEntity, worth: float = math.inf) -> "Future[None]":
     template, workload, target = task.templates[config.implementation], task.workload, str(task.target)
-    return submit_job(code_of(task, config), lambda: Task(workload, Target(target), [template]).library(config))
+    return submit_job(code_of(task, config), lambda: Task(workload, Target(target), [template]).library(config), worth)
 
 
 def wait() -> None:
