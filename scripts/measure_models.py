@@ -173,8 +173,10 @@ def main() -> None:
     with ops.enable():  # All the models' kernels build side by side, and none while anything is timed.
         for name in names:
             subjects[name] = Model(name, args) if name in CASES else HostCall(*HOST_CALLS[name], args)
-            subjects[name].warm_up()
-        ops.wait()
+        for _ in range(2):  # The second round times what the first has built.
+            for subject in subjects.values():
+                subject.warm_up()
+            ops.wait()
     print(f"Warmed up and built in {time.perf_counter() - start:.0f} s", flush=True)
 
     setting = [args.dtype, "channels_first" if args.channels_first else "channels_last", args.compile]

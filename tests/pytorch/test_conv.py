@@ -105,8 +105,8 @@ def test_computes_only_the_gradient_asked_for_and_copies_nothing(wanted, directi
 
     monkeypatch.setattr(kernel.Kernel, "__call__", spy)
     monkeypatch.setattr(torch.Tensor, "clone", lambda *_, **__: pytest.fail("copied a tensor"))
-    inputs = [random(shape, device, last=last) for shape in ([2, 4, 5, 5], [6, 4, 3, 3])]
-    out = ours.conv2d(*(tensor.requires_grad_(i == wanted) for i, tensor in enumerate(inputs)))
+    inputs = [random(shape, device, last=last) for shape in ([2, 4, 5, 5], [6, 2, 3, 3])]
+    out = ours.conv2d(*(tensor.requires_grad_(i == wanted) for i, tensor in enumerate(inputs)), groups=2)
     out.backward(torch.ones_like(out))
     assert seen == ["forward", direction]
 

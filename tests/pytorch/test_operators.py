@@ -32,7 +32,9 @@ class Case(NamedTuple):
 
 
 def pyramid(library, boxes, fine, coarse):
-    return POOLS[library is ours]({"a": fine, "b": coarse}, [boxes[:1, 1:] * 9, boxes[1:, 1:] * 2], [(20, 24)] * 2)
+    return POOLS[1 if library is ours else 0](
+        {"a": fine, "b": coarse}, [boxes[:1, 1:] * 9, boxes[1:, 1:] * 2], [(20, 24)] * 2
+    )
 
 
 POOLS = [library.MultiScaleRoIAlign(["a", "b"], 2, 2, canonical_scale=64) for library in (torchvision.ops, ours)]
