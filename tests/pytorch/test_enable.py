@@ -263,7 +263,7 @@ def test_exported_models_hold_nothing_of_ours(exporter):
                 torch._inductor.aoti_compile_and_package(torch.export.export(net, (x,)))
             return traced.value.args
         if exporter == "onnx":
-            net.deform.forward = lambda x, *motion: x  # ONNX export has no rule for it.
+            net.deform.forward = lambda x, *offsets: x  # ONNX export has no rule for it.
             torch.onnx.export(net, (x,), file := io.BytesIO(), dynamo=False)
             return file.getvalue()
         module = torch.jit.trace(net, x, check_trace=False) if exporter == "trace" else torch.jit.script(net)

@@ -1,4 +1,4 @@
-"""The native kernels that repeat settled calls must do just what the Python ones did."""
+"""The native kernels that repeat a call whose kernels are final must do just what the Python ones did."""
 
 import concurrent.futures
 import itertools
@@ -157,13 +157,13 @@ def test_a_repeated_deformable_layer_needs_no_python(device, memory_format, auto
     )
     shapes = {(2, 8, 5, 6): narrow, (2, 27, 5, 6): narrow, (8, 8, 3, 3): torch.float32 if autocast else narrow}
     tensors = [torch.randn(shape).to(device, dtype, memory_format=memory_format) for shape, dtype in shapes.items()]
-    x, motion, weight, bias = tensors = [*tensors, torch.randn(8, device=device)]
+    x, predicted, weight, bias = tensors = [*tensors, torch.randn(8, device=device)]
     leaves = [tensor.requires_grad_() for place, tensor in enumerate(tensors) if place not in frozen]
 
     def call():
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
-            mask = motion[:, 18:].to(weight.dtype).sigmoid() if masked else None
-            return deform_conv2d(x, motion[:, :18], weight, bias, padding=1, mask=mask)
+            mask = predicted[:, 18:].to(weight.dtype).sigmoid() if masked else None
+            return deform_conv2d(x, predicted[:, :18], weight, bias, padding=1, mask=mask)
 
     def results():
         out = call()
@@ -176,7 +176,7 @@ def test_a_repeated_deformable_layer_needs_no_python(device, memory_format, auto
     assert entered == 0
     assert_same(again, first, tolerance=0)
     assert [(row.our_calls, row.stock_calls) for row in ours.report()] == [(1, 0)] * (3 - bool(frozen))
-    (grad,) = torch.autograd.grad(call().sum(), motion, create_graph=True)
+    (grad,) = torch.autograd.grad(call().sum(), predicted, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivatives"):
         grad.sum().backward()
 

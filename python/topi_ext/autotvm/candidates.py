@@ -62,10 +62,10 @@ def recorded_choice(task: Task) -> Choice | None:
     if choice is None or within(task, choice, workspace_limit()) != choice:
         return None
     template = task.templates[choice.config.implementation]
-    is_settled = getattr(task.workload, "deterministic", False) or template.names_its_engine(
+    names_a_kernel = getattr(task.workload, "deterministic", False) or template.names_its_engine(
         choice.config, task.workload
     )
-    return choice if is_settled else None
+    return choice if names_a_kernel else None
 
 
 def _diverse(guesses: Guesses, taken: Iterable[ConfigEntity]) -> Iterator[Choice]:
