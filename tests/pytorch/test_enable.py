@@ -28,8 +28,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
-from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
 from topi_ext.choosing import guess
+from topi_ext.cli.workload_file import Selection, read_rows, workload_counts
 from topi_ext.torch import routes, timing
 
 pytestmark = REROUTING

@@ -94,7 +94,7 @@ def test_random_nodes_follow_onnxs_rules():
 NODES = {
     "channels last": ((1, 5, 4, 3), 1, dict(scales=[1, 1.5, 0.6, 1], mode="cubic", antialias=1)),
     "a matrix": ((4, 5), 2, dict(sizes=[7, 3], mode="linear", coordinate_transformation_mode="asymmetric")),
-    "six axes": ((2, 3, 1, 2, 1, 4), 2, dict(sizes=[7, 2], axes=[-1, 1], nearest_mode="ceil")),
+    "six axes": ((2, 3, 1, 2, 1, 4), 2, dict(sizes=[7, 2], axes=[5, 1], nearest_mode="ceil")),
     "a flipped crop": (
         (1, 2, 6, 5),
         1,

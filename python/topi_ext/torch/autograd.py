@@ -48,10 +48,13 @@ def _node_of_one_transform() -> Any:
 
 
 class _Recipe(NamedTuple):
+    """How a pass's gradients are computed from its outputs' gradients, followed by its inputs and outputs."""
+
     wanted: tuple[bool, ...]  # For each of the pass's tensors, whether it gets a gradient.
-    passes: list[Pass]  # Those that give these.
-    kept: list[bool]  # For each tensor that the pass reads or gives, whether those read it.
-    shared: list[int]  # The slots that several of them read.
+    steps: list[tuple[Pass, list[int], list[int]]]  # A pass, where its inputs are, and whose gradients it gives.
+    kept: list[bool]  # For each of the inputs and outputs, whether a step reads it.
+    shared: list[int]  # Where those are that several steps read.
+    wants_bias: bool
 
 
 @functools.lru_cache(4096)
@@ -59,32 +62,39 @@ def _recipe(one: Pass, needed: tuple[bool, ...]) -> _Recipe:
     wanted = tuple(map(bool.__and__, one.has_gradient, needed))
     places = {place for place, is_wanted in zip(one.reads, wanted) if is_wanted}
     others = (one.call.passes[name] for name in one.call.operator.gradient_passes(one.name))
-    passes = [other for other in others if one.is_differentiable and places & set(other.gives)]
-    read = collections.Counter(place for other in passes for place in other.reads)
-    replaced = [place for place in one.gives if one.operands[place].differentiable]  # By their gradients.
-    kept = [place in read and place not in replaced for place in one.reads + one.gives]
-    return _Recipe(wanted, passes, kept, [place for place in read if read[place] > 1])
+    where = {place: at for at, place in enumerate(one.reads + one.gives, len(one.gives))}
+    where |= {place: at for at, place in enumerate(one.gives) if one.operands[place].differentiable}
+    steps = [
+        (other, [where[place] for place in other.reads], [one.reads.index(place) for place in other.gives])
+        for other in others
+        if one.is_differentiable and places & set(other.gives)
+    ]
+    read = collections.Counter(at for _, inputs, _ in steps for at in inputs)
+    kept = [len(one.gives) + at in read for at in range(len(one.reads + one.gives))]
+    return _Recipe(wanted, steps, kept, [at for at in read if read[at] > 1], any(wanted[len(one.reads) :]))
 
 
-def gradients(
-    one: Pass, tensors: Sequence[Tensor | None], shapes: Sequence[Shape], wanted: Sequence[bool]
-) -> list[Tensor]:
+def gradients(one: Pass, tensors: list[Any], shapes: Sequence[Shape], wanted: Sequence[bool]) -> list[Tensor]:
     """The wanted ones among those of the pass's tensors. `tensors` are its outputs' gradients, then what it kept."""
+    found = _follow(_recipe(one, tuple(wanted)), one, tensors, shapes)
+    return [grad for grad in found if grad is not None]
+
+
+def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Shape]) -> list[Tensor | None]:
     if not one.is_differentiable:
         raise NotImplementedError(f"second derivatives of this {one.call.operator.title} are not supported")
-    known: dict[int, Any] = dict(zip(one.reads + one.gives, tensors[len(one.gives) :]))
-    known |= {place: grad for place, grad in zip(one.gives, tensors) if one.operands[place].differentiable}
-    recipe, shape_of, found = _recipe(one, tuple(wanted)), dict(zip(one.reads, shapes)), {}
-    is_plain = private.is_plain([tensor for tensor in tensors if tensor is not None])
-    if len(wanted) > len(one.reads) and wanted[-1]:
-        found[-1] = tape.bias_gradient(known[one.gives[0]], getattr(torch, str(one.call.bias)))
-    for place in recipe.shared if is_plain else ():  # Copied here if need be, and not for each pass.
-        known[place] = tape.laid_out(known[place], one.call.slots[one.reads[0]].layout)
+    found: list[Tensor | None] = [None] * len(recipe.wanted)
+    if recipe.wants_bias:
+        found[-1] = tape.bias_gradient(tensors[0], getattr(torch, str(one.call.bias)))
+    is_plain = private.is_plain(tensors)
+    for at in recipe.shared if is_plain else ():  # Copied here if need be, and not for each pass.
+        tensors[at] = tape.laid_out(tensors[at], one.call.slots[one.reads[0]].layout)
     differentiate = Pass.compute if is_plain and not (torch.is_grad_enabled() or private.has_tangents()) else run
-    for other in recipe.passes:
-        inputs, sizes = [known[place] for place in other.reads], [shape_of[place] for place in other.gives]
-        found.update(zip(other.gives, differentiate(other, inputs, sizes)))
-    return [found[place] for place, is_wanted in zip([*one.reads, -1], wanted) if is_wanted]
+    for other, inputs, outputs in recipe.steps:
+        grads = differentiate(other, [tensors[at] for at in inputs], [shapes[at] for at in outputs])
+        for at, grad in zip(outputs, grads):
+            found[at] = grad if recipe.wanted[at] else None
+    return found
 
 
 @contextlib.contextmanager
@@ -106,35 +116,36 @@ class _Node(torch.autograd.Function):
             with outer, private.below_autograd():
                 arguments = list(tensors), flatten(shapes), one.call.text
                 outputs = one.op.redispatch(keys & private.keys_below_autograd, *arguments)
-        inputs, (wanted, _, kept, _) = tensors[: len(one.reads)], _recipe(one, ctx.needs_input_grad[3:])
-        saved = [tensor if is_kept else None for tensor, is_kept in zip((*inputs, *outputs), kept)]
-        ctx.save_for_backward(*saved)
+        inputs, recipe = tensors[: len(one.reads)], _recipe(one, ctx.needs_input_grad[3:])
+        saved: Sequence[Tensor | None] = ()
+        if any(recipe.kept):
+            saved = [tensor if is_kept else None for tensor, is_kept in zip((*inputs, *outputs), recipe.kept)]
+            ctx.save_for_backward(*saved)
         if keys is not None or private.has_tangents():
             ctx.save_for_forward(*inputs)
         ctx.set_materialize_grads(False)
         sizes = [tensor.shape if has else () for tensor, has in zip(inputs, one.has_gradient)]
-        ctx.kept = one, wanted, shapes, sizes
+        ctx.kept = one, recipe, shapes, sizes
         if noted:
             noted.is_final &= one.name == FORWARD  # The shapes of another's inputs may hold a number of boxes.
-            constants = dict(name=one.name, shapes=flatten(sizes), call=one.call.text, wanted=wanted)
+            constants = dict(name=one.name, shapes=flatten(sizes), call=one.call.text, wanted=recipe.wanted)
             node = tape.Node(noted.steps[start:], saved, {"operator": one.gradients_op.name(), **constants})
             noted.steps[start:] = [tape.Step("node", node, tensors, {}, outputs)]
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        one, wanted, told, sizes = ctx.kept
-        given = [grad for grad in grads if grad is not None]
-        if not given or not any(wanted):
-            return (None,) * (3 + len(wanted))
-        if len(given) < len(told):  # Some levels of a pyramid were not used.
-            grads = tuple(given[0].new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, told))
+        one, recipe, told, sizes = ctx.kept
+        tensors = [grad for grad in grads if grad is not None]
+        if not tensors or not any(recipe.wanted):
+            return (None,) * (3 + len(recipe.wanted))
+        if len(tensors) < len(told):  # Some levels of a pyramid were not used.
+            grads = tuple(tensors[0].new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, told))
         tensors = [*grads, *ctx.saved_tensors]
-        if torch.compiler.is_dynamo_compiling():  # Compiled autograd gets here.
-            found = iter(one.gradients_op(one.name, tensors, flatten(sizes), one.call.text, list(wanted)))
-        else:
-            found = iter(gradients(one, tensors, sizes, wanted))
-        return None, None, None, *[next(found) if is_wanted else None for is_wanted in wanted]
+        if not torch.compiler.is_dynamo_compiling():  # Compiled autograd traces this method.
+            return None, None, None, *_follow(recipe, one, tensors, sizes)
+        found = iter(one.gradients_op(one.name, tensors, flatten(sizes), one.call.text, list(recipe.wanted)))
+        return None, None, None, *[next(found) if is_wanted else None for is_wanted in recipe.wanted]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, ...]:

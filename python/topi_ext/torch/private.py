@@ -71,7 +71,7 @@ def require_all() -> None:
 
 
 @functools.cache
-def _plain_test() -> Callable[[Sequence[torch.Tensor]], bool]:
+def _plain_test() -> Callable[[Sequence[torch.Tensor | None]], bool]:
     keys_of, keys_of_thread, key, key_set = map(
         __getattr__, ("keys_of", "keys_of_thread", "DispatchKey", "DispatchKeySet")
     )
@@ -79,16 +79,17 @@ def _plain_test() -> Callable[[Sequence[torch.Tensor]], bool]:
     usual = [key_set(getattr(key, name)).raw_repr() for name in (*layers, "ADInplaceOrView", "BackendSelect")]
     others = ~functools.reduce(int.__or__, usual)
 
-    def is_plain(tensors: Sequence[torch.Tensor]) -> bool:
+    def is_plain(tensors: Sequence[torch.Tensor | None]) -> bool:
         keys = keys_of_thread().raw_repr()
         for tensor in tensors:
-            keys |= keys_of(tensor).raw_repr()
+            if tensor is not None:
+                keys |= keys_of(tensor).raw_repr()
         return not keys & others
 
     return is_plain
 
 
-def is_plain(tensors: Sequence[torch.Tensor]) -> bool:
+def is_plain(tensors: Sequence[torch.Tensor | None]) -> bool:
     """Whether the dispatcher would do no more than autograd and the kernel: no tracer, mode, transform or subclass."""
     return _plain_test()(tensors)
 

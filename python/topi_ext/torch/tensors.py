@@ -104,7 +104,7 @@ def constant(value: Any) -> Any:
     if type(value) in _CONSTANTS:
         return value
     if isinstance(value, (tuple, list)):
-        return tuple([item if type(item) in _CONSTANTS else constant(item) for item in value])
+        return tuple(value if _CONSTANTS.issuperset(map(type, value)) else map(constant, value))
     if isinstance(value, torch.SymInt | torch.SymFloat):
         return int(value) if isinstance(value, torch.SymInt) else float(value)
     return constant(value.tolist()) if isinstance(value, np.generic | np.ndarray | Tensor) else value

@@ -107,13 +107,13 @@ def interpolate(
 ) -> Tensor:
     """As in `torch.nn.functional`. The result has the input's memory format."""
     check_tensors(LABEL_DTYPES, input=input)
-    options = scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    if not 3 <= input.ndim <= 5:
+    options, rank = (scale_factor, mode, align_corners, recompute_scale_factor, antialias), input.ndim - 2
+    if not 1 <= rank <= 3:
         arguments.image_shape("input", input.shape)
     if (size is None) == (scale_factor is None):
         raise ValueError("size or scale_factor must be given, and not both")
-    shapes = [] if size is None else [_lengths(size, input.ndim - 2)]
-    if shapes and isinstance(shapes[0][0], Tensor):  # TorchScript follows a traced size only into a stock operator.
+    shapes = [] if size is None else [_lengths(size, rank)]
+    if shapes and type(shapes[0][0]) is Tensor:  # TorchScript follows a traced size only into a stock operator.
         return torch.nn.functional.interpolate(input, size, *options)
     wide = torch.float32 if autocast_dtype(input) and _autocast_widens(input, mode) else input.dtype
     call = _call((input.dtype, wide), (layout_of(input),) * 2, "", *constant(options))

@@ -39,12 +39,13 @@ _counters: list[Any] = []  # The native plans write to these.
 
 def load() -> bool:
     """Whether the native code has become available just now."""
-    global _native, _has_failed
+    global _native, _build, _has_failed
     if _native or _has_failed:
         return False
     try:
         if _build and _build.done():
             _build.result()
+            _build = None  # Should the cache have lost it, it is built again.
         with no_builds():
             _native = load_module(_library()().path)
     except CacheMissError:
