@@ -1,5 +1,6 @@
 import pytest
 import torch
+from filelock import FileLock
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
@@ -11,6 +12,22 @@ from topi_ext.torch import routes
 def no_measuring(monkeypatch):
     """On a test's tiny tensors the stock kernel would win, and ours would go untested."""
     monkeypatch.setenv("TOPI_EXT_MEASURE", "0")
+
+
+@pytest.fixture(autouse=True)
+def spare_gpu_memory():
+    """Parallel test processes share one card."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def much_gpu_memory(tmp_path_factory):
+    """One such test at a time, across processes."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "gpu-memory.lock"):
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture

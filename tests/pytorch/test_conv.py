@@ -42,6 +42,7 @@ def test_depthwise_3d_case_is_right_and_repeatable():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("last", [False, True])
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_output_past_2_to_the_31(last):
     case = CASES["conv2d_over_int32"]
     x, w = random(case["args"]["input"], "cuda", torch.float16, last), case_tensor(case, "weight", "cuda") / 8

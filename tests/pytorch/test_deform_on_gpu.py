@@ -53,6 +53,7 @@ def assert_matches_torchvision(ours, peer, inputs):
         assert_close(a, b)
 
 
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_columns_past_2_to_the_31():
     inputs, ours, _ = case("dcn_columns_over_int32", "cuda")
     grad = random([16, 8, 512, 512], "cuda")

@@ -62,6 +62,7 @@ def test_batch_past_65535(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_output_past_2_to_the_31():
     x, out, dx = run_case("resize_over_int32", "cuda")
     assert out.numel() > 2**31

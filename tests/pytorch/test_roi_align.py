@@ -88,6 +88,7 @@ def test_invalid_boxes_give_nan_and_no_gradient(name, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
 def test_output_past_2_to_the_31():
     x, rois, options = load_case("roi_over_int32", "cuda")
     out = roi_align(x.requires_grad_(), rois.repeat(172000, 1), **options)

@@ -188,3 +188,13 @@ def test_a_failed_build_is_a_warning(serving_the_cpu, monkeypatch):
         monkeypatch.setattr(shortcuts, name, value)
     with pytest.warns(UserWarning, match="stay in Python.*ATen/Context.h"), ours.enable():
         assert F.conv2d(torch.ones(1, 2, 1, 1), torch.ones(1, 2, 1, 1)).item() == 2
+
+
+def test_the_native_code_loads_once_a_refused_cache_is_mended(device, monkeypatch, tmp_path):
+    for name, value in (("_build", None), ("_native", None)):
+        monkeypatch.setattr(shortcuts, name, value)
+    tmp_path.chmod(0o777)
+    with monkeypatch.context() as patch:
+        patch.setenv("TOPI_EXT_CACHE", str(tmp_path))
+        assert not shortcuts.load()
+    assert shortcuts.load()

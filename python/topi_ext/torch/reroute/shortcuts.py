@@ -43,18 +43,19 @@ def load() -> bool:
     if _native or _has_failed:
         return False
     try:
-        if _build and _build.done():
-            _build.result()
+        if (build := _build) and build.done():
             _build = None  # Should the cache have lost it, it is built again.
+            build.result()
         with no_builds():
             _native = load_module(_library()().path)
     except CacheMissError:
         return False
     except Exception as error:
-        _has_failed = True
-        if not (isinstance(error, OSError) or as_machine_error(error)):  # The first kernel meets those, and says so.
+        # The first kernel meets a fault of the machine too, and says so. It may be mended later.
+        if not (isinstance(error, OSError) or as_machine_error(error)):
+            _has_failed = True
             warnings.warn(f"rerouted calls stay in Python, at some cost in host time: {last_line(error)}", stacklevel=4)
-    return not _has_failed
+    return bool(_native)
 
 
 @contextlib.contextmanager
