@@ -29,7 +29,8 @@ FAMILIES = {
     "transposed": "Transposed conv3d",
 }
 DEVICE = "NVIDIA H100 80GB HBM3"
-BESIDE_CUDNN = ("dense2d", "dense3d", "transposed")
+DENSE = ("dense2d", "dense3d")
+BESIDE_CUDNN = (*DENSE, "transposed")
 STEP_VARIANTS = {
     "float16, channels last": ("float16", "channels_last"),
     "float16, channels first": ("float16", "channels_first"),
@@ -68,7 +69,12 @@ def summary(families: dict[object, list[Measurement]]) -> str:
     for family, rows in families.items():
         by_half = halves(rows)
         lines.append([FAMILIES[family], *cells(by_half["backward"]), *cells(by_half["forward"])])
-    return table(["Family", "Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor"], lines)
+    dense = [short(row["implementation"]) for family in DENSE for row in families[family]]
+    return (
+        table(["Family", "Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor"], lines)
+        + f"\n\nAll these layers are tuned. Of the {len(dense)} dense rows, {dense.count('cuDNN')} "
+        "run cuDNN's kernel, which beat ours."
+    )
 
 
 def draw(families: dict[object, list[Measurement]], path: Path) -> None:
@@ -92,7 +98,8 @@ def draw(families: dict[object, list[Measurement]], path: Path) -> None:
 
 
 def short(implementation: str) -> str:
-    return "cuDNN" if "cudnn" in implementation else re.sub(r"conv_|_weight|\.cuda", "", implementation)
+    is_cudnn = implementation == "stock" or "cudnn" in implementation  # The first is PyTorch's call of it.
+    return "cuDNN" if is_cudnn else re.sub(r"conv_|_weight|\.cuda", "", implementation)
 
 
 @functools.cache
