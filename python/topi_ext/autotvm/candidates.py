@@ -43,9 +43,9 @@ def library_candidates(task: Task, most: int) -> list[Choice]:
     """The first engines of other libraries that `Task.load` needs no build for, within the workspace limit."""
     limit, found = workspace_limit(), []
     for name, template in task.templates.items():
-        if template.is_extern and template.loads_at_once(task.workload):
+        if template.is_extern and template.loads_at_once(task.workload.plain):
             # Under a limit, the lean engines come late.
-            for values in template.engines(task.workload, most if limit is None else 4 * most):
+            for values in template.engines(task.workload.plain, most if limit is None else 4 * most):
                 config = ConfigEntity(values, name, template.version)
                 if limit is None or task.workspace(config) <= limit:
                     found.append(Choice(config, "one of the library's first suggestions"))
@@ -63,7 +63,7 @@ def recorded_choice(task: Task) -> Choice | None:
         return None
     template = task.templates[choice.config.implementation]
     names_a_kernel = getattr(task.workload, "deterministic", False) or template.names_its_engine(
-        choice.config, task.workload
+        choice.config, task.workload.plain
     )
     return choice if names_a_kernel else None
 

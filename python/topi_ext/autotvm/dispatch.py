@@ -125,7 +125,8 @@ class DispatchContext:
         )
 
     def _with_timed_engine(self, task: Task, choice: Choice, limit: int | None) -> Choice:
-        config, workload, template = choice.config, task.workload, task.templates[choice.config.implementation]
+        config, template = choice.config, task.templates[choice.config.implementation]
+        workload = task.workload_of(config)
         if getattr(workload, "deterministic", False) or not measuring_is_on():  # Every run must choose alike.
             return choice
         is_recorded = self.has_run(task, config) and template.names_its_engine(config, workload)
@@ -167,7 +168,7 @@ class DispatchContext:
         for source, trial in _recorded(self._sources(task.target), task.workload):
             if task.is_legal(trial.input.config):
                 inp, result = source.use(trial)
-                mode = ", in the other mode of determinism" * (inp.key[1] != task.workload.key)
+                mode = ", in the other mode of determinism" * (inp.key[1] != task.workload.plain.key)
                 yield Choice(inp.config, f"recorded in {source.label}, at {result.seconds * 1e6:.1f} us{mode}")
 
     def recorded_on_like_gpus(self, task: Task) -> Iterator[Choice]:

@@ -24,7 +24,7 @@ class DeviceRecords(NamedTuple):
     used: set[tuple[str, str]]  # The keys of the records that have served a look-up.
 
     def exact(self, workload: Workload) -> list[Record]:
-        return self.trials.get(workload.op, {}).get(workload.key, [])
+        return self.trials.get(workload.op, {}).get(workload.plain.key, [])
 
     def winners(self, op: str) -> Iterator[Record]:
         """The best trial of each of an operator's workloads."""

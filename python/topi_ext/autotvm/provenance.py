@@ -40,5 +40,9 @@ def remember(outs: Sequence[te.Tensor], call: Call) -> None:
             _calls[out.op.__chandle__()] = tvm_ffi.Array([out.op]), call
 
 
+def call_that_made(tensor: te.Tensor) -> Call | None:
+    return known[1] if (known := _calls.get(tensor.op.__chandle__())) else None
+
+
 def calls_behind(outs: Sequence[te.Tensor]) -> list[Call]:
-    return [known[1] for tensor in stages(outs) if (known := _calls.get(tensor.op.__chandle__()))]
+    return [call for call in map(call_that_made, stages(outs)) if call]

@@ -40,7 +40,7 @@ class Task:
         for template in templates:
             declared = ConfigEntity(None, template.name, template.version)
             try:
-                template.define_knobs(declared, workload.typical, target)
+                template.define_knobs(declared, (workload if template.fuses else workload.plain).typical, target)
             except InstantiationError as reason:
                 self.declined[template.name] = str(reason)
             else:
@@ -48,6 +48,10 @@ class Task:
                 added_flop = max(added_flop, declared.flop)
         self.config_space = UnionSpace(spaces)
         self.flop = added_flop or workload.typical.flops
+
+    def workload_of(self, config: ConfigEntity) -> Workload:
+        """The one that this config's function computes."""
+        return self.workload if self.templates[config.implementation].fuses else self.workload.plain
 
     def features(self, config: ConfigEntity) -> dict[str, float]:
         """Raises `InstantiationError` unless `config` is legal here."""
@@ -60,7 +64,7 @@ class Task:
             kept = {name: value for name, value in config.values.items() if name not in template.former_knobs}
             config = ConfigEntity(kept, config.implementation, config.version)
         require(config in space, "the config is outside the template's space")
-        return template.features(config, self.workload.typical, self.target)
+        return template.features(config, self.workload_of(config).typical, self.target)
 
     def is_legal(self, config: ConfigEntity) -> bool:
         try:
@@ -93,10 +97,10 @@ class Task:
         return found
 
     def instantiate(self, config: ConfigEntity) -> tuple[s_tir.Schedule, list[te.Tensor]]:
-        return self.templates[config.implementation].instantiate(config, self.workload, self.target)
+        return self.templates[config.implementation].instantiate(config, self.workload_of(config), self.target)
 
     def program(self, config: ConfigEntity) -> Program:
-        return self.templates[config.implementation].program(config, self.workload, self.target)
+        return self.templates[config.implementation].program(config, self.workload_of(config), self.target)
 
     def workspace(self, config: ConfigEntity, exact: Workload | None = None) -> int:
         """The bytes of scratch memory that a run takes: of `exact`, if the task is a stand-in's."""
@@ -110,14 +114,14 @@ class Task:
         if limit is None:
             return config
         template = self.templates[config.implementation]
-        changes = template.workspace_reductions(config, exact or self.workload, self.target)
+        changes = template.workspace_reductions(config, exact or self.workload_of(config), self.target)
         reduced = (ConfigEntity(config.values | change, config.implementation, config.version) for change in changes)
         candidates = (config, *filter(self.is_legal, reduced))
         return next((one for one in candidates if self.workspace(one, exact) <= limit), None)
 
     def library(self, config: ConfigEntity) -> Library:
         """The built config, from the build cache."""
-        identity: list[Any] = [self.workload.code_key, config.key]
+        identity: list[Any] = [self.workload_of(config).code_key, config.key]
         if self.templates[config.implementation].cacheable:
             return cached_library(identity, self.target, lambda: self.program(config))
         program = self.program(config)
@@ -125,12 +129,12 @@ class Task:
 
     def loads_at_once(self, config: ConfigEntity) -> bool:
         """Whether `load` needs no build."""
-        return self.templates[config.implementation].loads_at_once(self.workload)
+        return self.templates[config.implementation].loads_at_once(self.workload_of(config))
 
     def load(self, config: ConfigEntity) -> Loaded:
         """The config's function, built first if it has to be, and the scratch tensors that it takes last."""
         if self.loads_at_once(config):
-            return self.templates[config.implementation].load(config, self.workload)
+            return self.templates[config.implementation].load(config, self.workload_of(config))
         library = self.library(config)
         return library.load(), library.scratch
 

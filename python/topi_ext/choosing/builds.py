@@ -23,7 +23,7 @@ _BUILD_SECONDS = 300
 
 def code_of(task: Task, config: ConfigEntity) -> Hashable:
     """Equal for choices that build the same library."""
-    return task.workload.code_key, config, task.device
+    return task.workload_of(config).code_key, config, task.device
 
 
 class _Builds:

@@ -93,15 +93,16 @@ class Chooser:
         self._verdict = verdicts.find(request, workload) if self._measures else None
         if self._verdict:
             return self._follow(self._verdict)
-        self._is_recorded = DispatchContext.current.is_logged(request.target, workload)
-        self._is_undecided = not request.deterministic and (self._measures or request.replaces_stock)
         reason = guess.library_reason(request)
+        is_unproven = bool(reason) and workload.plain is not workload  # The library won without what ours can fuse.
+        self._is_recorded = DispatchContext.current.is_logged(request.target, workload) and not is_unproven
+        self._is_undecided = not request.deterministic and (self._measures or request.replaces_stock)
         if reason and not request.replaces_stock and request.uses_libraries:
             # A direct call runs a recorded engine itself. Stock would not choose alike in every run if it timed them.
             task = strategy.create_task(workload, request.target)
             choice = recorded_choice(task)
             if choice or not request.has_stock or (request.deterministic and request.stock_times_engines):
-                self._is_undecided = self._measures and not choice
+                self._is_undecided = self._measures and (is_unproven or not choice)
                 return self._fetch(task, choice or DispatchContext.current.choose(task, timed=False))
         if not (self._is_recorded or request.deterministic) and request.replaces_stock:
             reason = reason or request.stock_reason

@@ -31,7 +31,7 @@ def call_of(layer: Mapping[str, Any], variant: Variant, device: torch.device) ->
     peer = getattr(torch.nn.functional, op, None) or getattr(torchvision.ops, op, None)
     if peer is None:
         raise ValueError(f"op {op} has no peer in PyTorch or torchvision to time against")
-    workload: Any = LAYERS[op].workloads(layer, variant._replace(pass_name=FORWARD))[0]
+    workload: Any = LAYERS[op].workloads(layer, variant._replace(pass_name=FORWARD))[0].plain
     operator, parameters = operator_of(workload), inspect.signature(function).parameters
     samples = workload.sample_inputs(np.random.default_rng(0))
     tensors = {}

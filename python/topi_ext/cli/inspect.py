@@ -79,7 +79,7 @@ def _built(
 
 
 def compile_all(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
-    labels = distinct_workloads(rows)
+    labels = distinct_workloads(rows, fused=True)
     table, failures = Table([*labels.values()], ("implementation", -24), ("", -1)), 0
     with contextlib.closing(WorkerPool(cores())) as pool, progress("compiling", len(labels)) as advance:
         for label, (config, built) in zip(labels.values(), _built(pool, labels, target)):

@@ -110,12 +110,14 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[LayerPass]:
         yield LayerPass(layer, variant, [*map(_within_limits, kind.workloads(layer, variant))])
 
 
-def distinct_workloads(rows: Sequence[LayerPass]) -> dict[Workload, str]:
-    """Each workload once, with a label."""
+def distinct_workloads(rows: Sequence[LayerPass], fused: bool = False) -> dict[Workload, str]:
+    """Each workload once, with a label. They are plain, as in the logs, or `fused` as a PyTorch call has them."""
     found: dict[Workload, str] = {}
     for row in rows:
         for workload in row.workloads:
-            found.setdefault(workload, row.label + f" {workload.op}" * (len(row.workloads) > 1))
+            found.setdefault(
+                workload if fused else workload.plain, row.label + f" {workload.op}" * (len(row.workloads) > 1)
+            )
     return found
 
 
@@ -123,5 +125,5 @@ def workload_counts(rows: Sequence[LayerPass]) -> Counter[Workload]:
     """How often each workload runs."""
     counts: Counter[Workload] = Counter()
     for row in rows:
-        counts.update(dict.fromkeys(row.workloads, row.layer["count"]))
+        counts.update(dict.fromkeys((workload.plain for workload in row.workloads), row.layer["count"]))
     return counts

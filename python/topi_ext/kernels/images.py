@@ -47,7 +47,7 @@ class RegisterRow:
     """
 
     def __init__(self, image: Image, columns: Sequence[int], origins: range, channels: int, channel_step: int) -> None:
-        self.image, self.origins, self.channels = image, origins, channels
+        self.image, self.origins, self.channels, self.channel_step = image, origins, channels, channel_step
         self.accesses: list[tuple[int, int, int]] = []  # Column, channel, element count.
         if image.channels_last:
             width = vector_width(image.dtype, channels, channel_step, image.channels)
@@ -86,13 +86,22 @@ class RegisterRow:
             valid, all_of(after_start(column), any_of(last + column < length, origin + column < length))
         )
 
-    def load(self, wide: Array, at: Expr, array: Array, corner: Sequence[Expr], valid: Expr) -> None:
+    def load(
+        self,
+        wide: Array,
+        at: Expr,
+        array: Array,
+        corner: Sequence[Expr],
+        valid: Expr,
+        channels_left: Expr | None = None,
+    ) -> None:
         """Reads the row from `corner` (image, channel, depth, height, origin) into wide[at:], with zeros outside."""
         raw, strides = local("raw", self.size, array.dtype), self.image.strides
         start, inside = self._place(array, corner, valid)
         for column, channel, count in self.accesses:
             index = start + (channel * strides[1] + column * strides[-1])
-            move(raw, self.index(column, channel), array, index, count, inside(column))
+            exists = all_of(inside(column), channels_left is None or channel < channels_left)
+            move(raw, self.index(column, channel), array, index, count, exists)
         for i in unrolled(self.size):
             wide[at + i] = raw[i]
 

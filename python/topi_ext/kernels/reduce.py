@@ -12,6 +12,7 @@ from .builder import (
     any_of,
     barrier,
     ceil_div,
+    held,
     launch,
     let,
     local,
@@ -28,8 +29,22 @@ from .builder import (
 _LOADS_IN_FLIGHT = 8
 
 
+class Joined:
+    """Two arrays, to store into as if the second followed the first."""
+
+    def __init__(self, first: Array, second: Array) -> None:
+        self._first, self._second = first, second
+
+    def __setitem__(self, index: Expr, value: Expr) -> None:
+        index = held(index)
+        with when(index < self._first.size):
+            self._first[index] = value
+        with when(index >= self._first.size):
+            self._second[index - self._first.size] = value
+
+
 def sum_parts(
-    partial: Array, parts: Expr, out: Array, place: Callable[[Expr], tuple[Expr, Expr]], length: Expr = None
+    partial: Array, parts: Expr, out: Array | Joined, place: Callable[[Expr], tuple[Expr, Expr]], length: Expr = None
 ) -> None:
     """A kernel that sums partial[p, j] over p. `place(j)` says whether the sum is wanted, and where in `out`.
 
@@ -119,7 +134,9 @@ class GridSum:
                             total[0] += staging[value * self._pitch + other * self.lanes + lane]
                     store(piece, first + value, total[0])
 
-    def finish(self, partial: Array, out: Array, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]) -> None:
+    def finish(
+        self, partial: Array, out: Array | Joined, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
+    ) -> None:
         """The second kernel. `place(tile, value, lane)` says whether a sum is wanted, and where in `out`."""
         parts, *lengths = self.partial.shape
         sum_parts(partial, parts, out, lambda column: place(*unravel(column, lengths)), math.prod(lengths))

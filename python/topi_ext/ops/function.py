@@ -1,22 +1,39 @@
 """A pass of an operator as a function of `te.Tensor`s."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from tvm import s_tir, te
 from tvm.target import Target
 
 from .. import strategy
 from ..autotvm.implementation import Template
-from ..autotvm.registry import schedule_call
+from ..autotvm.provenance import Call, call_that_made
+from ..autotvm.registry import as_list, parameters, schedule_call
 from ..autotvm.task import FACTORIES, Task
+from ..runtime.schedule import stages
 from ..runtime.target import cuda_target, has_gpu, local_target
 from ..runtime.workload import Workload
+from . import elementwise
 
 
 def _unwrap(outs: list[te.Tensor]) -> Any:
     return outs[0] if len(outs) == 1 else outs
+
+
+def _with_epilogue(result: te.Tensor, call: Call, outs: list[te.Tensor]) -> s_tir.Schedule | None:
+    """The chosen kernel once more, with all the stages after it in its epilogue. None unless they fit there."""
+    (task, cfg, inputs), workload = call, cast(Any, call.task.workload)
+    template = task.templates[cfg.implementation]
+    if len(outs) > 1 or not (template.fuses and workload.takes_epilogue):
+        return None
+    if not (steps := elementwise.as_epilogue(result, outs[0], workload.layout)):
+        return None
+    fused = dataclasses.replace(workload, epilogue=tuple(name for name, _ in steps))
+    made = template.compute(cfg, fused, task.target, *inputs, *(tensor for _, tensor in steps if tensor is not None))
+    return template.create_schedule(cfg, fused, task.target, [*parameters(outs)[:-1], *made])
 
 
 class Described(NamedTuple):
@@ -53,7 +70,14 @@ class TensorFunction:
 
     def schedule(self, outs: te.Tensor | Sequence[te.Tensor]) -> s_tir.Schedule:
         """Schedules the result of the compute function, and any stages before or after it."""
-        return schedule_call(self._op, outs)
+        outs = as_list(outs)
+        made = [(one, call) for one in stages(outs) if (call := call_that_made(one)) and call.task.name == self._op]
+        if made and (s := _with_epilogue(*made[0], outs)):
+            return s
+        s = schedule_call(self._op, outs)
+        if not set(outs) <= set(results := [one for one, _ in made]):
+            elementwise.merge_after(s, results)
+        return s
 
     def published(self, module: str, call: Callable[..., Any], tensor_type: type = te.Tensor) -> Callable[..., Any]:
         """`call` as a plain function of `module`, for which `help` shows this one's name, arguments and text."""

@@ -19,6 +19,11 @@ class PassWorkload(Workload):
     direction: str  # The name of the pass.
     batch: int
 
+    @property
+    def takes_epilogue(self) -> bool:
+        """Whether this pass has a use for a field `epilogue`, as epilogue.py describes it."""
+        return False
+
     def for_pass(self, direction: str) -> Self:
         """Another pass of the same layer."""
         return dataclasses.replace(self, direction=direction)

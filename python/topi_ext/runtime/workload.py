@@ -90,6 +90,8 @@ class Workload:
     NEARNESS: ClassVar[Mapping[str, float]] = {}
     # Fields that only describe what to time on. Built code must not depend on them.
     RUNTIME_FIELDS: ClassVar[tuple[str, ...]] = ()
+    # Fields for neighbouring work that a kernel may take on, such as a bias. Logs know only `plain` workloads.
+    FUSED_FIELDS: ClassVar[tuple[str, ...]] = ()
     # The longest axis, the batch aside, that a workload file may ask for.
     LONGEST_AXIS: ClassVar[int] = 2**28
     # The implementations that decline a workload whose `deterministic` field is true.
@@ -151,6 +153,13 @@ class Workload:
     def typical(self) -> Self:
         """The exact workload for which a stand-in's config is chosen."""
         return self._with_lengths(lambda length: length.typical) if self._lengths else self
+
+    @cached_property
+    def plain(self) -> Self:
+        """This workload with nothing fused into it."""
+        fused = (field for field in dataclasses.fields(self) if field.name in self.FUSED_FIELDS)
+        defaults = {field.name: field.default for field in fused if getattr(self, field.name) != field.default}
+        return dataclasses.replace(self, **defaults) if defaults else self
 
     @property
     def _lengths(self) -> list[Length]:
@@ -224,7 +233,7 @@ class Workload:
             return math.inf
         total = 0.0
         for field in dataclasses.fields(self):
-            ours, theirs = getattr(self, field.name), freeze(logged.get(field.name, field.default))
+            ours, theirs = getattr(self.plain, field.name), freeze(logged.get(field.name, field.default))
             if ours != theirs:
                 total += self.NEARNESS.get(field.name, math.inf) * _difference(ours, theirs)
         return total
@@ -232,7 +241,7 @@ class Workload:
     def features(self) -> dict[str, float]:
         """The fields as numbers, for the cost model."""
         found = {}
-        for field in dataclasses.fields(self):
+        for field in (field for field in dataclasses.fields(self) if field.name not in self.FUSED_FIELDS):
             for position, leaf in enumerate(leaves(getattr(self, field.name))):
                 if isinstance(leaf, int | float):
                     found[f"{field.name}.{position}"] = float(leaf)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.operator import FORWARD
+from ..ops.operator import FORWARD, Axis
 from . import private, tape
 from .call import Pass
 from .tensors import Shape
@@ -55,6 +55,7 @@ class _Recipe(NamedTuple):
     kept: list[bool]  # For each of the inputs and outputs, whether a step reads it.
     shared: list[int]  # Where those are that several steps read.
     wants_bias: bool
+    summed: str | None  # What the first step calls the incoming gradient, if it gives the weights' and so may sum it.
 
 
 @functools.lru_cache(4096)
@@ -71,7 +72,10 @@ def _recipe(one: Pass, needed: tuple[bool, ...]) -> _Recipe:
     ]
     read = collections.Counter(at for _, inputs, _ in steps for at in inputs)
     kept = [len(one.gives) + at in read for at in range(len(one.reads + one.gives))]
-    return _Recipe(wanted, steps, kept, [at for at in read if read[at] > 1], any(wanted[len(one.reads) :]))
+    wants_bias = any(wanted[len(one.reads) :])
+    sums = wants_bias and steps and one.operands[steps[0][0].gives[0]].first_axis is Axis.WEIGHTS
+    summed = one.call.slots[one.gives[0]].operand if sums else None
+    return _Recipe(wanted, steps, kept, [at for at in read if read[at] > 1], wants_bias, summed)
 
 
 def gradients(one: Pass, tensors: list[Any], shapes: Sequence[Shape], wanted: Sequence[bool]) -> list[Tensor]:
@@ -84,14 +88,18 @@ def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Sha
     if not one.is_differentiable:
         raise NotImplementedError(f"second derivatives of this {one.call.operator.title} are not supported")
     found: list[Tensor | None] = [None] * len(recipe.wanted)
-    if recipe.wants_bias:
-        found[-1] = tape.bias_gradient(tensors[0], getattr(torch, str(one.call.bias)))
     is_plain = private.is_plain(tensors)
     for at in recipe.shared if is_plain else ():  # Copied here if need be, and not for each pass.
         tensors[at] = tape.laid_out(tensors[at], one.call.slots[one.reads[0]].layout)
-    differentiate = Pass.compute if is_plain and not (torch.is_grad_enabled() or private.has_tangents()) else run
+    is_last_derivative = is_plain and not (torch.is_grad_enabled() or private.has_tangents())
+    summed = recipe.summed if is_last_derivative else None
+    if recipe.wants_bias and not summed:
+        found[-1] = tape.bias_gradient(tensors[0], getattr(torch, str(one.call.bias)))
     for other, inputs, outputs in recipe.steps:
-        grads = differentiate(other, [tensors[at] for at in inputs], [shapes[at] for at in outputs])
+        arguments = [tensors[at] for at in inputs], [shapes[at] for at in outputs]
+        grads = other.compute(*arguments, summed) if is_last_derivative else run(other, *arguments)
+        if summed:
+            found[-1], summed = grads[-1], None
         for at, grad in zip(outputs, grads):
             found[at] = grad if recipe.wanted[at] else None
     return found

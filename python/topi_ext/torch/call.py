@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ..ops.operator import FORWARD, Axis, Operator
-from ..runtime.workload import Workload, freeze
+from ..ops.operator import FORWARD, Axis, Operator, Plain
+from ..runtime.workload import CHANNELS_FIRST, Workload, freeze
 from . import private, routes, tape
 from .kernel import Kernel, Signature
 from .tensors import Flags, Shape, current_flags, dtype_name, empty
@@ -24,6 +24,9 @@ class Slot(NamedTuple):
     layout: str
 
 
+_BIAS = Plain("bias", Axis.WEIGHTS)
+
+
 class Site(NamedTuple):
     """What a pass learns only when it runs."""
 
@@ -31,6 +34,8 @@ class Site(NamedTuple):
     shapes: dict[str, list[Shape]]  # By operand: of those that it reads, and those that it was told the shapes of.
     first: Tensor
     flags: Flags
+    adds_bias: bool
+    summed: str | None  # The operand whose sum for each channel, the gradient of a bias, it is to give as well.
 
     def shape(self, operand: str) -> tuple[int, ...]:
         return tuple(self.shapes[operand][0])
@@ -47,7 +52,7 @@ class Call:
     rerouted: bool  # It takes the place of a stock call, whose kernel may then run instead.
 
     def workload(self, site: Site) -> Workload:
-        """Raises TypeError or ValueError, naming the argument."""
+        """Raises TypeError or ValueError, naming the argument. It may take a bias last, or give its gradient last."""
         raise NotImplementedError
 
     def result_shape(self, site: Site) -> Shape:
@@ -90,6 +95,7 @@ class Pass:
     """Its methods take the tensors that it reads, then any bias, and the `shapes` of those that it gives.
 
     Where `Call.result_shape` knows the result's, `shapes` may be empty, or hold only its last axes.
+    With `summed`, as in `Site`, there is one more output.
     """
 
     def __init__(self, call: Call, name: str) -> None:
@@ -110,13 +116,13 @@ class Pass:
         self._boxes_at = self._per_box.index(True) if any(self._per_box) else None
         self._layouts = tuple(call.slots[place].layout for place in self.gives)
 
-    def site(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], flags: Sequence[Any] = ()) -> Site:
+    def site(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], summed: str | None = None) -> Site:
         known: dict[str, list[Shape]] = {}
         for place, shape in [*zip(self.reads, (tensor.shape for tensor in tensors)), *zip(self.gives, shapes)]:
             known.setdefault(self.call.slots[place].operand, []).append(shape)
-        return Site(self.name, known, tensors[0], Flags(*(flags or current_flags())))
+        return Site(self.name, known, tensors[0], Flags(*current_flags()), len(tensors) > len(self.reads), summed)
 
-    def route(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> routes.Route:
+    def route(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], summed: str | None = None) -> routes.Route:
         if self._boxes_at is None:
             forms: list[Any] = [(tensor.shape, tensor.dtype, tensor.get_device()) for tensor in tensors]
         else:
@@ -125,10 +131,9 @@ class Pass:
                 ((one.shape[:1] == boxes, one.shape[1:]) if per_box else one.shape, one.dtype, one.get_device())
                 for one, per_box in zip(tensors, self._per_box)
             ]
-        flags, known = current_flags(), routes.known()
-        key = self, tensors[0].stride(), flags, *shapes, *forms
+        known, key = routes.known(), (self, summed, tensors[0].stride(), current_flags(), *shapes, *forms)
         return known.by_call.get(key) or known.add(
-            key, self._new_route(tensors, shapes, self.site(tensors, shapes, flags))
+            key, self._new_route(tensors, shapes, self.site(tensors, shapes, summed))
         )
 
     def _new_route(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], site: Site) -> routes.Route:
@@ -143,13 +148,8 @@ class Pass:
 
     def signature(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], site: Site) -> Signature:
         """Checks that the tensors are those of the pass's workload."""
-        workload, operands = self.call.workload(site), [self.operands[place] for place in self.reads + self.gives]
-        layouts = tuple(operand.layout(workload) for operand in operands)
-        given = zip(operands[len(self.reads) :], layouts[len(self.reads) :], self._layouts)
-        results = tuple(promised if one.first_axis is Axis.WEIGHTS else made for one, made, promised in given)
-        signature = Signature(
-            workload, site.first.device, layouts, results, self._layouts, len(tensors) > len(self.reads), self._per_box
-        )
+        fused, operands = self.call.workload(site), [self.operands[place] for place in self.reads + self.gives]
+        workload, signature = fused.plain, self._signature_of(fused.plain, site)
         wanted = signature.shapes
         if self._boxes_at is not None:
             boxes = tensors[self._boxes_at].shape[:1]
@@ -165,33 +165,58 @@ class Pass:
                 raise ValueError(f"{name} must have shape {shape}, got {tuple(tensor.shape)}")
         if any(shape[-len(told) :] != tuple(told) for shape, told in zip(wanted[len(self.reads) :], shapes)):
             raise ValueError(f"the results have the shapes {wanted[len(self.reads) :]}, not {list(shapes)}")
-        return signature
+        return signature if fused is workload else self._signature_of(fused, site)._replace(plain=signature)
+
+    def _signature_of(self, workload: Workload, site: Site) -> Signature:
+        read, given = (
+            [self.operands[place] for place in places] + [_BIAS] * (len(specs) - len(places))
+            for places, specs in ((self.reads, workload.inputs), (self.gives, workload.outputs))
+        )
+        layouts, promised = tuple(one.layout(workload) for one in read + given), (*self._layouts, CHANNELS_FIRST)
+        results = tuple(
+            wanted if one.first_axis is Axis.WEIGHTS else one.layout(workload) for one, wanted in zip(given, promised)
+        )
+        per_box = tuple(one.first_axis is Axis.BOXES for one in read + given)
+        extras = site.adds_bias, site.summed
+        return Signature(workload, site.first.device, layouts, results, promised[: len(given)], extras, per_box)
 
     def kernel(
-        self, tensors: Sequence[Tensor], shapes: Sequence[Shape], stock: Callable | None = None
+        self,
+        tensors: Sequence[Tensor],
+        shapes: Sequence[Shape],
+        summed: str | None = None,
+        stock: Callable | None = None,
     ) -> Kernel | None:
         """Counts a call, and gives the kernel that is to make it. None stands for the stock one.
 
         `stock` makes the call for a trial, if the caller has a better way than `Call.stock`.
         """
-        route = self.route(tensors, shapes)
+        route = self.route(tensors, shapes, summed)
         if self._boxes_at is not None and not tensors[self._boxes_at].shape[0]:
             return None
         return route.take_call(
-            tensors[0], lambda kernel: stock() if stock and not kernel else self._compute_with(kernel, tensors, shapes)
+            tensors[0], lambda one: stock() if stock and not one else self.compute_with(one, tensors, shapes, summed)
         )
 
-    def compute(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+    def compute(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], summed: str | None = None) -> list[Tensor]:
         """The operator's kernel, below autograd."""
-        return self._compute_with(self.kernel(tensors, shapes), tensors, shapes)
+        return self.compute_with(self.kernel(tensors, shapes, summed), tensors, shapes, summed)
 
-    def _compute_with(self, kernel: Kernel | None, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
-        inputs = tensors[: len(self.reads)]
+    def compute_with(
+        self, kernel: Kernel | None, tensors: Sequence[Tensor], shapes: Sequence[Shape], summed: str | None = None
+    ) -> list[Tensor]:
+        """PyTorch does what the kernel leaves out: the bias, its gradient, or a change of layout."""
+        inputs = tensors[: kernel.input_count if kernel else len(self.reads)]
         outputs = tape.launch(kernel, inputs) if kernel else self.without_kernel(inputs, shapes)
-        is_laid_out = kernel is None or kernel.signature.results == self._layouts
+        is_laid_out = kernel is None or kernel.signature.results == kernel.signature.promised
         if len(tensors) > len(inputs):
             return [tape.with_bias(outputs[0], tensors[-1], None if is_laid_out else self._layouts[0])]
-        return outputs if is_laid_out else list(map(tape.laid_out, outputs, self._layouts))
+        if not is_laid_out:
+            outputs = list(map(tape.laid_out, outputs, self._layouts))
+        if summed and len(outputs) == len(self.gives):
+            grad = tensors[self.call.operator.passes[self.name].reads.index(summed)]
+            return [*outputs, tape.bias_gradient(grad, getattr(torch, str(self.call.bias)))]
+        return outputs
 
     def without_kernel(self, inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
         tape.abandon()

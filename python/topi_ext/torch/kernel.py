@@ -29,8 +29,9 @@ class Signature(NamedTuple):
     layouts: tuple[str, ...]  # Of the inputs and then the outputs, as the kernel sees them.
     results: tuple[str, ...]  # The outputs' layouts for PyTorch. They may differ from those in axes of length 1.
     promised: tuple[str, ...]  # Those that the caller gets them in, after a copy if need be.
-    adds_bias: bool
+    extras: tuple[bool, str | None]  # Whether the call adds a bias, and what it sums for the gradient of one.
     per_box: tuple[bool, ...]  # Whether each has a row for each box. Calls may bring any number of boxes.
+    plain: "Signature | None" = None  # For a template that fuses nothing, if the workload has something to fuse.
 
     @property
     def target(self) -> Target:
@@ -40,7 +41,8 @@ class Signature(NamedTuple):
     def shapes(self) -> list[tuple[int, ...]]:
         """In PyTorch's order."""
         specs = (*self.workload.inputs, *self.workload.outputs)
-        return [channels_first(layout, spec.shape) for layout, spec in zip(self.layouts, specs)]
+        pairs = zip(self.layouts, (spec.shape for spec in specs))
+        return [shape if layout == CHANNELS_FIRST else channels_first(layout, shape) for layout, shape in pairs]
 
 
 class _Loaded(dict[Hashable, tuple[Callable[..., None], tuple[TensorSpec, ...]]]):
@@ -55,8 +57,10 @@ class Kernel:
         if code not in loaded:
             loaded[code] = task.load(config)
         self.function, self.scratch = loaded[code]
+        if signature.plain and not task.templates[config.implementation].fuses:
+            signature = signature.plain
         self.signature, workload, shapes = signature, signature.workload, signature.shapes
-        self._device, self._inputs = signature.device, len(workload.inputs)
+        self._device, self.input_count = signature.device, len(workload.inputs)
         self._orders = [
             (place, memory_order(layout, len(shape)))
             for place, (layout, shape) in enumerate(zip(signature.layouts, shapes))
@@ -64,7 +68,7 @@ class Kernel:
         ]
         self.results = [
             empty(shape, layout, spec.dtype, "meta")
-            for shape, layout, spec in zip(shapes[self._inputs :], signature.results, workload.outputs)
+            for shape, layout, spec in zip(shapes[self.input_count :], signature.results, workload.outputs)
         ]
         self._boxes_at = signature.per_box.index(True) if any(signature.per_box) else None
         self._sizes = workload.runtime_sizes
@@ -77,7 +81,7 @@ class Kernel:
     def _allocations(self, boxes: int | None) -> tuple[int | None, list[Any], list[Any]]:
         results = [
             ((boxes, *like.shape[1:]) if per_box else tuple(like.shape), like.stride(), like.dtype)
-            for like, per_box in zip(self.results, self.signature.per_box[self._inputs :])
+            for like, per_box in zip(self.results, self.signature.per_box[self.input_count :])
         ]
         sizes = {**self._sizes, "boxes": boxes}
         return boxes, results, [(spec.sized(sizes).shape, getattr(torch, spec.dtype)) for spec in self.scratch]
@@ -94,7 +98,7 @@ class Kernel:
         views = [*inputs, *outputs]
         for place, order in self._orders:
             views[place] = views[place].permute(*order)
-        for place in range(self._inputs):
+        for place in range(self.input_count):
             if not views[place].is_contiguous() or views[place].data_ptr() % _ALIGNMENT:
                 views[place] = views[place].clone(memory_format=torch.contiguous_format)
         for shape, dtype in scratch:

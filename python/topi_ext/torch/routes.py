@@ -69,7 +69,7 @@ class Route:
             stock_times_engines=flags.benchmarks_cudnn and (call.rerouted or call.stock_stands_in(signature.workload)),
             conditions=[
                 call.rerouted,
-                signature.adds_bias,
+                signature.extras,
                 signature.promised,
                 flags.uses_cudnn,
                 flags.benchmarks_cudnn,

@@ -50,6 +50,11 @@ def format_for(layout: str, axes: int) -> torch.memory_format | None:
     return {4: torch.channels_last, 5: torch.channels_last_3d}.get(axes)
 
 
+def lies_in(image: Tensor, layout: str) -> bool:
+    wanted = format_for(layout, image.ndim)
+    return wanted is not None and image.is_contiguous(memory_format=wanted)
+
+
 def memory_order(layout: str, axes: int) -> tuple[int, ...]:
     """PyTorch's axes, from the outermost in memory to the innermost."""
     return tuple(range(axes)) if layout == CHANNELS_FIRST else (0, *range(2, axes), 1)

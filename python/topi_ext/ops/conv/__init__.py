@@ -6,11 +6,22 @@ from .workload import ConvWorkload
 
 __all__ = ["OPERATOR", "ConvWorkload"]
 
+
+class _Data(Image):
+    def layout(self, workload: ConvWorkload) -> str:
+        return workload.layout_of("data")
+
+
+class _Result(Image):
+    def layout(self, workload: ConvWorkload) -> str:
+        return workload.layout_of(RESULT)
+
+
 OPERATOR = Operator(
     "conv",
     "convolution",
     ConvWorkload,
-    operands={"data": Image("input"), "kernel": Weights("weight"), RESULT: Image()},
+    operands={"data": _Data("input"), "kernel": Weights("weight"), RESULT: _Result()},
     passes={
         FORWARD: Pass(calls.forward, reads=("data", "kernel"), gives=(RESULT,)),
         BACKWARD_DATA: Pass(calls.backward_data, reads=(RESULT, "kernel"), gives=("data",)),

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tvm import te, tirx
 
 from ...runtime.workload import accumulator
+from .. import epilogue
 from ..arguments import lay_out, take_apart
 from ..operator import BACKWARD_DATA
-from ..stages import stage_name
+from ..stages import converted, stage_name
 
 if TYPE_CHECKING:
     from .workload import ConvWorkload
@@ -27,12 +28,12 @@ class _Read(NamedTuple):
     conditions: list[Any]
 
 
-def forward(w: "ConvWorkload", data: te.Tensor, kernel: te.Tensor) -> te.Tensor:
+def forward(w: "ConvWorkload", data: te.Tensor, kernel: te.Tensor, *operands: te.Tensor) -> te.Tensor:
     taps = [te.reduce_axis((0, count), f"tap{axis}") for axis, count in enumerate(w.kernel)]
-    return _gather(w, data, kernel, taps, lambda pixel: _forward_reads(w, pixel, taps))
+    return _gather(w, data, kernel, operands, taps, lambda pixel: _forward_reads(w, pixel, taps))
 
 
-def backward_data(w: "ConvWorkload", grad: te.Tensor, kernel: te.Tensor) -> te.Tensor:
+def backward_data(w: "ConvWorkload", grad: te.Tensor, kernel: te.Tensor, *operands: te.Tensor) -> te.Tensor:
     # With a stride, only every `period`th tap reaches a given pixel.
     periods = [step // math.gcd(step, gap) for step, gap in zip(w.stride, w.dilation)]
     turns = [te.reduce_axis((0, -(-count // n)), f"turn{i}") for i, (count, n) in enumerate(zip(w.kernel, periods))]
@@ -44,11 +45,11 @@ def backward_data(w: "ConvWorkload", grad: te.Tensor, kernel: te.Tensor) -> te.T
         source = (padded - tap * gap) // step
         return _Read(tap, source, [padded % common == 0, tap < w.kernel[axis], source >= 0, source < w.out_size[axis]])
 
-    return _gather(w, grad, kernel, turns, lambda pixel: [read(*item) for item in enumerate(pixel)])
+    return _gather(w, grad, kernel, operands, turns, lambda pixel: [read(*item) for item in enumerate(pixel)])
 
 
 def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.Tensor:
-    grad, data = _channels_last(w, grad, "first"), _channels_last(w, data, "second")
+    grad, data = _channels_last(w, grad, w.result_layout, "first"), _channels_last(w, data, w.layout, "second")
     image = te.reduce_axis((0, w.batch), "image")
     pixel = [te.reduce_axis((0, length), f"pixel{axis}") for axis, length in enumerate(w.out_size)]
 
@@ -66,6 +67,17 @@ def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.T
         return sums(*taps, in_channel, out_channel)
 
     return _result(w, gradient)
+
+
+def bias_gradient(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.Tensor:
+    image, layout = (grad, w.result_layout) if w.bias_gradient == "grad" else (data, w.layout)
+    (batch, channels, size), out = take_apart(layout, tuple(image.shape)), w.outputs[1]
+    n, *pixel = summed = [te.reduce_axis((0, length), f"summed{axis}") for axis, length in enumerate((batch, *size))]
+
+    def total(channel: Any) -> Any:
+        return te.sum(image(*lay_out(layout, n, channel, pixel)).astype(accumulator(w.dtype)), summed)
+
+    return converted(te.compute((channels,), total, stage_name(w, "channel_sums")), out.dtype, out.name)
 
 
 def widths(w: "ConvWorkload") -> tuple[int, int]:
@@ -94,13 +106,14 @@ def _gather(
     w: "ConvWorkload",
     image: te.Tensor,
     kernel: te.Tensor,
+    operands: Sequence[te.Tensor],
     steps: list[Any],
     reads_of: Callable[[Any], list[_Read]],
 ) -> te.Tensor:
-    source, weights = _channels_last(w, image, "first"), wide_taps(w, kernel)
+    source, weights = _channels_last(w, image, w.layout, "first"), wide_taps(w, kernel)
     source_width, result_width = widths(w)
     member = te.reduce_axis((0, source_width), "member")
-    batch, channels, size = take_apart(w.layout, w.outputs[0].shape)
+    batch, channels, size = take_apart(w.result_layout, w.outputs[0].shape)
 
     def total(*index: Any) -> Any:
         n, *pixel, channel = index
@@ -111,8 +124,8 @@ def _gather(
     sums = te.compute((batch, *size, channels), total, stage_name(w, "sums"))
 
     def element(*index: Any) -> Any:
-        n, channel, pixel = take_apart(w.layout, index)
-        return sums(n, *pixel, channel)
+        n, channel, pixel = take_apart(w.result_layout, index)
+        return epilogue.define(w.epilogue, sums(n, *pixel, channel), operands, index, w.result_layout)
 
     return _result(w, element)
 
@@ -145,15 +158,15 @@ def _where(reads: Sequence[_Read], term: Any) -> Any:
     return te.if_then_else(counts, term, tirx.const(0, str(term.ty)))
 
 
-def _channels_last(w: "ConvWorkload", image: te.Tensor, role: str) -> te.Tensor:
-    batch, channels, size = take_apart(w.layout, tuple(image.shape))
+def _channels_last(w: "ConvWorkload", image: te.Tensor, layout: str, role: str) -> te.Tensor:
+    batch, channels, size = take_apart(layout, tuple(image.shape))
     return te.compute(
         (batch, *size, channels),
-        lambda *i: image(*lay_out(w.layout, i[0], i[-1], i[1:-1])).astype(accumulator(w.dtype)),
+        lambda *i: image(*lay_out(layout, i[0], i[-1], i[1:-1])).astype(accumulator(w.dtype)),
         stage_name(w, role),
     )
 
 
 def _result(w: "ConvWorkload", element: Callable[..., Any]) -> te.Tensor:
-    (out,) = w.outputs
+    out = w.outputs[0]
     return te.compute(out.shape, lambda *index: element(*index).astype(out.dtype), out.name)

@@ -18,6 +18,7 @@ from ...runtime.schedule import bind_elements
 from ...runtime.workload import INT32_ELEMENTS
 from ..arguments import lay_out, take_apart
 from ..operator import BACKWARD_DATA, FORWARD
+from .bias_gradient import bias_gradient
 from .rewrite import Rewrite
 from .workload import ConvWorkload
 
@@ -27,7 +28,7 @@ class ByPhase(Rewrite):
 
     def __init__(self, inner: Template) -> None:
         super().__init__(inner)
-        self.resizable = inner.resizable
+        self.resizable, self.fuses = inner.resizable, inner.fuses
 
     def resizes(self, cfg: ConfigEntity, stand_in: ConvWorkload, exact: ConvWorkload) -> bool:
         fits = all(spec.size <= INT32_ELEMENTS for spec in self.inner_workload(exact).inputs)
@@ -50,12 +51,14 @@ class ByPhase(Rewrite):
             padding=(*[(0, 0)] * len(leading), (0, width - size[-1])),
             kernel_layout="OIK",
             flip=False,
+            bias_gradient=None,
         )
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         w, inner = workload, self.inner_workload(workload)
         if w.direction == FORWARD:
-            return self.inner.compute(cfg, inner, target, _phases(w, inner, inputs[0]), _taps(w, inner, inputs[1]))
+            operands = _phases(w, inner, inputs[0]), _taps(w, inner, inputs[1]), *inputs[2:]
+            return self.inner.compute(cfg, inner, target, *operands)
         (folded,) = self.inner.compute(cfg, inner, target, inputs[0], _phases(w, inner, inputs[1]))
 
         def gradient(*index: Any) -> Any:
@@ -63,7 +66,7 @@ class ByPhase(Rewrite):
             phase = sum(tap % step * stride for tap, step, stride in zip(taps, w.stride, row_major(w.stride)))
             return folded(out_channel, phase * w.in_channels + channel, *(t // s for t, s in zip(taps, w.stride)))
 
-        return [te.compute(w.outputs[0].shape, gradient, f"{w.op}_unfolded")]
+        return [te.compute(w.outputs[0].shape, gradient, f"{w.op}_unfolded"), *bias_gradient(w, inputs)]
 
     def schedule(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, s: s_tir.Schedule) -> None:
         s.unroll(bind_elements(s, s.get_sblock(f"{workload.op}_phases"), per_thread=8))

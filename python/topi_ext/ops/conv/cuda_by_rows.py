@@ -21,17 +21,21 @@ from .workload import ConvWorkload
 
 class ByRows(Rewrite):
     prefix = "by_rows"
+    fuses = True
 
     def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
-        is_ragged = any(size[-1] * itemsize(w.dtype) % VECTOR_BYTES for size in (w.size, w.out_size))
-        require(w.layout == CHANNELS_FIRST and is_ragged, "gains only on channels-first rows that are not aligned")
+        first = [size for name, size in (("data", w.size), ("grad", w.out_size)) if w.layout_of(name) == CHANNELS_FIRST]
+        is_ragged = any(size[-1] * itemsize(w.dtype) % VECTOR_BYTES for size in first)
+        require(is_ragged, "gains only on channels-first rows that are not aligned")
         require(w.nbytes <= INT32_LIMIT, "would copy too much")
-        return dataclasses.replace(w, layout=CHANNELS_LAST)
+        return dataclasses.replace(w, layout=CHANNELS_LAST, mixed_layouts=False)
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         inner = self.inner_workload(workload)
         copies = (
             _as_rows(image, spec._replace(name=f"{inner.op}_{spec.name}_rows"))
+            if workload.layout_of(spec.name) == CHANNELS_FIRST
+            else image
             for image, spec in zip(inputs, inner.inputs)
         )
         return self.inner.compute(cfg, inner, target, *copies)

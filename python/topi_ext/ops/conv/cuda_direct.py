@@ -19,12 +19,13 @@ from ...runtime.workload import itemsize
 from . import compute
 from .geometry import Gather, Sweep, gather_of
 from .register_tile import RegisterTile, preferred_tile, spare_registers
+from .result_store import Outlet, RowStore
 from .workload import ConvWorkload
 
 
 class Direct(Template):
     name = "conv_direct.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)
@@ -58,11 +59,11 @@ class Direct(Template):
         }
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        source, weights = inputs
+        source, weights, *operands = inputs
         if cfg["pack"].val:
             weights = compute.wide_taps(workload, weights)
         return k.extern(
-            workload.op, [source, weights], workload.outputs, _Kernel(gather_of(workload), cfg, target).emit
+            workload.op, [source, weights, *operands], workload.outputs, _Kernel(gather_of(workload), cfg, target).emit
         )
 
 
@@ -79,18 +80,17 @@ class _Kernel(RegisterTile):
         cap = cfg["register_cap"].val
         self.resident = cap and resident_blocks(target, self.threads, 0, cap)
 
-    def emit(self, source: Array, weights: Array, result: Array) -> None:
+    def emit(self, source: Array, weights: Array, *others: Array) -> None:
+        outlet = Outlet.of(self.gather.workload.epilogue, others)
         with k.launch(self.blocks, self.threads, self.resident) as (block, thread):
             image, outer, *place, lane = k.unravel(block * self.threads + thread, self.items)
             with k.when(image < self.items[0]):
                 channel = k.let((outer * self.lanes + lane) * self.vector)
                 sums = self._sum(source, weights, image, channel, place)
+                rows = RowStore(outlet, self.result_row, channel)
                 for start, pixel, exists in self.result_rows(place):
                     with k.when(exists):
-                        done = k.local("done", self.result_row.size, result.dtype)
-                        for i in k.unrolled(done.size):
-                            done[i] = sums[start + i]
-                        self.result_row.store(result, [image, channel, *pixel], done)
+                        rows.write(image, pixel, lambda *at, start=start: sums[start + self.result_row.index(*at)])
 
     def _sum(self, source: Array, weights: Array, image: Expr, channel: Expr, place: list[Expr]) -> Array:
         sums = k.local("sums", self.tile[0] * self.tile[1] * self.result_row.size, self.wide)

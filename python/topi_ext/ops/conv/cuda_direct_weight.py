@@ -12,10 +12,11 @@ from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.reduce import GridSum
+from ...kernels.reduce import GridSum, Joined
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
+from .bias_gradient import bias_gradient
 from .geometry import Gather, Sweep, gather_of
 from .register_tile import RegisterTile, preferred_tile, spare_registers
 from .workload import ConvWorkload
@@ -23,7 +24,7 @@ from .workload import ConvWorkload
 
 class DirectWeight(Template):
     name = "conv_direct_weight.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)
@@ -72,7 +73,9 @@ class DirectWeight(Template):
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
         partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
-        return k.extern(workload.op, partial, workload.outputs, kernel.finish)
+        if kernel.sums_grad:
+            return k.extern(workload.op, partial, workload.outputs, kernel.finish)
+        return [*k.extern(workload.op, partial, workload.outputs[:1], kernel.finish), *bias_gradient(workload, inputs)]
 
 
 class _Kernel(RegisterTile):
@@ -89,7 +92,9 @@ class _Kernel(RegisterTile):
         self.owners = [k.ceil_div(self.vectors, self.lanes), gather.source_width, *tap_groups]
         self.items = [gather.result.batch, *self.counts]
         require(typical(math.prod(self.items)) < 1 << 30, "has too many tiles")
-        values = math.prod(self.held) * self.vector
+        # The bias gradient is one more tap's sums, with the gradient's tile in registers already.
+        self.taps, self.sums_grad = math.prod(self.held), gather.workload.bias_gradient == "grad"
+        values = (self.taps + self.sums_grad) * self.vector
         self.total = GridSum(math.prod(self.owners), replicas, self.lanes, values, self.wide)
         self.shared = k.shared_bytes(self.total.staging)
         self.resident = resident_blocks(target, self.threads, self.shared, cfg["register_cap"].val)
@@ -111,6 +116,8 @@ class _Kernel(RegisterTile):
                     tile = k.local("grad", self.tile[0] * self.tile[1] * self.result_row.size, self.wide)
                     for start, pixel, exists in self.result_rows(place):
                         self.result_row.load(tile, start, grad, [image, channel, *pixel], exists)
+                    if self.sums_grad:
+                        self._add_up(tile, sums)
                     axes = zip(place, self.gather.axes, self.tile, [*tap_group, 0], self.held)
                     origin = [at * axis.step(n) + group * held * axis.gap for at, axis, n, group, held in axes]
                     corner = [image, self.source_channel(channel, member), *origin]
@@ -119,15 +126,27 @@ class _Kernel(RegisterTile):
                         sums[at] += tile[self.result_index(pixel, v)] * value
             self.total.write(sums, partial, block, thread)
 
-    def finish(self, partial: Array, result: Array) -> None:
+    def _add_up(self, tile: Array, sums: Array) -> None:
+        for row in k.unrolled(self.tile[0] * self.tile[1]):
+            for column in k.unrolled(self.tile[2]):
+                for v in k.unrolled(self.vector):
+                    sums[self.taps * self.vector + v] += tile[self.result_index([0, row, column], v)]
+
+    def finish(self, partial: Array, *results: Array) -> None:
         def place(owner: Expr, value: Expr, lane: Expr) -> tuple[Expr, Expr]:
             outer, member, *tap_group = k.unravel(owner, self.owners)
             *held_tap, v = k.unravel(value, [*self.held, self.vector])
             taps = [group * held + tap for group, held, tap in zip([*tap_group, 0], self.held, held_tap)]
             channel = (outer * self.lanes + lane) * self.vector + v
             exists = [tap < axis.taps for tap, axis in zip(taps, self.gather.axes)]
-            return k.all_of(channel < self.gather.result.channels, *exists), self.gather.weight_offset(
-                member, channel, taps
-            )
+            wanted, index = k.all_of(*exists), self.gather.weight_offset(member, channel, taps)
+            if self.sums_grad:  # Each owner of a channel has its sum, and the first one's counts.
+                is_bias = value >= self.taps * self.vector
+                wanted = k.any_of(
+                    k.all_of(is_bias, k.equal(member + sum(tap_group), 0)),
+                    k.all_of(value < self.taps * self.vector, wanted),
+                )
+                index = k.select(is_bias, results[0].size + channel, index)
+            return k.all_of(channel < self.gather.result.channels, wanted), index
 
-        self.total.finish(partial, result, place)
+        self.total.finish(partial, Joined(*results) if self.sums_grad else results[0], place)

@@ -19,13 +19,14 @@ from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices,
 from ...runtime.workload import itemsize
 from . import compute
 from .geometry import Gather, gather_of
+from .result_store import Outlet
 from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
 
 
 class Mma(Template):
     name = "conv_mma.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)
@@ -75,7 +76,9 @@ class Mma(Template):
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
-        return k.extern(workload.op, [inputs[0], kernel.fragments(inputs[1])], workload.outputs, kernel.emit)
+        return k.extern(
+            workload.op, [inputs[0], kernel.fragments(inputs[1]), *inputs[2:]], workload.outputs, kernel.emit
+        )
 
 
 class _Kernel:
@@ -123,7 +126,8 @@ class _Kernel:
 
         return te.compute((*self.owners, self.slabs, *self.slab_shape), element, f"{w.op}_fragments")
 
-    def emit(self, source: Array, fragments: Array, result: Array) -> None:
+    def emit(self, source: Array, fragments: Array, *others: Array) -> None:
+        outlet = Outlet.of(self.gather.workload.epilogue, others)
         with k.launch(math.prod(self.grid), self.threads, self.resident) as (block, thread):
             pixels, weights = k.shared(*self.shared)
             *place, bundle, row_block = k.unravel(block, self.grid)
@@ -153,7 +157,7 @@ class _Kernel:
                     self._multiply(sums, pixels, first_pixel, weights, first_weight)
             row = row_block * self.block_rows + (row_warp * 8 + lane // 4) * 2 * self.row_tiles
             first_cell = cell_warp * TILE_COLUMNS + lane % 4
-            self._store(result, sums, place, first_cell, bundle, row)
+            self._store(outlet, sums, place, first_cell, bundle, row)
 
     def _sums_at(self, pixel: list[Expr], row_tile: Expr) -> Expr:
         return (k.dot(pixel, k.row_major(self.tile)) * self.row_tiles + row_tile) * 4
@@ -179,7 +183,7 @@ class _Kernel:
                                 multiply_add(self.gather.dtype, sums, at, a, a_at, b, 2 * (column - columns[0]))
 
     def _store(
-        self, result: Array, sums: Array, place: list[Expr], first_cell: Expr, bundle: Expr, member: Expr
+        self, outlet: Outlet, sums: Array, place: list[Expr], first_cell: Expr, bundle: Expr, member: Expr
     ) -> None:
         width, channels = self.bundles.result_width, self.gather.result.channels
         channel = k.let(bundle * width + member)
@@ -187,7 +191,7 @@ class _Kernel:
         run = Run(channel, 2 * self.row_tiles, width, None if full else k.minimum(width - member, channels - channel))
         for half in k.unrolled(2):
 
-            def value(pixel: list[Expr], c: Expr, half: Expr = half) -> Expr:
-                return sums[self._sums_at(pixel, c // 2) + c % 2 * 2 + half]
+            def value(jd: Expr, jh: Expr, jw: Expr, c: Expr, half: Expr = half) -> Expr:
+                return sums[self._sums_at([jd, jh, jw], c // 2) + c % 2 * 2 + half]
 
-            self.cells.store(result, place, first_cell + 4 * half, run, value)
+            self.cells.store(outlet, place, first_cell + 4 * half, run, value)

@@ -15,6 +15,7 @@ from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_bloc
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add
 from ...runtime.schedule import divisors_among
 from ...runtime.workload import itemsize
+from .bias_gradient import bias_gradient
 from .geometry import Gather, gather_of
 from .staging import Bundles, Cells, Stage, up_to
 from .workload import ConvWorkload
@@ -22,7 +23,7 @@ from .workload import ConvWorkload
 
 class MmaWeight(Template):
     name = "conv_mma_weight.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)
@@ -77,7 +78,7 @@ class MmaWeight(Template):
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
         partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
-        return k.extern(workload.op, partial, workload.outputs, kernel.finish)
+        return [*k.extern(workload.op, partial, workload.outputs[:1], kernel.finish), *bias_gradient(workload, inputs)]
 
 
 class _Kernel:

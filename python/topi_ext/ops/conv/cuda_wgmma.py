@@ -22,6 +22,7 @@ from ...runtime.target import shared_memory_limit
 from ...runtime.workload import itemsize
 from . import compute
 from .geometry import Gather, gather_of
+from .result_store import Outlet
 from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
 
@@ -34,7 +35,7 @@ _RUN = 8  # Neighbouring channels that a lane holds of each 32.
 
 class Wgmma(Template):
     name = "conv_wgmma.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         require(hopper.is_hopper(target), "needs sm_90a")
@@ -72,7 +73,9 @@ class Wgmma(Template):
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
-        return k.extern(workload.op, [inputs[0], kernel.matrices(inputs[1])], workload.outputs, kernel.emit)
+        return k.extern(
+            workload.op, [inputs[0], kernel.matrices(inputs[1]), *inputs[2:]], workload.outputs, kernel.emit
+        )
 
 
 class _Kernel:
@@ -118,7 +121,8 @@ class _Kernel:
 
         return te.compute((self.owners, self.slabs, *self.slab_shape), element, f"{w.op}_matrices")
 
-    def emit(self, source: Array, matrices: Array, result: Array) -> None:
+    def emit(self, source: Array, matrices: Array, *others: Array) -> None:
+        outlet = Outlet.of(self.gather.workload.epilogue, others)
         with k.launch(self.splits * self.owners, _THREADS, 1) as (block, thread):
             pixels, weights, words = k.shared(*self.shared)
             barriers = Barriers(words)  # For each slot one that says it is full, then for each one that it is free.
@@ -149,7 +153,7 @@ class _Kernel:
                         self._multiply(sums, pixels, own + slot * self.stage.size, k.let(b))
                         barriers.arrive(self.slots + slot)
                     self._store(
-                        result, sums, place, warp * TILE_ROWS + lane // 4, owner * self.columns + lane % 4 * _RUN
+                        outlet, sums, place, warp * TILE_ROWS + lane // 4, owner * self.columns + lane % 4 * _RUN
                     )
 
     def _tiles(self, split: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
@@ -207,14 +211,14 @@ class _Kernel:
     def _sums_at(self, pixel: list[Expr]) -> Expr:
         return k.dot(pixel, k.row_major(self.tile)) * (self.columns // 2)
 
-    def _store(self, result: Array, sums: Array, place: list[Expr], first_cell: Expr, first_channel: Expr) -> None:
+    def _store(self, outlet: Outlet, sums: Array, place: list[Expr], first_cell: Expr, first_channel: Expr) -> None:
         channels = self.gather.result_width
         for half in k.unrolled(2):
             for run in k.unrolled(self.columns // 32):
                 channel = k.let(first_channel + run * 32)
 
-                def value(pixel: list[Expr], c: Expr, run: Expr = run, half: Expr = half) -> Expr:
-                    return sums[self._sums_at(pixel) + (run * 4 + c // 2) * 4 + half * 2 + c % 2]
+                def value(jd: Expr, jh: Expr, jw: Expr, c: Expr, run: Expr = run, half: Expr = half) -> Expr:
+                    return sums[self._sums_at([jd, jh, jw]) + (run * 4 + c // 2) * 4 + half * 2 + c % 2]
 
                 left = None if channels % self.columns == 0 else channels - channel
-                self.cells.store(result, place, first_cell + 8 * half, Run(channel, _RUN, _RUN, left), value)
+                self.cells.store(outlet, place, first_cell + 8 * half, Run(channel, _RUN, _RUN, left), value)

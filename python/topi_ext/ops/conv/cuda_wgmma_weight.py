@@ -29,6 +29,7 @@ from ...runtime.lengths import evaluate
 from ...runtime.schedule import divisors_among
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import itemsize
+from .bias_gradient import bias_gradient
 from .geometry import Gather, gather_of
 from .row_walk import MOST_STEPS, GradientRows, InputRows, Walk
 from .staging import Bundles, up_to
@@ -42,7 +43,7 @@ _MOST_COPIES = 96  # A thread's in one step, which are unrolled.
 
 class WgmmaWeight(Template):
     name = "conv_wgmma_weight.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         require(hopper.is_hopper(target), "needs sm_90a")
@@ -113,7 +114,7 @@ class WgmmaWeight(Template):
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(workload, cfg)
         partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
-        return k.extern(workload.op, partial, workload.outputs, kernel.finish)
+        return [*k.extern(workload.op, partial, workload.outputs[:1], kernel.finish), *bias_gradient(workload, inputs)]
 
 
 @functools.lru_cache(256)

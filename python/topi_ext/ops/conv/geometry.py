@@ -140,7 +140,7 @@ class Gather:
             tuple(axis.length for axis in self.axes),
         )
         self.source = Image(w.batch, w.groups * self.source_width, source_size, w.layout, w.dtype)
-        self.result = Image(w.batch, w.groups * self.result_width, size, w.layout, w.dtype)
+        self.result = Image(w.batch, w.groups * self.result_width, size, w.result_layout, w.dtype)
 
     def weight_offset(self, source: Expr, result: Expr, taps: list[Expr]) -> Expr:
         """The flat index of `compute.weight_index`, given taps along all three axes."""

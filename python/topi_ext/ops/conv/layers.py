@@ -1,5 +1,6 @@
 """Convolution and transposed convolution in a workload file."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,19 +10,25 @@ from ..filter_layers import GEOMETRY, SETTINGS, filter_arguments, filter_fields
 from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, Layer, Variant
 from .workload import DIRECTIONS, ConvWorkload
 
-_PASSES = {"forward": (), "data": ("input",), "weight": ("weight",)}
+_PASSES = {"forward": (), "data": ("input",), "weight": ("weight", "bias")}
 
 
 def _layer(rank: int, transposed: bool) -> Layer:
     directions = dict(zip(_PASSES, (BACKWARD_DATA, FORWARD, BACKWARD_WEIGHT) if transposed else DIRECTIONS))
     geometry = GEOMETRY | ({"output_padding": 0} if transposed else {})
     create: Callable[..., ConvWorkload] = ConvWorkload.create_transposed if transposed else ConvWorkload.create
+    with_bias: dict[str, Any] = {
+        "forward": {"epilogue": ("bias",)},
+        "data": {},
+        "weight": {"bias_gradient": "data" if transposed else "grad"},
+    }
 
     def workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
-        arguments.flag("bias", layer["bias"])
+        has_bias = arguments.flag("bias", layer["bias"]) and variant.on_gpu
         deterministic = arguments.flag("deterministic", layer["deterministic"]) and variant.on_gpu
         workload = create(**filter_arguments(layer, variant, rank, geometry), deterministic=deterministic)
-        return [workload.for_pass(directions[variant.pass_name])]
+        fused = with_bias[variant.pass_name] if has_bias else {}
+        return [dataclasses.replace(workload, direction=directions[variant.pass_name], **fused)]
 
     return Layer(
         ("input", "weight"), {**geometry, "bias": False, **SETTINGS}, _PASSES, workloads, autocast_widens=False

@@ -20,7 +20,7 @@ def forward(w: "ConvWorkload", data: np.ndarray, kernel: np.ndarray) -> np.ndarr
 
 
 def backward_data(w: "ConvWorkload", grad: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-    grad, weights = _grouped(w, grad), _weights(w, kernel)
+    grad, weights = _grouped(w, grad, "grad"), _weights(w, kernel)
     padded = np.zeros((w.batch, w.groups, w.in_channels, *(n + sum(pair) for n, pair in zip(w.size, _padding(w)))))
     for tap, window in _windows(w):
         padded[window] += np.einsum("ngo...,goi->ngi...", grad, weights[tap], optimize=True)
@@ -29,11 +29,16 @@ def backward_data(w: "ConvWorkload", grad: np.ndarray, kernel: np.ndarray) -> np
 
 
 def backward_weight(w: "ConvWorkload", grad: np.ndarray, data: np.ndarray) -> np.ndarray:
-    grad, padded, pixels = _grouped(w, grad), _padded(w, data), "dhw"[: len(w.size)]
+    grad, padded, pixels = _grouped(w, grad, "grad"), _padded(w, data), "dhw"[: len(w.size)]
     weights = np.zeros((w.groups, w.out_channels, w.in_channels, *w.kernel))
     for tap, window in _windows(w):
         weights[tap] = np.einsum(f"ngo{pixels},ngi{pixels}->goi", grad, padded[window], optimize=True)
     return weights.reshape(-1, w.in_channels, *w.kernel).transpose(_kernel_axes(w))
+
+
+def bias_gradient(w: "ConvWorkload", grad: np.ndarray, data: np.ndarray) -> np.ndarray:
+    image = _grouped(w, grad, "grad") if w.bias_gradient == "grad" else _grouped(w, data, "data")
+    return image.sum((0, *range(3, image.ndim))).ravel()
 
 
 def _windows(w: "ConvWorkload") -> Iterator[tuple[Any, Any]]:
@@ -53,13 +58,13 @@ def _weights(w: "ConvWorkload", kernel: np.ndarray) -> np.ndarray:
     return ordered.reshape(w.groups, w.out_channels, w.in_channels, *w.kernel)
 
 
-def _grouped(w: "ConvWorkload", image: np.ndarray) -> np.ndarray:
-    first = to_channels_first(w.layout, image)
+def _grouped(w: "ConvWorkload", image: np.ndarray, name: str) -> np.ndarray:
+    first = to_channels_first(w.layout_of(name), image)
     return first.reshape(w.batch, w.groups, first.shape[1] // w.groups, *first.shape[2:])
 
 
 def _ungrouped(w: "ConvWorkload", image: np.ndarray) -> np.ndarray:
-    return from_channels_first(w.layout, image.reshape(w.batch, w.groups * image.shape[2], *image.shape[3:]))
+    return from_channels_first(w.result_layout, image.reshape(w.batch, w.groups * image.shape[2], *image.shape[3:]))
 
 
 def _padding(w: "ConvWorkload") -> list[tuple[int, int]]:
@@ -68,4 +73,4 @@ def _padding(w: "ConvWorkload") -> list[tuple[int, int]]:
 
 
 def _padded(w: "ConvWorkload", data: np.ndarray) -> np.ndarray:
-    return np.pad(_grouped(w, data), [(0, 0)] * 3 + _padding(w))
+    return np.pad(_grouped(w, data, "data"), [(0, 0)] * 3 + _padding(w))

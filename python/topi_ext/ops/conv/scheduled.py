@@ -21,7 +21,7 @@ from .workload import ConvWorkload
 
 class General(Template):
     name = "conv_general.cuda"
-    resizable = True
+    resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         cfg.define_knob("threads", [256, 128, 64])
@@ -31,10 +31,11 @@ class General(Template):
             return
         for role in ("first", "second"):
             s.compute_inline(s.get_sblock(stage_name(workload, role)))
-        sums = s.get_sblock(stage_name(workload, "sums"))
         if workload.direction == BACKWARD_WEIGHT:
-            bind_sums(s, sums, cfg["threads"].val)
+            for role in ["sums", *["channel_sums"] * bool(workload.bias_gradient)]:
+                bind_sums(s, s.get_sblock(stage_name(workload, role)), cfg["threads"].val)
         else:
+            sums = s.get_sblock(stage_name(workload, "sums"))
             sum_in_registers(s, sums, bind_elements(s, s.get_sblock(workload.op), cfg["threads"].val))
 
 
@@ -42,6 +43,7 @@ class Cpu(Template):
     """Parallel over pixels or taps, and vectorised over channels."""
 
     name = "conv.cpu"
+    fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         source_width, result_width = widths(workload)

@@ -20,6 +20,7 @@ from ...kernels.tensor_core import TILE_ROWS, why_not_tensor_cores
 from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
 from .geometry import Axis, Gather
+from .result_store import Outlet, RowStore
 
 _BANK_GROUPS = 8  # Of 16 bytes each.
 
@@ -92,22 +93,19 @@ class Cells:
     def result_reach(self) -> list[Reach]:
         return [Reach(cells, n, 0, n) for cells, n in zip(self.counts, self.tile)]
 
-    def store(self, result: Array, place: Sequence[Expr], cell: Expr, run: Run, value: Callable[..., Expr]) -> None:
-        """Writes `value(pixel, channel in the run)` for what exists of one cell of the block at `place`."""
-        image, (_, depth, height, width) = self._result._replace(dtype=result.dtype), self.tile
+    def store(self, outlet: Outlet, place: Sequence[Expr], cell: Expr, run: Run, value: Callable[..., Expr]) -> None:
+        """Writes `value(*pixel, channel in the run)` for what exists of one cell of the block at `place`."""
+        image, (_, depth, height, width) = self._result._replace(dtype=outlet.result.dtype), self.tile
         row = RegisterRow(
             image, range(width), k.steps(self.blocks[3] * self.counts[3] * width, width), run.length, run.step
         )
         axes = zip(place, self.counts, k.unravel(cell, self.counts), self.tile)
         n, d, h, origin = (image.let((block * count + at) * tile) for block, count, at, tile in axes)
+        rows = RowStore(outlet, row, run.first, run.left)
         for jd in k.unrolled(depth):
             for jh in k.unrolled(height):
                 with k.when(k.all_of(n < image.batch, d + jd < image.size[0], h + jh < image.size[1])):
-                    done = k.local("done", row.size, result.dtype)
-                    for jw in k.unrolled(width):
-                        for c in k.unrolled(run.length):
-                            done[row.index(jw, c)] = value([jd, jh, jw], c)
-                    row.store(result, [n, run.first, d + jd, h + jh, origin], done, run.left)
+                    rows.write(n, [d + jd, h + jh, origin], functools.partial(value, jd, jh))
 
 
 def _reach(axes: Sequence[Axis], tile: Sequence[int], counts: Sequence[int]) -> list[Reach]:

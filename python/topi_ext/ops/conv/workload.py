@@ -9,9 +9,11 @@ import numpy as np
 from tvm import te
 
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
-from ...runtime.workload import CHANNELS_FIRST, TF32_TOLERANCE, TensorSpec, itemsize
+from ...runtime.workload import CHANNELS_FIRST, LAYOUTS, TF32_TOLERANCE, TensorSpec, itemsize
 from .. import arguments
 from ..arguments import Item
+from ..epilogue import Epilogue, operand_specs
+from ..epilogue import reference as epilogue_reference
 from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, PassWorkload
 from . import compute, reference
 
@@ -40,6 +42,7 @@ class ConvWorkload(PassWorkload):
         "tf32": 1.0,
         "deterministic": 0.1,
     }
+    FUSED_FIELDS: ClassVar = ("epilogue", "mixed_layouts", "bias_gradient")
     groups: int
     in_channels: int  # Of one group, as is `out_channels`.
     out_channels: int
@@ -55,6 +58,11 @@ class ConvWorkload(PassWorkload):
     flip: bool = False
     tf32: bool = False
     deterministic: bool = False  # Our own kernels always are. This bars cuDNN's that are not.
+    epilogue: Epilogue = ()  # Of forward or backward-data.
+    # `layout` is then that of the image which the taps read, and the pass's other image has the opposite one.
+    mixed_layouts: bool = False
+    # Backward-weight also gives this input's sum for each channel: "grad", or for a transposed layer "data".
+    bias_gradient: str | None = None
 
     @classmethod
     def create(
@@ -166,6 +174,19 @@ class ConvWorkload(PassWorkload):
         return tuple((n + sum(pair) - (taps - 1) * gap - 1) // step + 1 for n, taps, step, pair, gap in axes)
 
     @property
+    def takes_epilogue(self) -> bool:
+        return self.direction != BACKWARD_WEIGHT and self.dtype != "int8" and self.batch != 0
+
+    @property
+    def result_layout(self) -> str:
+        """That of the image which a gather gives, or of backward-weight's incoming gradient."""
+        return LAYOUTS[LAYOUTS.index(self.layout) ^ self.mixed_layouts]
+
+    def layout_of(self, image: str) -> str:
+        """Of "data" or "grad"."""
+        return self.layout if (image == "grad") == (self.direction == BACKWARD_DATA) else self.result_layout
+
+    @property
     def runtime_sizes(self) -> dict[str, int]:
         return {"batch": self.batch, **dict(zip(SIDES[-len(self.size) :], self.size))}
 
@@ -173,7 +194,8 @@ class ConvWorkload(PassWorkload):
         """Sides go by the bucket of the output's. Where rows are contiguous, their alignment counts too."""
         if max(*self.size, *self.out_size) >= 1 << 28:
             return self
-        by_rows = self.layout == CHANNELS_FIRST or self.groups * min(self.in_channels, self.out_channels) == 1
+        by_rows = CHANNELS_FIRST in (self.layout, self.result_layout)
+        by_rows |= self.groups * min(self.in_channels, self.out_channels) == 1
         size: list[Any] = []
         for axis, name in enumerate(SIDES[-len(self.size) :]):
             step, lost = self.stride[axis], (self.kernel[axis] - 1) * self.dilation[axis] - sum(self.padding[axis])
@@ -200,23 +222,30 @@ class ConvWorkload(PassWorkload):
 
     def _specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
         filters = self.groups * self.out_channels
-        data = arguments.lay_out(self.layout, self.batch, self.groups * self.in_channels, self.size)
+        data = arguments.lay_out(self.layout_of("data"), self.batch, self.groups * self.in_channels, self.size)
         return (
             TensorSpec("data", data, self.dtype),
             TensorSpec("kernel", self.kernel_order(filters, self.in_channels, self.kernel), self.dtype),
-            TensorSpec("grad", arguments.lay_out(self.layout, self.batch, filters, self.out_size), self.dtype),
+            TensorSpec(
+                "grad", arguments.lay_out(self.layout_of("grad"), self.batch, filters, self.out_size), self.dtype
+            ),
         )
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         data, kernel, grad = self._specs()
-        return {FORWARD: (data, kernel), BACKWARD_DATA: (grad, kernel), BACKWARD_WEIGHT: (grad, data)}[self.direction]
+        own = {FORWARD: (data, kernel), BACKWARD_DATA: (grad, kernel), BACKWARD_WEIGHT: (grad, data)}[self.direction]
+        return (*own, *operand_specs(self.epilogue, self.outputs[0], self.result_layout)) if self.epilogue else own
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         data, kernel, grad = self._specs()
         like = {FORWARD: grad, BACKWARD_DATA: data, BACKWARD_WEIGHT: kernel}[self.direction]
-        return (TensorSpec(self.op, like.shape, self.out_dtype or self.dtype),)
+        out = TensorSpec(self.op, like.shape, self.out_dtype or self.dtype)
+        if not self.bias_gradient:
+            return (out,)
+        width = self.out_channels if self.bias_gradient == "grad" else self.in_channels
+        return out, TensorSpec(f"{self.op}_bias", (self.groups * width,), out.dtype)
 
     @property
     def flops(self) -> int:
@@ -228,10 +257,16 @@ class ConvWorkload(PassWorkload):
         return max(super().tolerance, TF32_TOLERANCE * self.tf32)
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
-        return [getattr(compute, self.direction)(self, *inputs) if self.batch != 0 else self.outputs[0].zeros()]
+        if self.batch == 0:
+            return [spec.zeros() for spec in self.outputs]
+        out = getattr(compute, self.direction)(self, *inputs)
+        return [out, compute.bias_gradient(self, *inputs)] if self.bias_gradient else [out]
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return [getattr(reference, self.direction)(self, *inputs)]
+        out = getattr(reference, self.direction)(self, *inputs[:2])
+        if self.bias_gradient:
+            return [out, reference.bias_gradient(self, *inputs)]
+        return [epilogue_reference(self.epilogue, out, inputs[2:], self.result_layout)]
 
 
 def _check_int8(direction: str, layout: str, out_dtype: Any) -> None:

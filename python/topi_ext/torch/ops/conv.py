@@ -15,10 +15,12 @@ from ...ops import arguments
 from ...ops.conv import OPERATOR, ConvWorkload
 from ...ops.filter_layers import kernel_layout
 from ...ops.operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, RESULT
+from ...runtime.workload import LAYOUTS
 from .. import autograd, private, tape
 from ..call import Call, Pass, Site, Slot
 from ..library import register, traceable
 from ..reroute.overrides import Overrides, stock
+from ..routes import SERVED_DEVICES
 from ..tensors import (
     Ints,
     Shape,
@@ -32,6 +34,7 @@ from ..tensors import (
     format_for,
     layout_in,
     layout_of,
+    lies_in,
 )
 
 _FORWARD, _BACKWARD = "aten::convolution", "aten::convolution_backward"
@@ -55,6 +58,8 @@ class Convolution(Call):
 
     def workload(self, site: Site) -> ConvWorkload:
         (_, dtype, layout), flags, weight = self.slot("data"), site.flags, site.shape("kernel")
+        is_mixed = layout != self.slot(RESULT).layout
+        layout = self.slot(RESULT).layout if site.pass_name == BACKWARD_DATA else layout
         if self.rerouted and len(weight) == 3 and layout != layout_in(torch.contiguous_format):
             raise ValueError("a 1-D weight that is not contiguous")
         precision = flags.cudnn_precision if flags.uses_cudnn else flags.matmul_precision
@@ -70,7 +75,10 @@ class Convolution(Call):
             workload = ConvWorkload.create_transposed(site.shape(RESULT), weight, *geometry, **options)
         if str(self.padding).lower() == "same" and max(workload.stride) > 1:
             raise ValueError(f"padding 'same' needs a stride of 1, got {workload.stride}")
-        return workload.for_pass(site.pass_name)
+        if site.first.device.type not in SERVED_DEVICES:  # Elsewhere PyTorch adds and sums faster than our schedule.
+            return workload.for_pass(site.pass_name)
+        fused = dict(epilogue=("bias",) * site.adds_bias, mixed_layouts=is_mixed, bias_gradient=site.summed)
+        return dataclasses.replace(workload, direction=site.pass_name, **fused)  # type: ignore[arg-type]
 
     def result_shape(self, site: Site) -> Shape:
         (batch, _, *size), (outer, inner, *taps) = site.first.shape, site.shape("kernel")
@@ -192,6 +200,22 @@ def _rerouted(input: Tensor, weight: Tensor, attributes: Any) -> Convolution:
     return _rerouted_calls.setdefault(key, _call(input.dtype, layout, layout, True, *geometry))
 
 
+def _reading_in_place(call: Convolution, **images: Tensor) -> Convolution:
+    """Stock would copy these to its layout. Depthwise kernels are fast only where both images lie alike."""
+    slots = list(call.slots)
+    for place, (operand, dtype, layout) in enumerate(slots):
+        image = images.get(operand)
+        if image is not None and call.groups == 1 and image.ndim > 3 and image.device.type in SERVED_DEVICES:
+            fitting = (one for one in (layout, *LAYOUTS) if lies_in(image, one))
+            slots[place] = Slot(operand, dtype, next(fitting, layout))
+    return _with_slots(call, tuple(slots))
+
+
+@functools.lru_cache(4096)
+def _with_slots(call: Convolution, slots: tuple[Slot, ...]) -> Convolution:
+    return call if slots == call.slots else dataclasses.replace(call, slots=slots)
+
+
 def _stock_forward(*arguments: Any) -> Tensor:
     """All that the stock kernel does, at half the cost of calling it through the dispatcher."""
     deterministic, uses_cudnn, benchmark, precision, _ = current_flags()
@@ -201,40 +225,44 @@ def _stock_forward(*arguments: Any) -> Tensor:
 def _forward(input: Tensor, weight: Tensor, bias: Tensor | None, *attributes: Any) -> Tensor:
     if private.is_tracing():  # TorchScript's tracer would miss our kernel.
         return _stock_forward(input, weight, bias, *attributes)
-    first = _rerouted(input, weight, attributes).first
+    first = _reading_in_place(
+        _rerouted(input, weight, attributes), **{RESULT if attributes[3] else "data": input}
+    ).first
     by_stock = functools.partial(tape.call_stock, _stock_forward, input, weight, bias, *attributes)
-    if not (
-        kernel := first.kernel([input, weight] if bias is None else [input, weight, bias], (), lambda: [by_stock()])
-    ):
-        return by_stock()
-    (out,) = tape.launch(kernel, [input, weight])
-    return out if bias is None else tape.with_bias(out, bias)
+    tensors = [input, weight] if bias is None else [input, weight, bias]
+    kernel = first.kernel(tensors, (), None, lambda: [by_stock()])
+    return first.compute_with(kernel, tensors, ())[0] if kernel else by_stock()
 
 
 def _backward(grad: Tensor, input: Tensor, weight: Tensor, bias_shape: Any, *rest: Any) -> tuple[Tensor | None, ...]:
     *attributes, (wants_input, wants_weight, wants_bias) = rest
     call, transposed = _rerouted(input, weight, attributes), attributes[3]
+    of_grad, of_input = ("data", RESULT) if transposed else (RESULT, "data")
+    passes = (
+        _reading_in_place(call, **{of_grad: grad}).passes[FORWARD if transposed else BACKWARD_DATA],
+        _reading_in_place(call, **{of_grad: grad, of_input: input}).passes[BACKWARD_WEIGHT],
+    )
 
-    def read(grad: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        return [grad, weight], [input, grad] if transposed else [grad, input]
+    def arguments_of(at: int, grad: Tensor) -> tuple[Any, Any, str | None]:
+        if at:
+            return [input, grad] if transposed else [grad, input], [weight.shape], of_grad if wants_bias else None
+        return [grad, weight], [input.shape], None
 
     def by_stock(grad: Tensor, wanted: list[bool]) -> Any:
         kernel = stock(_BACKWARD, "cuda" if grad.is_cuda else "cpu")
         return tape.call_stock(kernel, grad, input, weight, bias_shape, *attributes, wanted)
 
     def kernel_of(at: int) -> Any:
-        name = BACKWARD_WEIGHT if at else FORWARD if transposed else BACKWARD_DATA
-        alone = [at == 0, at == 1, False]
-        return call.passes[name].kernel(read(grad)[at], [(input, weight)[at].shape], lambda: by_stock(grad, alone)[at:])
+        alone = [at == 0, at == 1, at == 1 and wants_bias]
+        return passes[at].kernel(*arguments_of(at, grad), lambda: by_stock(grad, alone)[at:])
 
     kernels = [kernel_of(0) if wants_input else None, kernel_of(1) if wants_weight else None]
-    left = [wants_input and not kernels[0], wants_weight and not kernels[1], wants_bias]
+    left = [wants_input and not kernels[0], wants_weight and not kernels[1], wants_bias and not kernels[1]]
     if any(kernels):
-        grad = tape.laid_out(grad, call.slots[0].layout)  # Once, and not for each pass.
-    found: list[Tensor | None] = [None] * 3
-    if left[0] or left[1] or not any(kernels):
-        found[:] = by_stock(grad, left)
-    elif wants_bias:
-        found[2] = tape.bias_gradient(grad, grad.dtype)
-    found[:2] = [tape.launch(one, tensors)[0] if one else old for one, tensors, old in zip(kernels, read(grad), found)]
+        grad = tape.laid_out(grad, passes[0].call.slot(of_grad).layout)  # Once, and not for each pass.
+    found: list[Tensor | None] = list(by_stock(grad, left)) if any(left) or not any(kernels) else [None] * 3
+    for at, kernel in enumerate(kernels):
+        if kernel:
+            grads = passes[at].compute_with(kernel, *arguments_of(at, grad))
+            found[at : at + len(grads)] = grads
     return tuple(found)

@@ -32,7 +32,7 @@ def _calls() -> Counter[Any]:
     counts: Counter[Any] = Counter()
     for route in list(ledger):
         if route.call.rerouted and route.signature and route.signature.workload.batch:
-            counts[route.signature.workload] += sum(route.calls)
+            counts[route.signature.workload.plain] += sum(route.calls)
     return counts
 
 

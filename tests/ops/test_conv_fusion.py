@@ -1,0 +1,145 @@
+"""What a convolution's kernel takes on besides: an epilogue, a change of layout, and the bias gradient."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
+from support.workloads import ANY_GROUPS, WIDE_GROUPS, random_conv
+
+from topi_ext import autotvm, strategy
+from topi_ext.autotvm.dispatch import DispatchContext
+from topi_ext.autotvm.task import Task
+from topi_ext.ops.conv import ConvWorkload
+from topi_ext.ops.conv.workload import DIRECTIONS
+from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import LAYOUTS
+
+each_site = pytest.mark.parametrize("site", CUDA_SITES)
+each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
+EPILOGUES = [("bias",), ("scale", "bias", "add", "relu"), ("add", "mask")]
+DENSE = [(24, 40), (72, 32), (34, 22)]
+
+
+def fused(workload, seed):
+    """Four seeds give every pair of layouts."""
+    if workload.direction == "backward_weight":
+        extra = dict(bias_gradient=["grad", "grad", "data"][seed % 3])
+    else:
+        extra = dict(epilogue=EPILOGUES[seed % 3])
+    return dataclasses.replace(workload, mixed_layouts=seed % 4 < 2, **extra)
+
+
+def name(family, direction):
+    return f"conv_{family}{'_weight' * (direction == 'backward_weight')}.cuda"
+
+
+def on_hopper(site, workload, implementation):
+    task = task_at(site, workload)
+    if task.declined.get(implementation) == "needs sm_90a":
+        pytest.skip("needs Hopper")
+    return task
+
+
+@pytest.mark.parametrize(("site", "template"), [("cpu", "conv.cpu"), ("emulated", "conv_general.cuda")])
+@each_direction
+@pytest.mark.parametrize("seed", range(3))
+def test_the_definition(site, template, direction, seed):
+    task = task_at(site, fused(random_conv(seed, direction), seed))
+    check(site, task, random_config(task, template, seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(4))
+def test_direct(site, direction, seed):
+    task = task_at(site, fused(random_conv(seed, direction, ANY_GROUPS), seed))
+    check(site, task, random_config(task, name("direct", direction), seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(4))
+def test_tensor_cores(site, direction, seed):
+    dtype = ["float16", "bfloat16", "float32"][seed % 3]
+    task = task_at(site, fused(random_conv(seed, direction, WIDE_GROUPS, [dtype], tf32=True), seed))
+    check(site, task, random_config(task, name("mma", direction), seed))
+
+
+@each_site
+@each_direction
+@pytest.mark.parametrize("seed", range(4))
+def test_wgmma(site, direction, seed):
+    (inputs, outputs), dtype = DENSE[seed % 3], random.Random(seed).choice(["float16", "bfloat16", "float32"])
+    options = dict(direction=direction, layout=LAYOUTS[seed % 2], dtype=dtype, tf32=True)
+    workload = ConvWorkload.create([3, inputs, 5, 12], [outputs, inputs, 3, 3], 1 + seed // 3, 1, **options)
+    task = on_hopper(site, fused(workload, seed), name("wgmma", direction))
+    check(site, task, random_config(task, name("wgmma", direction), seed))
+
+
+@each_site
+@pytest.mark.parametrize(("direction", "seed"), [("forward", 1), ("backward_weight", 0), ("backward_weight", 5)])
+def test_by_phase(site, direction, seed):
+    options = dict(direction=direction, layout=LAYOUTS[seed % 2], dtype="float16")
+    task = task_at(site, fused(ConvWorkload.create([2, 3, 13, 17], [20, 3, 7, 4], (2, 3), (3, 1), **options), seed))
+    check(site, task, default_config(task, f"by_phase.{name('mma', direction)}"))
+
+
+@each_site
+@pytest.mark.parametrize("seed", range(2))
+def test_by_rows_copies_only_the_channels_first_image(site, seed):
+    options = dict(direction="backward_weight", layout=LAYOUTS[seed], dtype="float16")
+    workload = fused(ConvWorkload.create([3, 24, 7, 9], [40, 24, 3, 3], 1, 1, **options), seed)
+    task = on_hopper(site, workload, "by_rows.conv_wgmma_weight.cuda")
+    config = default_config(task, "by_rows.conv_wgmma_weight.cuda")
+    assert sum(spec.name.endswith("_rows") for spec in task.program(config).scratch) == 1
+    check(site, task, config)
+
+
+@each_site
+@pytest.mark.parametrize("family", ["direct", "mma"])
+@pytest.mark.parametrize("direction", ["forward", "backward_weight"])
+@pytest.mark.parametrize("seed", range(2))
+def test_one_build_serves_other_sizes(site, family, direction, seed):
+    def sized(batch, *size):
+        options = dict(direction=direction, layout=LAYOUTS[seed], dtype="float16")
+        return fused(ConvWorkload.create([batch, 8, *size], [24, 8, 3, 3], 1, 1, **options), seed)
+
+    task = task_at(site, sized(2, 9, 12).stand_in())
+    check(site, task, default_config(task, name(family, direction)), workloads=[sized(2, 9, 12), sized(5, 23, 44)])
+
+
+@each_site
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_bias_gradient_over_many_blocks_and_channels(site, layout):
+    options = dict(direction="backward_weight", layout=layout, dtype="bfloat16")
+    workload = ConvWorkload.create([3, 4, 20, 28], [328, 4, 1, 1], **options)
+    task = task_at(site, dataclasses.replace(workload, bias_gradient="grad"))
+    check(site, task, default_config(task, "conv_mma_weight.cuda"))
+
+
+def test_the_steps_by_hand():
+    workload = ConvWorkload.create([1, 1, 4], [1, 1, 1], dtype="float32")
+    task = task_at("emulated", dataclasses.replace(workload, epilogue=("scale", "bias", "relu", "mask")))
+    values = [[[1, 3, 4, 5]]], [[[1]]], [2], [-4], [[[1, 1, 1, 0]]]
+    (out,) = run("emulated", task, default_config(task, "conv_direct.cuda"), [np.float32(one) for one in values])
+    np.testing.assert_array_equal(out, [[[0, 2, 4, 0]]])
+
+
+def test_the_plain_workloads_record_chooses_and_others_templates_get_that_workload():
+    target, seen = cuda_target(90, "NVIDIA H100 80GB HBM3"), []
+    plain = ConvWorkload.create([64, 192, 28, 28], [192, 1, 7, 7], 1, 3, 1, 192, dtype="float16")
+    task = strategy.create_task(biased := dataclasses.replace(plain, epilogue=("bias",)), target)
+    assert DispatchContext.current.choose(task) == strategy.select_implementation(plain, target)[1]
+    assert DispatchContext.current.is_logged(target, biased)
+
+    def compute(cfg, workload, data, kernel):
+        seen.append(workload)
+        return workload.define(data, kernel)
+
+    ours = strategy.OpStrategy()
+    ours.add_implementation(compute, lambda cfg, outs: autotvm.create_schedule(outs), "mine")
+    task = Task(biased, target, [ours.implementations[0].template])
+    assert len(task.instantiate(task.defaults()[0])[1]) == 3
+    assert set(seen) == {plain}
