@@ -137,8 +137,10 @@ def test_an_image_past_32_bits_is_taken_or_refused_by_name(tmp_path, capsys):
     (path := tmp_path / "w.json").write_text(json.dumps([{**RESIZE, "size": 40_000}]))
     assert main(["explain", str(path), "--target", "sm_90"]) == 0
     path.write_text(json.dumps([{**CONV, "weight": [4, 1, 2**16, 2**16], "padding": 2**16}]))
+    assert main(["explain", str(path), "--target", "llvm"]) == 0
+    path.write_text(json.dumps([{**CONV, "op": "deform_conv2d", "input": [1, 4, 2**16, 2**16]}]))
     assert main(["explain", str(path), "--target", "llvm"]) == 1
-    assert re.fullmatch(r"topi-ext: a forward .* is too large to index in this shape\n", capsys.readouterr().err)
+    assert re.fullmatch(r"topi-ext: a backward .* must have under 2\^31 pixels .*\n", capsys.readouterr().err)
 
 
 def test_a_name_stays_on_its_line_and_sends_the_terminal_no_codes(tmp_path, capsys):

@@ -94,7 +94,9 @@ def test_a_logged_config_is_the_one_compiled(tuned_for, compiled_for):
 def test_cudnn_can_win_and_can_be_left_out(monkeypatch, groups):
     monkeypatch.setitem(sys.modules, "cudnn", fake_cudnn)
     monkeypatch.setattr(cudnn, "why_unavailable", lambda target: None)
-    monkeypatch.setattr(cudnn, "_current_device", lambda: 0)
+    monkeypatch.setattr(cudnn, "current_device", lambda: 0)
+    monkeypatch.setattr(cudnn, "is_capturing", lambda device: False)
+    monkeypatch.setenv("TOPI_EXT_MEASURE", "0")
     mod = module(lambda x, w: nn.conv1d(x, w, groups=groups), variables(normal((1, 2 * groups, 7), (4, 2, 3))))
     target = {"kind": "cuda", "arch": "sm_90", "libs": ["cudnn"]}
     try:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from .dispatch import DispatchContext, within, workspace_limit
 from .floor import floor_seconds
 from .guesses import Choice, Guesses
+from .shipped import shipped_model
 from .space import ConfigEntity
 from .task import Task
 
@@ -28,7 +29,7 @@ def candidates(task: Task, most: int) -> list[Choice]:
     looked_up = context.choices(task, guesses)
     first = next(looked_up)
     found = {first.config: first}
-    untried: Iterator[Choice] = itertools.chain(_diverse(guesses, found), looked_up)
+    untried: Iterator[Choice] = itertools.chain(_unranked(task), _diverse(guesses, found), looked_up)
     catch_all = list(task.templates)[-1]  # It has the lowest priority.
     if task.defaults()[0].implementation != catch_all:
         untried = (choice for choice in untried if choice.config.implementation != catch_all)
@@ -66,6 +67,13 @@ def recorded_choice(task: Task) -> Choice | None:
         choice.config, task.workload.plain
     )
     return choice if names_a_kernel else None
+
+
+def _unranked(task: Task) -> Iterator[Choice]:
+    """The model says nothing of an implementation that it was not trained on, so only a trial can."""
+    if shipped := shipped_model(task.target):
+        unknown = (config for config in task.defaults() if not shipped[0].knows(config))
+        yield from (Choice(config, "the default of an implementation that the model lacks") for config in unknown)
 
 
 def _diverse(guesses: Guesses, taken: Iterable[ConfigEntity]) -> Iterator[Choice]:

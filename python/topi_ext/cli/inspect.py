@@ -30,20 +30,15 @@ _CHECKERS = 4  # Each holds several float64 copies of a layer's tensors.
 
 
 def require_indexable(rows: Sequence[LayerPass], target: Target) -> None:
-    """Tensors past 2^31 elements work, but TVM works out some products of their axes in 32 bits."""
+    """Few shapes past 2^31 elements have no kernel. This names the layer, before any work is done."""
     for workload, label in distinct_workloads(rows).items():
         if (largest := max(spec.size for spec in (*workload.inputs, *workload.outputs))) > INT32_LIMIT:
-            task = strategy.create_task(workload, target)
-            defaults = [Choice(config, "") for config in task.defaults()]
             try:
+                task = strategy.create_task(workload, target)
                 with warnings.catch_warnings(action="ignore"):
-                    first_that_builds(defaults, task.program)
-            except (RuntimeError, ValueError) as error:
-                if "exceeds range of int32" not in str(error):
-                    raise
-                raise ValueError(
-                    f"{label}: a tensor of {largest:,} elements is too large to index in this shape"
-                ) from None
+                    first_that_builds([Choice(config, "") for config in task.defaults()], task.program)
+            except ValueError as error:
+                raise ValueError(f"{label}, with a tensor of {largest:,} elements: {last_line(error)}") from None
 
 
 def _library(workload: Workload, target: str, template: Template, config: ConfigEntity) -> Library:

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tvm import te
+
 from ..runtime.lengths import Length
-from ..runtime.workload import CHANNELS_LAST, TensorSpec, itemsize
+from ..runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, TensorSpec, itemsize
 from . import builder as k
 from .builder import Array, Expr
 from .memory import move, vector_width
@@ -183,3 +185,19 @@ class Repacker(NamedTuple):
                             by_channel[c * pixels + p] = row[c]
                 if not to_rows:
                     move_image()
+
+
+def in_other_layout(image: te.Tensor, layout: str, name: str) -> te.Tensor:
+    """A copy of a whole tensor that lies in `layout`."""
+    (_, (batch, *axes), dtype), is_last = TensorSpec.of(image), layout == CHANNELS_LAST
+    channels, size = (axes[-1], axes[:-1]) if is_last else (axes[0], axes[1:])
+    repacker = Repacker(name, CHANNELS_FIRST, math.prod(size), Channels(channels, channels, channels), dtype)
+
+    def emit(source: Array, copy: Array) -> None:
+        if is_last:
+            repacker.unpack(copy, {name: source}, Chunk(0, batch))
+        else:
+            repacker.pack(source, {name: copy}, Chunk(0, batch))
+
+    shape = (batch, channels, *size) if is_last else (batch, *size, channels)
+    return k.extern(name, [image], [TensorSpec(name, shape, dtype)], emit)[0]

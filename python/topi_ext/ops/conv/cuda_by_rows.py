@@ -4,17 +4,14 @@ Rows of pixels that are no multiple of 16 bytes long are slow to read in place.
 """
 
 import dataclasses
-import math
 
 from tvm import te
 from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity, require
-from ...kernels import builder as k
-from ...kernels.builder import Array
 from ...kernels.memory import VECTOR_BYTES
-from ...kernels.pixel_rows import Channels, Chunk, Repacker
-from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
+from ...kernels.pixel_rows import in_other_layout
+from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, INT32_LIMIT, itemsize
 from .rewrite import Rewrite
 from .workload import ConvWorkload
 
@@ -33,19 +30,9 @@ class ByRows(Rewrite):
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         inner = self.inner_workload(workload)
         copies = (
-            _as_rows(image, spec._replace(name=f"{inner.op}_{spec.name}_rows"))
+            in_other_layout(image, CHANNELS_FIRST, f"{inner.op}_{spec.name}_rows")
             if workload.layout_of(spec.name) == CHANNELS_FIRST
             else image
             for image, spec in zip(inputs, inner.inputs)
         )
         return self.inner.compute(cfg, inner, target, *copies)
-
-
-def _as_rows(image: te.Tensor, spec: TensorSpec) -> te.Tensor:
-    batch, *size, channels = spec.shape
-    repacker = Repacker(spec.name, CHANNELS_FIRST, math.prod(size), Channels(channels, channels, channels), spec.dtype)
-
-    def emit(source: Array, rows: Array) -> None:
-        repacker.pack(source, {spec.name: rows}, Chunk(0, batch))
-
-    return k.extern(spec.name, [image], [spec], emit)[0]

@@ -1,11 +1,16 @@
 """The implementations of convolution, and which comes first where no log says."""
 
+import math
+
 from tvm.target import Target
 
 from ...strategy import OpStrategy, register
 from ..operator import BACKWARD_WEIGHT
+from .cuda_banded import Banded
+from .cuda_banded_weight import BandedWeight
 from .cuda_by_group import ByGroup
 from .cuda_by_phase import ByPhase
+from .cuda_by_planes import ByPlanes
 from .cuda_by_rows import ByRows
 from .cuda_cudnn import Cudnn
 from .cuda_direct import Direct
@@ -17,6 +22,7 @@ from .cuda_wgmma_weight import WgmmaWeight
 from .scheduled import Cpu, General
 from .workload import ConvWorkload
 
+_LONG_FILTER = 150  # Taps.
 _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backward_data", "_backward_weight")]
 
 
@@ -32,6 +38,9 @@ def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> No
     strategy.add_template(wgmma, plevel=6)
     strategy.add_template(ByPhase(wgmma), plevel=6)
     strategy.add_template(direct, plevel=5)
+    banded = BandedWeight() if workload.direction == BACKWARD_WEIGHT else Banded()
+    for template in (banded, ByPlanes(banded)):
+        strategy.add_template(template, plevel=6 if math.prod(workload.kernel) >= _LONG_FILTER else 3)
     if workload.direction == BACKWARD_WEIGHT:
         strategy.add_template(ByRows(wgmma), plevel=4)
     if workload.groups > 1:
