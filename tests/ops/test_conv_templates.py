@@ -59,6 +59,15 @@ def test_tensor_cores(site, direction, seed):
 
 @each_site
 @each_direction
+@pytest.mark.parametrize(("layout", "taps", "dilation"), [(LAYOUTS[0], 128, 1), (LAYOUTS[1], 19, 3)])
+def test_tensor_cores_take_a_long_row_of_taps_in_pieces(site, direction, layout, taps, dilation):
+    options = dict(dtype="float16", direction=direction, layout=layout, flip=dilation > 1)
+    task = task_at(site, ConvWorkload.create([2, 48, 72], [40, 24, taps], 1, 64, dilation, 2, **options))
+    check(site, task, default_config(task, name("mma", direction)))
+
+
+@each_site
+@each_direction
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_depthwise_31x31_runs_on_the_direct_template(site, direction, layout):
     workload = ConvWorkload.create(

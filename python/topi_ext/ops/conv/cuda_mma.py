@@ -83,6 +83,7 @@ class Mma(Template):
 
 class _Kernel:
     def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
+        gather = gather.in_pieces()
         self.gather, self.bundles = gather, Bundles(gather, target)
         self.tile = [gather.axes[0].phases, cfg["height"].val, cfg["width"].val]
         self.row_tiles, self.slab = cfg["row_tiles"].val, cfg["slab"].val
@@ -90,7 +91,7 @@ class _Kernel:
         self.threads = math.prod(self.warps) * WARP
         self.cells = Cells(gather, self.tile, TILE_COLUMNS * self.warps[1])
         self.step = 32 // itemsize(gather.dtype)  # Source channels in one `mma`.
-        self.slabs = k.ceil_div(self.bundles.source_width, self.slab * self.step)
+        self.slabs = k.ceil_div(self.bundles.source_width, self.slab * self.step) * gather.pieces
         self.slots = min(cfg["slots"].val, self.slabs)
         reach, staged = self.cells.source_reach(), self.slab * self.step
         self.stage = Stage(gather.source, reach, self.bundles.source_width, staged)
@@ -108,20 +109,30 @@ class _Kernel:
         self.registers = max(64, held + 30)
         self.resident = resident_blocks(target, self.threads, k.shared_bytes(*self.shared), self.registers)
 
+    def _place_of(self, slab: Expr) -> tuple[Expr, Expr]:
+        """Its slab of channels, and its piece of the row of taps."""
+        return (slab, 0) if self.gather.pieces == 1 else (slab // self.gather.pieces, slab % self.gather.pieces)
+
     def fragments(self, kernel: te.Tensor) -> te.Tensor:
         """The weights in the order in which lanes hold them. A lane's rows are neighbouring channels."""
         w, per_register = self.gather.workload, self.stage.chunk // 4
+        held = (*w.kernel[:-1], self.gather.axes[2].taps)
 
         def element(*index: Any) -> Any:
             bundle, row_block, slab, warp, step, tap, row_tile, lane, part = index
+            slab, piece = self._place_of(slab)
             register = part // per_register
             row = ((warp * 8 + lane // 4) * self.row_tiles + row_tile) * 2 + register % 2
             column = (register // 2 * 4 + lane % 4) * per_register + part % per_register
             exists, source, result = self.bundles.weight(
                 bundle, (slab * self.slab + step) * self.step + column, row_block * self.block_rows + row
             )
-            taps = [tap // stride % count for stride, count in zip(k.row_major(w.kernel), w.kernel)]
-            weight = kernel(*compute.weight_index(w, source, result, taps))
+            *leading, across = (tap // stride % count for stride, count in zip(k.row_major(held), held))
+            is_tap, across = self.gather.tap_of(piece, across)
+            weight, exists = (
+                kernel(*compute.weight_index(w, source, result, [*leading, across])),
+                k.all_of(exists, is_tap),
+            )
             return te.if_then_else(exists, round_to_tf32(weight) if w.tf32 else weight, tirx.const(0, w.dtype))
 
         return te.compute((*self.owners, self.slabs, *self.slab_shape), element, f"{w.op}_fragments")
@@ -140,8 +151,9 @@ class _Kernel:
                     copy_async(
                         weights, slot * self.slab_size + item * chunk, fragments, start + item * chunk, chunk, True
                     )
-                first = (bundle, slab * self.slab * self.step)
-                self.stage.fill(pixels, slot * self.stage.size, source, place, first, (thread, self.threads))
+                channels, piece = self._place_of(slab)
+                first, shift = (bundle, channels * self.slab * self.step), self.gather.shift_of(piece)
+                self.stage.fill(pixels, slot * self.stage.size, source, place, first, (thread, self.threads), shift)
 
             # Column 2t + e is cell 4e + t, so that one store of a warp covers neighbouring cells.
             cell = cell_warp * TILE_COLUMNS + lane % 2 * 4 + lane % 8 // 2

@@ -26,7 +26,7 @@ class MmaWeight(Template):
     resizable = fuses = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
-        gather = gather_of(workload)
+        gather = gather_of(workload).in_pieces()
         bundles = Bundles(gather, target)
         rows, columns = (k.ceil_div(width, TILE_ROWS) for width in (bundles.result_width, bundles.source_width))
         cfg.define_knob("height", gather.axes[1].tile_choices(1, 2, 4, 7))
@@ -83,6 +83,7 @@ class MmaWeight(Template):
 
 class _Kernel:
     def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
+        gather = gather.in_pieces()
         self.gather, self.bundles = gather, Bundles(gather, target)
         self.tile = [1, cfg["height"].val, cfg["width"].val]
         self.row_tiles, self.slots, replicas = cfg["row_tiles"].val, cfg["slots"].val, cfg["cell_warps"].val
@@ -100,7 +101,7 @@ class _Kernel:
             for operand, channels in zip(operands, self.block_channels)
         ]
         self.shared = [(self.slots * stage.size, gather.dtype) for stage in self.stages]
-        self.owners = [self.bundles.count, *map(k.ceil_div, widths, self.block_channels)]
+        self.owners = [self.bundles.count, *map(k.ceil_div, widths, self.block_channels), gather.pieces]
         self.items = math.prod(self.cells.blocks)
         self.halves = 1 if widths[1] <= TILE_COLUMNS else 2  # Of 16 input channels.
         self.values = [*self.held, self.row_tiles, self.halves, 4]
@@ -113,7 +114,7 @@ class _Kernel:
     def emit(self, grad: Array, data: Array, partial: Array) -> None:
         with k.launch(self.total.splits * self.total.tiles, self.threads, self.resident) as (block, thread):
             *tiles, staging = k.shared(*self.shared, reused_as=self.total.staging)
-            split, bundle, *channel_blocks = k.unravel(block, [self.total.splits, *self.owners])
+            split, bundle, *channel_blocks, piece = k.unravel(block, [self.total.splits, *self.owners])
             replica, row_warp, column_warp, kd, tap_group, lane = k.unravel(
                 thread, [self.total.replicas, *self.warps, WARP]
             )
@@ -121,8 +122,11 @@ class _Kernel:
             def fill(turn: Expr, slot: Expr) -> None:
                 place = k.unravel(turn * self.total.splits + split, self.cells.blocks)
                 for i, (stage, array) in enumerate(zip(self.stages, (grad, data))):
-                    first = (bundle, channel_blocks[i] * self.block_channels[i])
-                    stage.fill(tiles[i], slot * stage.size, array, place, first, (thread, self.threads))
+                    first, shift = (
+                        (bundle, channel_blocks[i] * self.block_channels[i]),
+                        i and self.gather.shift_of(piece),
+                    )
+                    stage.fill(tiles[i], slot * stage.size, array, place, first, (thread, self.threads), shift)
 
             warp_channels = [row_warp * self.row_tiles * TILE_ROWS, column_warp * TILE_ROWS]
             readers = [
@@ -160,7 +164,7 @@ class _Kernel:
 
     def finish(self, partial: Array, result: Array) -> None:
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
-            bundle, row_block, column_block = k.unravel(owner, self.owners)
+            bundle, row_block, column_block, piece = k.unravel(owner, self.owners)
             row_warp, column_warp, kd, tap_group, lane = k.unravel(thread, [*self.warps, WARP])
             kh, kw, tile, half, part = k.unravel(value, self.values)
             row = (row_warp * self.row_tiles + tile) * TILE_ROWS + part // 2 * 8 + lane // 4
@@ -168,7 +172,9 @@ class _Kernel:
             exists, source, channel = self.bundles.weight(
                 bundle, column_block * self.block_channels[1] + column, row_block * self.block_channels[0] + row
             )
-            return exists, self.gather.weight_offset(source, channel, [kd, tap_group * self.held[0] + kh, kw])
+            is_tap, kw = self.gather.tap_of(piece, kw)
+            taps = [kd, tap_group * self.held[0] + kh, kw]
+            return k.all_of(exists, is_tap), self.gather.weight_offset(source, channel, taps)
 
         self.total.finish(partial, result, place)
 

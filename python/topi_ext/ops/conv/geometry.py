@@ -1,5 +1,6 @@
 """Forward and backward-data as one gather, so that a kernel can serve both."""
 
+import copy
 import functools
 import math
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from ...kernels.images import Image, three_axes
 from ..operator import BACKWARD_DATA
 from . import compute
 from .workload import ConvWorkload
+
+_PIECE = 8  # Taps. A shift by a multiple of it keeps every vector load aligned.
 
 
 class Axis(NamedTuple):
@@ -134,13 +137,32 @@ class Gather:
             else Axis(m, n, taps, stride, gap, -before, 1)
             for (n, m, taps), (stride, gap, before) in zip(sizes, steps)
         ]
-        self.taps = math.prod(w.kernel)
+        self.taps, self.pieces = math.prod(w.kernel), 1
         source_size, size = (
             tuple(axis.source_length for axis in self.axes),
             tuple(axis.length for axis in self.axes),
         )
         self.source = Image(w.batch, w.groups * self.source_width, source_size, w.layout, w.dtype)
         self.result = Image(w.batch, w.groups * self.result_width, size, w.result_layout, w.dtype)
+
+    def in_pieces(self) -> "Gather":
+        """For a kernel that holds a row of taps in registers: a long row as `pieces` short ones, the last padded."""
+        across = self.axes[2]
+        if across.taps <= 2 * _PIECE or across.phases > 1:
+            return self
+        short = copy.copy(self)
+        short.axes, short.pieces = [*self.axes[:2], across._replace(taps=_PIECE)], ceil_div(across.taps, _PIECE)
+        short.taps = self.taps // across.taps * _PIECE
+        return short
+
+    def shift_of(self, piece: Expr) -> Expr:
+        """How much further along a row of the source this piece reads than the first."""
+        return piece * self.axes[2].taps * self.axes[2].gap
+
+    def tap_of(self, piece: Expr, tap: Expr) -> tuple[Expr, Expr]:
+        """Whether a piece's tap is one of the whole row's, and which."""
+        whole, taps = piece * self.axes[2].taps + tap, self.workload.kernel[-1]
+        return taps % self.axes[2].taps == 0 or whole < taps, whole
 
     def weight_offset(self, source: Expr, result: Expr, taps: list[Expr]) -> Expr:
         """The flat index of `compute.weight_index`, given taps along all three axes."""

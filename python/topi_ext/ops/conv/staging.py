@@ -200,9 +200,14 @@ class Stage:
         place: Sequence[Expr],
         first: tuple[Expr, Expr],
         team: tuple[Expr, int],
+        shift: Expr = 0,
     ) -> None:
-        """Stages the block at `place`, from `first` (bundle, channel in it). `team` is (thread, threads)."""
-        corner = [self.image.let(at * axis.cells * axis.step + axis.low) for at, axis in zip(place, self.reach)]
+        """Stages the block at `place`, moved along its rows by `shift`, from `first` (bundle, channel in it).
+
+        `team` is (thread, threads).
+        """
+        *leading, across = (at * axis.cells * axis.step + axis.low for at, axis in zip(place, self.reach))
+        corner = [self.image.let(at) for at in (*leading, across + shift)]
         (self._copy if self.is_async else self._transpose)(tile, start, array, corner, first, *team)
 
     def _locate(
