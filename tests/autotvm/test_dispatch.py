@@ -38,7 +38,7 @@ def test_look_up_goes_from_own_log_to_the_shipped_one_to_a_near_record_to_the_mo
         assert shipped.reason.startswith("recorded in the shipped logs")
         assert near.reason.startswith("adapted from the nearest record")
         assert near.config == shipped.config
-    assert choice(layer(taps=15)).reason.startswith("ranked first by the model")
+    assert choice(layer(taps=11)).reason.startswith("ranked first by the model")
     assert choice(layer(taps=15), "llvm").config.is_fallback
 
 
