@@ -37,7 +37,7 @@ class Experiment:
     def __init__(self, args: argparse.Namespace, rows: list) -> None:
         self.folder, self.target = args.folder, resolve_target(args.target)
         self.labels, self.counts = distinct_workloads(rows), workload_counts(rows)
-        self.families = {workload: row.layer["family"] for row in rows for workload in row.workloads}
+        self.families = {workload.plain: row.layer["family"] for row in rows for workload in row.workloads}
         self.measure = autotvm.measure_option()
 
     def search(self, log: str, trials: int | None = None, seconds: float | None = None, kind: str = "xgboost") -> None:

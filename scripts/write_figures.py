@@ -111,7 +111,10 @@ def own_best() -> dict[str, record.Record]:
     selection = Selection(
         re.compile("|".join(BESIDE_CUDNN)), *(sorted(set(axis)) for axis in zip(*VARIANTS)), None, True
     )
-    return {row.label: by_key[row.workloads[0].key] for row in read_rows(ROOT / "benchmarks/workloads.json", selection)}
+    return {
+        row.label: by_key[row.workloads[0].plain.key]
+        for row in read_rows(ROOT / "benchmarks/workloads.json", selection)
+    }
 
 
 def cell(row: Measurement) -> str:

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
 
+from topi_ext import strategy
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.workload import DIRECTIONS
+from topi_ext.runtime.target import cuda_target
+from topi_ext.runtime.workload import LAYOUTS
 
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
@@ -54,3 +57,15 @@ def test_a_nan_stays_in_its_channel_and_image(site):
     data[1, 0, -1, -1] = np.nan
     (out,) = run(site, task, default_config(task, name("forward")), [data, kernel])
     assert np.isnan(out).any((2, 3)).tolist() == [[False, False], [True, False], [False, False]]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@each_direction
+def test_a_long_filter_has_a_banded_kernel_of_its_own_and_a_direct_one_to_share(direction, layout):
+    options = dict(dtype="float16", direction=direction, layout=layout)
+    workload = ConvWorkload.create([8, 64, 40, 40], [64, 1, 27, 27], 1, 13, 1, 64, **options)
+    target = cuda_target(90, "NVIDIA H100 80GB HBM3")
+    assert strategy.select_implementation(workload, target)[1].config.implementation.endswith(name(direction))
+    task, choice = strategy.select_kernel(workload, target)
+    assert task.workload == workload.stand_in() != workload
+    assert choice.config.implementation.startswith("conv_direct")

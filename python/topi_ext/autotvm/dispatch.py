@@ -140,7 +140,9 @@ class DispatchContext:
     def choose_resizable(self, task: Task, exact: Workload) -> Choice | None:
         """The choice for a stand-in's task, if the best that keeps `exact` within the limit is resizable."""
         for config, reason in self._bucket_choices(task):
-            if not task.templates[config.implementation].resizes(config, task.workload, exact):
+            if (template := task.templates[config.implementation]).defers_to_shared:
+                continue
+            if not template.resizes(config, task.workload, exact):
                 break
             choice = Choice(config, f"with run-time sizes; for the bucket's typical shape, {reason}")
             if fitting := within(task, choice, workspace_limit(), exact):

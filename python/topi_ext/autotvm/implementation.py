@@ -26,6 +26,7 @@ class Template:
     cacheable = True  # The build cache sees changes to this package's source only.
     is_extern = False  # It calls another library, which may be missing elsewhere.
     fuses = False  # It does the work in a workload's `FUSED_FIELDS`. Else it gets the plain one, and the caller does.
+    defers_to_shared = False  # Though not resizable, it leaves a layer's further shapes to a template that is.
     resizable = False  # `compute` and `schedule` take a stand-in. The other methods only ever see exact sizes.
 
     def define_knobs(self, cfg: ConfigEntity, workload: Any, target: Target) -> None:

@@ -28,7 +28,7 @@ _RUN = 4  # Neighbouring results that a lane has of each group: two from each of
 
 class Banded(Template):
     name = "conv_banded.cuda"
-    fuses = True
+    fuses = defers_to_shared = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         start = Bands.define_knobs(cfg, gather_of(workload), target)

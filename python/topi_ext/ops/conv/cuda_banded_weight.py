@@ -26,7 +26,7 @@ from .workload import ConvWorkload
 
 class BandedWeight(Template):
     name = "conv_banded_weight.cuda"
-    fuses = True
+    fuses = defers_to_shared = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         gather = gather_of(workload)

@@ -16,7 +16,7 @@ from .workload import ConvWorkload
 
 class ByPlanes(Rewrite):
     prefix = "by_planes"
-    fuses = True
+    fuses = defers_to_shared = True
 
     def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
         require(w.layout == w.result_layout == CHANNELS_LAST, "gains only on channels-last images")
