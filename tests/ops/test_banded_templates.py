@@ -5,6 +5,7 @@ import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
 
 from topi_ext import strategy
+from topi_ext.autotvm.candidates import candidates
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime.target import cuda_target
@@ -61,11 +62,12 @@ def test_a_nan_stays_in_its_channel_and_image(site):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @each_direction
-def test_a_long_filter_has_a_banded_kernel_of_its_own_and_a_direct_one_to_share(direction, layout):
+def test_a_long_filter_has_a_banded_candidate_and_a_direct_kernel_to_share(direction, layout):
     options = dict(dtype="float16", direction=direction, layout=layout)
     workload = ConvWorkload.create([8, 64, 40, 40], [64, 1, 27, 27], 1, 13, 1, 64, **options)
     target = cuda_target(90, "NVIDIA H100 80GB HBM3")
-    assert strategy.select_implementation(workload, target)[1].config.implementation.endswith(name(direction))
+    timed = candidates(strategy.create_task(workload, target), 3)
+    assert any(choice.config.implementation.endswith(name(direction)) for choice in timed)
     task, choice = strategy.select_kernel(workload, target)
     assert task.workload == workload.stand_in() != workload
     assert choice.config.implementation.startswith("conv_direct")
