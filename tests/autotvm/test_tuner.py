@@ -1,6 +1,7 @@
 import copy
 import os
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -120,8 +121,13 @@ def search(kind, seed, trials=80):
     return tuner
 
 
-def test_xgboost_learns_the_implementation_and_the_knobs_faster_than_random_search():
-    learnt, drawn = ([search(kind, seed) for seed in range(3)] for kind in (autotvm.XGBTuner, autotvm.RandomTuner))
+@pytest.mark.parametrize(
+    "learner",
+    [autotvm.XGBTuner, partial(autotvm.XGBTuner, loss_type="rank"), partial(autotvm.GATuner, pop_size=16)],
+    ids=["regression", "ranking", "genetic"],
+)
+def test_a_tuner_learns_the_implementation_and_the_knobs_faster_than_random_search(learner):
+    learnt, drawn = ([search(kind, seed) for seed in range(3)] for kind in (learner, autotvm.RandomTuner))
     assert {tuner.best_config.implementation for tuner in learnt} == {"fast"}
     assert sum(tuner.best_seconds - 1 for tuner in learnt) < sum(tuner.best_seconds - 1 for tuner in drawn) / 2
 

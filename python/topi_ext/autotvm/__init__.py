@@ -7,11 +7,12 @@ from .record import MeasureErrorNo, MeasureInput, MeasureResult
 from .registry import create_schedule, get_config, register_topi_compute, register_topi_schedule, template
 from .remote import RPCRunner
 from .space import ConfigEntity, ConfigSpace, InstantiationError
-from .tuner import GridSearchTuner, RandomTuner, XGBTuner
+from .tuner import GATuner, GridSearchTuner, RandomTuner, XGBTuner
 
 __all__ = [
     "ConfigEntity",
     "ConfigSpace",
+    "GATuner",
     "GridSearchTuner",
     "InstantiationError",
     "LocalBuilder",

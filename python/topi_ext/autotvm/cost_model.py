@@ -19,6 +19,7 @@ from .space import ConfigEntity
 from .workers import last_line
 
 _PARAMETERS = {"max_depth": 6, "eta": 0.2, "min_child_weight": 0.2, "nthread": 1, "max_bin": 64, "verbosity": 0}
+_OBJECTIVES = {"reg": "reg:squarederror", "rank": "rank:pairwise", "rank-binary": "rank:pairwise"}
 _TREES = 40
 _MOST_ROWS = 800  # Of the nearest workloads, so that training takes no longer as a search goes on.
 _NO_PRIOR = 0.5
@@ -34,11 +35,13 @@ class XGBoostCostModel:
     """Predicts speed as a fraction of a workload's best. Tuners that share one learn from each other.
 
     It starts from the model that ships for the GPU, unless `warm_start` is false.
-    Without XGBoost it ranks by that model alone.
+    Without XGBoost it ranks by that model alone. With a `loss_type` of "rank" it learns only the configs' order.
     """
 
-    def __init__(self, warm_start: bool = True) -> None:
-        self.warm_start = warm_start
+    def __init__(self, warm_start: bool = True, loss_type: str = "reg") -> None:
+        if loss_type not in _OBJECTIVES:
+            raise ValueError(f"loss_type must be one of {', '.join(map(repr, _OBJECTIVES))}, got {loss_type!r}")
+        self.warm_start, self.loss_type = warm_start, loss_type
         self._trials: dict[Workload, dict[ConfigEntity, _Trial]] = defaultdict(dict)
         self._winners: dict[Workload, ConfigEntity] = {}
         self._columns: dict[str, int] = {}
@@ -99,13 +102,14 @@ class XGBoostCostModel:
         if (xgboost := self.xgboost) is None:
             return priors
         known: list[_Trial] = []
-        speeds, weights = [], []
+        speeds, weights, group_sizes = [], [], []
         for workload in self._nearest(own):
             if len(known) >= _MOST_ROWS:
                 break
             with self._lock:
                 trials = list(self._trials[workload].values())
             best = min(trial.seconds for trial in trials)
+            group_sizes.append(len(trials))
             for trial in trials:
                 known.append(trial)
                 speeds.append(best / trial.seconds if trial.seconds < math.inf else 0.0)
@@ -114,10 +118,9 @@ class XGBoostCostModel:
         if len(known) < 4:
             return priors
         width, margins = len(self._columns), np.array([trial.prior for trial in known])
-        data = xgboost.DMatrix(
-            _matrix(known, width), np.array(speeds), weight=np.array(weights), base_margin=margins, nthread=1
-        )
-        booster = xgboost.train(_PARAMETERS, data, _TREES)
+        emphasis = {"weight": np.array(weights)} if self.loss_type == "reg" else {"group": np.array(group_sizes)}
+        data = xgboost.DMatrix(_matrix(known, width), np.array(speeds), base_margin=margins, nthread=1, **emphasis)
+        booster = xgboost.train(_PARAMETERS | {"objective": _OBJECTIVES[self.loss_type]}, data, _TREES)
         return booster.predict(xgboost.DMatrix(_matrix(candidates, width), base_margin=priors, nthread=1))
 
 

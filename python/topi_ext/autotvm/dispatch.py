@@ -214,14 +214,14 @@ def _announce_new_choices() -> None:
 DispatchContext.current = DispatchContext()
 
 
-def apply_history_best(records: str | os.PathLike | Iterable[Any]) -> DispatchContext:
-    """A context in which these records come first. Takes a log, several logs, or (input, result) pairs.
+def apply_history_best(records: str | os.PathLike | Iterable[Any] | None) -> DispatchContext:
+    """A context in which these records come first. Takes a log, several logs, (input, result) pairs, or None.
 
     Leaving the context warns of each log that served no look-up.
     """
     pairs: list[Record] = []
     logs: dict[str, list[Record]] = {}
-    for item in [records] if isinstance(records, str | os.PathLike) else records:
+    for item in [records] if isinstance(records, str | os.PathLike) else records or ():
         if isinstance(item, str | os.PathLike):
             logs[str(item)] = list(load_from_file(item))
             pairs += logs[str(item)]

@@ -48,7 +48,9 @@ def _describe(template: Template, workload: Workload, target_json: str) -> trial
 class LocalBuilder:
     """Builds in `n_parallel` processes, one for each core by default. Several tuners may share one."""
 
-    def __init__(self, timeout: float = 60, n_parallel: int | None = None) -> None:
+    def __init__(self, timeout: float = 60, n_parallel: int | None = None, *, build_func: str = "default") -> None:
+        if build_func != "default":
+            raise ValueError(f"build_func must be 'default', which links with this machine's g++, got {build_func!r}")
         self.n_parallel = n_parallel or cores()
         self._pool = WorkerPool(self.n_parallel, timeout)
         with blaming(MachineError, "cannot create a temporary folder for the builds"):
@@ -89,7 +91,8 @@ class LocalRunner:
     """Runs one trial at a time on this machine's device. Several tuners may share one.
 
     A trial is `repeat` timings of `number` runs each, with more runs if they take under `min_repeat_ms`.
-    On a GPU each timing starts from a cold L2. The tensors of the `tasks_kept` latest tasks stay on the device.
+    Each timing starts from a cold cache on a GPU, and on a CPU with `enable_cpu_cache_flush`.
+    The tensors of the `tasks_kept` latest tasks stay on the device.
     """
 
     def __init__(
@@ -100,8 +103,10 @@ class LocalRunner:
         min_repeat_ms: int = 0,
         tasks_kept: int = 1,
         gpu_index: int = 0,
+        *,
+        enable_cpu_cache_flush: bool = False,
     ) -> None:
-        self.timeout, self.timing = timeout, trial.Timing(number, repeat, min_repeat_ms)
+        self.timeout, self.timing = timeout, trial.Timing(number, repeat, min_repeat_ms, enable_cpu_cache_flush)
         self.tasks_kept, self.gpu_index = tasks_kept, gpu_index
         self._worker = Worker(trial.use_gpu, gpu_index)
         self._busy = threading.RLock()

@@ -1,12 +1,13 @@
 """Templates that users write as functions, with autotvm's decorators."""
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from tvm import ir, s_tir, te, tirx
@@ -23,23 +24,26 @@ from .space import ConfigEntity
 from .task import FACTORIES, Task
 
 Function = Callable[..., Any]
+Outputs: TypeAlias = te.Tensor | te.tensor.Operation | Sequence[te.Tensor | te.tensor.Operation]
 _TENSOR = "TENSOR"
 
 
-class _Building(NamedTuple):
+@dataclasses.dataclass
+class _Building:
     cfg: ConfigEntity
     args: Sequence[te.Tensor] | None  # The function's parameters, where the caller has fixed them.
+    scheduled_args: Sequence[te.Tensor] = ()  # Those of `cfg.schedule`.
 
 
 _building: contextvars.ContextVar[_Building | None] = contextvars.ContextVar("building", default=None)
 
 
 @contextlib.contextmanager
-def _build_with(cfg: ConfigEntity, target: Target, args: Sequence[te.Tensor] | None = None) -> Iterator[None]:
-    token = _building.set(_Building(cfg, args))
+def _build_with(cfg: ConfigEntity, target: Target, args: Sequence[te.Tensor] | None = None) -> Iterator[_Building]:
+    token = _building.set(building := _Building(cfg, args))
     try:
         with target:
-            yield
+            yield building
     finally:
         _building.reset(token)
 
@@ -52,8 +56,15 @@ def get_config() -> ConfigEntity:
     return building.cfg
 
 
-def as_list(tensors: te.Tensor | Sequence[te.Tensor]) -> list[te.Tensor]:
-    return [tensors] if isinstance(tensors, te.Tensor) else list(tensors)
+def as_list(outs: Outputs) -> list[te.Tensor]:
+    """An operation, such as `tensor.op`, stands for all of its outputs."""
+    if isinstance(outs, te.Tensor):
+        return [outs]
+    if isinstance(outs, te.tensor.Operation):
+        return [outs.output(index) for index in range(outs.num_outputs)]
+    if not isinstance(outs, list | tuple | ir.Array):
+        raise TypeError(f"outs must be tensors or their operations, got {type(outs).__name__}")
+    return list(dict.fromkeys(tensor for one in outs for tensor in as_list(one)))
 
 
 def parameters(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
@@ -62,12 +73,13 @@ def parameters(outs: Sequence[te.Tensor]) -> list[te.Tensor]:
     return [*(t for t in stages([*passed, *outs]) if isinstance(t.op, te.PlaceholderOp)), *outs]
 
 
-def create_schedule(outs: te.Tensor | Sequence[te.Tensor], args: Sequence[te.Tensor] | None = None) -> s_tir.Schedule:
+def create_schedule(outs: Outputs, args: Sequence[te.Tensor] | None = None) -> s_tir.Schedule:
     """An `s_tir.Schedule` of the function over `args`: by default the placeholders in order of use, then `outs`."""
     building = _building.get()
-    s = to_schedule(args or (building and building.args) or parameters(as_list(outs)))
+    args = args or (building and building.args) or parameters(as_list(outs))
+    s = to_schedule(args)
     if building:
-        building.cfg.schedule = s
+        building.cfg.schedule, building.scheduled_args = s, args
     return s
 
 
@@ -147,7 +159,9 @@ class FunctionTemplate(Template):
     cacheable = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: Any, target: Target) -> None:
-        self.instantiate(cfg, workload, target)
+        _, args = self.instantiate(cfg, workload, target)
+        if not (cfg.flop or workload.flops):
+            cfg.add_flop(s_tir.analysis.estimate_tir_flops(to_schedule(args).mod))
 
     def oracle(self, workload: Any, target: Target) -> Program:
         if not isinstance(workload, CallWorkload):
@@ -160,6 +174,8 @@ class FunctionTemplate(Template):
             return workload
         _, args = self.instantiate(ConfigEntity(), workload, target)
         specs, count = tuple(map(TensorSpec.of, args)), sum(isinstance(t.op, te.PlaceholderOp) for t in args)
+        if not all(isinstance(tensor.op, te.PlaceholderOp) for tensor in args[:count]):
+            raise ValueError(f"to be tuned, template {self.name!r} must return its placeholders before its outputs")
         return _Signature(specs[:count], specs[count:])
 
 
@@ -170,15 +186,23 @@ class WholeTemplate(FunctionTemplate):
         self.name, self.function = name, function
 
     def instantiate(self, cfg: ConfigEntity, workload: Any, target: Target) -> tuple[s_tir.Schedule, list[te.Tensor]]:
-        with _build_with(cfg, target):
-            s, args = self.function(*workload.arguments())
-        expected = [TensorSpec.of(parameter) for parameter in s.mod["main"].params]
-        if expected != [TensorSpec.of(tensor) for tensor in args]:
+        return self.call(cfg, target, *workload.arguments())
+
+    def call(self, cfg: ConfigEntity, target: Target, *args: Any) -> tuple[s_tir.Schedule, list[te.Tensor]]:
+        """As in autotvm, the order of the returned tensors is that of the compiled function's parameters."""
+        with _build_with(cfg, target) as building:
+            s, returned = self.function(*args)
+        returned, func = list(returned), s.mod["main"]
+        if s is cfg.schedule and collections.Counter(returned) == collections.Counter(building.scheduled_args):
+            buffers = dict(zip(building.scheduled_args, func.params))
+            if list(buffers) != returned:
+                s = s_tir.Schedule(tirx.PrimFunc([buffers[one] for one in returned], func.body, attrs=func.attrs))
+        elif list(map(TensorSpec.of, func.params)) != list(map(TensorSpec.of, returned)):
             raise ValueError(
-                f"template {self.name!r} must return its tensors in the function's order, "
-                f"{[spec.name for spec in expected]}; create_schedule(outs, args) sets another"
+                f"template {self.name!r} must return the tensors that its function takes, "
+                f"{[buffer.name for buffer in func.params]}; create_schedule(outs, args) sets others"
             )
-        return s, list(args)
+        return s, returned
 
 
 class PairTemplate(FunctionTemplate):
@@ -236,13 +260,12 @@ def template(task_name: str) -> Callable[[Function], Function]:
     """Registers a function that builds (schedule, tensors) from `get_config()`. Calls get the best logged config."""
 
     def decorate(function: Function) -> Function:
-        _register(WholeTemplate(task_name, function), function, 0)
+        _register(whole := WholeTemplate(task_name, function), function, 0)
 
         @functools.wraps(function)
         def tuned(*args: Any, **keywords: Any) -> Any:
             task = FACTORIES[task_name](args, keywords, current_target())
-            with _build_with(choose_buildable(task).config, task.target):
-                return function(*args, **keywords)
+            return whole.call(choose_buildable(task).config, task.target, *_positional(function, 0, args, keywords))
 
         return tuned
 

@@ -104,8 +104,10 @@ class RPCRunner(LocalRunner):
         repeat: int = 7,
         min_repeat_ms: int = 0,
         patience: float = 90,
+        *,
+        enable_cpu_cache_flush: bool = False,
     ) -> None:
-        super().__init__(timeout, number, repeat, min_repeat_ms)
+        super().__init__(timeout, number, repeat, min_repeat_ms, enable_cpu_cache_flush=enable_cpu_cache_flush)
         self.key, self.tracker, self.priority, self.patience = key, (host, port), priority, patience
         self._device: server.Device | None = None
 

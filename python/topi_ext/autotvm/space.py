@@ -143,7 +143,8 @@ class ConfigEntity:
         return {**self.__dict__, "schedule": None}
 
     def __repr__(self) -> str:
-        return " ".join([self.implementation, *(f"{name}={value}" for name, value in self.values.items())])
+        knobs = (f"{name}={value}" for name, value in self.values.items())
+        return " ".join([self.implementation or "the default config", *knobs])
 
 
 def _splits(length: int, count: int, policy: str, largest: int) -> Iterator[tuple[int, ...]]:

@@ -30,6 +30,7 @@ class Timing(NamedTuple):
     number: int
     repeat: int
     min_repeat_ms: int
+    flush_cpu_cache: bool = False
 
 
 class Problem(NamedTuple):
@@ -95,8 +96,9 @@ class Site:
         return self.upload(spec.poison())
 
     def time(self, module: Any, args: Sequence[Any], timing: Timing) -> Sequence[float]:
-        cold = {"cache_flush_bytes": _FLUSH.nbytes} if is_cuda(self.target) else {}
-        return module.time_evaluator("main", self.device, *timing, **cold)(*args).results
+        cold = {"cache_flush_bytes": _FLUSH.nbytes} if is_cuda(self.target) or timing.flush_cpu_cache else {}
+        timer = module.time_evaluator("main", self.device, timing.number, timing.repeat, timing.min_repeat_ms, **cold)
+        return timer(*args).results
 
 
 class GpuSite(Site):
@@ -172,7 +174,7 @@ class Bench:
         if not error <= self.problem.tolerance:
             return MeasureResult.now((), MeasureErrorNo.WRONG_ANSWER, f"relative error {min(error, 1e30):.3g}")
         if time.perf_counter() - start > _SLOW_SECONDS:
-            timing = Timing(1, min(2, timing.repeat), 0)
+            timing = timing._replace(number=1, repeat=min(2, timing.repeat), min_repeat_ms=0)
         return MeasureResult.now(self.site.time(module, args, timing))
 
 

@@ -1,9 +1,11 @@
 """Tuners: each proposes batches of legal, untried configs for a task."""
 
 import itertools
+import logging
 import math
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from .cost_model import XGBoostCostModel
@@ -14,11 +16,12 @@ from .record import MeasureInput, MeasureResult, Record, ranked
 from .space import ConfigEntity
 from .task import Task
 
-__all__ = ["GridSearchTuner", "RandomTuner", "Tuner", "XGBTuner"]
+__all__ = ["GATuner", "GridSearchTuner", "RandomTuner", "Tuner", "XGBTuner"]
 
 Callback = Callable[["Tuner", Sequence[MeasureInput], Sequence[MeasureResult]], None]
 _NOISE = 1.05  # A trial this close to the best may be the faster one.
 _GAIN = 1.01
+_logger = logging.getLogger("autotvm")
 
 
 class Tuner:
@@ -116,10 +119,17 @@ class Tuner:
                 done += 1
                 since_gain = 0 if result.seconds < self.best_seconds else since_gain + 1
                 self._learn([Record(inp, result)])
+                _logger.debug("Trial %d: %s | %s", done, self._outcome(result), inp.config)
                 for callback in callbacks:
                     callback(self, [inp], [result])
                 if done >= n_trial or (early_stopping and since_gain >= early_stopping) or time.monotonic() >= deadline:
                     return
+
+    def _outcome(self, result: MeasureResult) -> str:
+        if result.error_no:
+            return f"{result.error_no.name.lower()}: {result.message}"
+        rate = self.task.flop / result.seconds / 1e9
+        return f"{result.seconds * 1e6:.1f} us, {rate:.2f} GFLOP/s; the best is {self.best_seconds * 1e6:.1f} us"
 
     def batch_size(self, measure_option: MeasureOption) -> int:
         return 2 * measure_option.builder.n_parallel
@@ -152,11 +162,51 @@ class RandomTuner(Tuner):
         yield from GridSearchTuner(self.task).candidates(count)
 
 
+class GATuner(RandomTuner):
+    """Draws `pop_size` configs, and from then on breeds the latest that many and the `elite_num` best of all.
+
+    Faster configs are parents more often. A child's knob takes a random value with `mutation_prob`, else a parent's.
+    """
+
+    def __init__(
+        self, task: Task, pop_size: int = 100, elite_num: int = 3, mutation_prob: float = 0.1, seed: int | None = None
+    ) -> None:
+        if pop_size < 1 or not 0 <= elite_num <= pop_size:
+            raise ValueError(f"pop_size must be positive and at least elite_num, got {pop_size} and {elite_num}")
+        if not 0 <= mutation_prob <= 1:
+            raise ValueError(f"mutation_prob must be from 0 to 1, got {mutation_prob}")
+        super().__init__(task, seed)
+        self.pop_size, self.elite_num, self.mutation_prob = pop_size, elite_num, mutation_prob
+
+    def candidates(self, count: int) -> Iterable[ConfigEntity]:
+        if len(self.measured) >= self.pop_size and self.best_config is not None:
+            elite = sorted(self.measured, key=self.measured.__getitem__)[: self.elite_num]
+            population = dict.fromkeys([*elite, *list(self.measured)[-self.pop_size :]])
+            right = [config for config in population if self.measured[config] < math.inf]
+            yield from (self._child(right) for _ in range(50 * count if right else 0))
+        yield from super().candidates(count)
+
+    def _child(self, population: Sequence[ConfigEntity]) -> ConfigEntity:
+        first = self._parent(population)
+        second = self._parent([other for other in population if other.implementation == first.implementation])
+        values = {
+            name: self.rng.choice(
+                offered if self.rng.random() < self.mutation_prob else [first.values[name], second.values[name]]
+            )
+            for name, offered in self.task.config_space.spaces[first.implementation].knobs.items()
+        }
+        return ConfigEntity(values, first.implementation, first.version)
+
+    def _parent(self, population: Sequence[ConfigEntity]) -> ConfigEntity:
+        """The fastest of a few, which favours it as much whether times differ by a little or a lot."""
+        return min(self.rng.choices(population, k=3), key=self.measured.__getitem__)
+
+
 class XGBTuner(RandomTuner):
     """Starts from the defaults and the logs' choice, then tries what a cost model ranks highest.
 
     The model starts from the one that ships for the GPU. It is retrained every `plan_size` trials; by default
-    that is one for each builder process.
+    that is one for each builder process. `loss_type` is "reg" or "rank", for a model of the tuner's own.
     """
 
     POOL = 150  # Configs ranked for each batch.
@@ -170,10 +220,20 @@ class XGBTuner(RandomTuner):
         plan_size: int | None = None,
         cost_model: XGBoostCostModel | None = None,
         seed: int | None = None,
+        *,
+        loss_type: str | None = None,
+        feature_type: str = "knob",
     ) -> None:
+        if feature_type in ("itervar", "curve"):
+            warnings.warn(f"feature_type {feature_type!r} is read as 'knob': no feature comes from loops", stacklevel=2)
+        elif feature_type != "knob":
+            raise ValueError(f"feature_type must be 'knob', 'itervar' or 'curve', got {feature_type!r}")
+        if cost_model is None:
+            cost_model = XGBoostCostModel(loss_type=loss_type or "reg")
+        elif loss_type not in (None, cost_model.loss_type):
+            raise ValueError(f"loss_type is {loss_type!r}, but that of cost_model is {cost_model.loss_type!r}")
         super().__init__(task, seed)
-        self.plan_size = plan_size
-        self.cost_model = XGBoostCostModel() if cost_model is None else cost_model
+        self.plan_size, self.cost_model = plan_size, cost_model
         self.start_from_untuned()
 
     def batch_size(self, measure_option: MeasureOption) -> int:
