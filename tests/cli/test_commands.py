@@ -106,15 +106,17 @@ def test_stopping_keeps_the_trials_so_far_and_leaves_no_worker(stop, layer, tmp_
     # A shell starts background jobs with Ctrl-C ignored, which a child would inherit.
     heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c
     ) as process:
         while process.poll() is None and not (log.exists() and log.stat().st_size):
             time.sleep(0.05)
         workers = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(stop)
-        errors = process.communicate(timeout=60)[1]
+        printed, errors = process.communicate(timeout=60)
     if stop == signal.SIGINT:
-        assert (process.returncode, errors) == (130, "topi-ext: interrupted\n")
+        assert process.returncode == 130
+        assert errors == f"topi-ext: interrupted; the same command resumes from the trials in {log}\n"
+        assert re.search(r"^dw .* unfinished$", printed, re.MULTILINE)
     assert list(record.load_from_file(log))
     assert workers
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=60)[1])
@@ -171,7 +173,6 @@ def test_a_saved_relax_module_gives_its_layers_and_their_gradients(tmp_path, cap
     assert main(["explain", str(path)]) == 0
     labels = [line.split()[0][2:] for line in capsys.readouterr().out.splitlines() if line[0] != " "]
     assert sorted(labels) == ["conv1d", "conv1d_backward_data", "conv1d_backward_weight"]
-    assert main(["bench", str(path)]) == 1
     for flag in (["--dtypes", "float16"], ["--layouts", "channels_last"]):
         assert main(["explain", str(path), *flag]) == 1
         assert f"leave out {flag[0]}" in capsys.readouterr().err

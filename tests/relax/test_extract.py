@@ -94,13 +94,14 @@ def test_a_saved_module_gives_the_same_workloads(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("model.py", "import tvm", "is neither an .onnx file nor a module"),
+        ("model.py", "import tvm", "is neither an .onnx or .pt2 file nor a module"),
+        ("model.PT2", "import torch", "cannot be read by torch.export.load: .* not a ZIP archive"),
         ("model.json", "[]", "it has no root_index and nodes"),
         ("model.json", '{"root_index": 0, "nodes": [{"type": "unheard.Of"}]}', "unheard.Of"),
         ("model.json", tvm.ir.save_json(relax.ShapeExpr([1])), "must hold an IRModule, got ShapeExpr"),
         ("model.json", tvm.ir.save_json(module(nn.relu, variables(normal((2,))))), "has none of topi_ext's operators"),
     ],
-    ids=["code", "list", "damaged", "other object", "no workload"],
+    ids=["code", "no archive", "list", "damaged", "other object", "no workload"],
 )
 def test_a_bad_file_is_named(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)

@@ -19,7 +19,7 @@ from ..ops.catalog import LAYERS
 from ..runtime.target import device_model, device_names, is_cuda, local_device, local_target
 from ..runtime.workload import TF32_TOLERANCE
 from .calls import Call, call_of
-from .output import Table, progress
+from .output import REST_BY_ONLY, Table, if_interrupted, progress
 from .workload_file import LayerPass
 
 Prepare = Callable[[], Callable[[], Any]]  # Does the untimed part, and returns the timed one.
@@ -125,13 +125,22 @@ def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]
     return clock.floor_us(row), min(times[1:]), times[0], _error(call, wanted, grad)
 
 
+def _summarise(gains: dict[str, list[float]]) -> None:
+    for group, values in gains.items():
+        mean = statistics.geometric_mean(values)
+        print(f"{group}: {mean:.2f}x (geometric mean of {len(values)}; worst {min(values):.2f}x)")
+
+
+@if_interrupted(REST_BY_ONLY)
 def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     local_device(target)
     if device_model(here := local_target(target.kind.name)) not in device_names(target):
         raise ValueError(f"bench runs the kernels for {device_model(here)}, but --target is {device_model(target)}")
     target = here
-    gains, failures = defaultdict(list), 0
+    gains: dict[str, list[float]] = defaultdict(list)
+    failures = 0
     with contextlib.ExitStack() as stack:
+        stack.callback(_summarise, gains)  # After Ctrl-C too.
         file = args.out and stack.enter_context(args.out.open("w", buffering=1, newline=""))
         write = csv.writer(file, lineterminator="\n").writerow if file else list
         write(_CSV_FIELDS)
@@ -151,7 +160,4 @@ def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> 
             gains[f"{row.layer['family']} {row.variant.pass_name}".strip()].append(peer / mine)
             failures += not right
             advance(1)
-    for group, values in gains.items():
-        mean = statistics.geometric_mean(values)
-        print(f"{group}: {mean:.2f}x (geometric mean of {len(values)}; worst {min(values):.2f}x)")
     return int(failures > 0)

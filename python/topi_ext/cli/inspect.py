@@ -23,7 +23,7 @@ from ..runtime.cache import Library, cache_folder
 from ..runtime.faults import MachineError
 from ..runtime.target import is_cuda, local_device
 from ..runtime.workload import INT32_LIMIT, Workload
-from .output import Table, progress
+from .output import REST_BY_ONLY, Table, if_interrupted, print_fitted, progress
 from .workload_file import LayerPass, distinct_workloads
 
 _CHECKERS = 4  # Each holds several float64 copies of a layer's tensors.
@@ -73,6 +73,7 @@ def _built(
             yield choice.config, library
 
 
+@if_interrupted("the same command resumes, since the kernels that are ready stay in the cache")
 def compile_all(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     labels = distinct_workloads(rows, fused=True)
     table, failures = Table([*labels.values()], ("implementation", -24), ("", -1)), 0
@@ -87,6 +88,7 @@ def compile_all(rows: Sequence[LayerPass], target: Target, args: argparse.Namesp
     return int(failures > 0)
 
 
+@if_interrupted(REST_BY_ONLY)
 def check(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> int:
     local_device(target)
     columns = (("implementation", -24), ("error", 8), ("allowed", 8), ("", -1))
@@ -139,7 +141,8 @@ def explain(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace)
             "why": reason,
             "workspace": f"{task.workspace(config):,} bytes; the limit is {'none' if limit is None else f'{limit:,}'}",
         }
-        print(label, *(f"  {name:10}{text}" for name, text in lines.items()), sep="\n")
+        for line in (label, *(f"  {name:10}{text}" for name, text in lines.items())):
+            print_fitted(line, " " * 12)
         for template, plevel in strategy.get_strategy(workload, target).implementations:
             space = task.config_space.spaces.get(template.name)
             if space is not None and not task.is_legal(space.default):
@@ -148,7 +151,7 @@ def explain(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace)
                 state = f"{len(space):,} configs; {_describe_default(task, space.default)}"
             else:
                 state = f"does not apply: it {task.declined[template.name]}"
-            print(f"  plevel {plevel:<2} {template.name}: {state}")
+            print_fitted(f"  plevel {plevel:<2} {template.name}: {state}", " " * 12)
         if args.schedule:
             print(program.func.script())
         if args.source:

@@ -22,7 +22,7 @@ from ..autotvm.space import InstantiationError
 from ..autotvm.task import Task
 from ..runtime.target import cuda_target, device_model, has_gpu, is_cuda, local_target, resolve_target
 from ..runtime.workload import Workload, freeze
-from .output import Table, printable
+from .output import Table, printable, workload_label
 
 
 def _classes(base: type[Workload]) -> Iterator[type[Workload]]:
@@ -67,14 +67,8 @@ def task_of(key: tuple[str, str], given: str | None = None) -> Task | None:
 
 
 def label(inp: MeasureInput) -> str:
-    """A workload in one line: its tensors, and then the attributes that they do not show."""
     try:
-        workload = workload_of(inp.workload)
-        shapes = ["x".join(map(str, spec.shape)) for spec in (*workload.inputs[:2], workload.outputs[0])]
-        shown = [f"{' '.join(shapes[:-1])} > {shapes[-1]}", workload.inputs[0].dtype]
-        extras = (str(inp.workload[name]) for name in ("layout", "method") if name in inp.workload)
-        flags = (name for name, value in inp.workload.items() if value is True)
-        return " ".join([workload.op, *shown, *extras, *flags])
+        return workload_label(workload_of(inp.workload))
     except (ValueError, TypeError, ArithmeticError, LookupError, NotImplementedError):
         fields = (json.dumps(value) for name, value in inp.workload.items() if name not in ("op", "name"))
         return " ".join([inp.workload["op"], *fields])

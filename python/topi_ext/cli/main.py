@@ -16,10 +16,11 @@ from .._version import VERSION
 from ..autotvm.dispatch import apply_history_best
 from ..ops.catalog import LAYERS
 from ..relax.files import is_model_file
+from ..relax.input_shapes import SOLE_INPUT
 from ..runtime.target import is_cuda, local_memory, require_memory, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
 from . import inspect, logs, servers, tune
-from .model_file import read_model
+from .model_file import as_pytorch_calls, read_model
 from .output import printable
 from .workload_file import BUILT_IN, Selection, distinct_workloads, read_rows
 
@@ -47,6 +48,13 @@ def _duration(text: str) -> float:
     if not (seconds := sum(float(number) * _UNITS[unit] for number, unit in parts)):
         raise argparse.ArgumentTypeError(f"must be a time such as 90s, 2m or 1h30m, got {text!r}")
     return seconds
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, lengths = text.rpartition("=")
+    if not re.fullmatch(r"[1-9]\d{0,9}( *[x,] *[1-9]\d{0,9})*", lengths := lengths.strip(" []()").lower()):
+        raise argparse.ArgumentTypeError(f"must be like 8x3x224x224 or image=8x3x224x224, got {text!r}")
+    return name.strip() or SOLE_INPUT, tuple(map(int, re.findall(r"\d+", lengths)))
 
 
 def _port(text: str) -> int:
@@ -127,11 +135,22 @@ def _parser() -> argparse.ArgumentParser:
         made = commands.add_parser(name, help=summary, description=summary)
         made.set_defaults(start=_run, run=run, tracker=None, key=None, runners=())
         made.add_argument(
-            "workloads", nargs="?", type=Path, help="a JSON list of layers, or a model (default: built-in layers)"
+            "workloads",
+            nargs="?",
+            type=Path,
+            help="a JSON list of layers, or an .onnx or .pt2 model (default: built-in layers)",
         )
         made.add_argument("--target", help="cuda, llvm or an architecture such as sm_90 (default: the GPU, if any)")
         made.add_argument("--only", type=_pattern, default="", help="a regular expression on 'family name'")
         made.add_argument("--log", type=Path, help=log)
+        made.add_argument(
+            "--shape",
+            type=_shape,
+            action="append",
+            default=[],
+            metavar="[INPUT=]8x3x224x224",
+            help="the shape of a model's input that has symbolic lengths; repeat it for several",
+        )
 
         def several(flag: str, choices: Collection[str], default: str) -> None:
             made.add_argument(flag, nargs="+", type=str.lower, choices=choices, help=f"default: {default}")
@@ -188,13 +207,17 @@ def _run_on(target: Target, args: argparse.Namespace) -> int:
     chosen = (list(dict.fromkeys(values)) for values in (args.dtypes or dtypes, args.layouts or layouts))
     path = args.workloads or BUILT_IN
     is_model = is_model_file(path)
-    if is_model and args.command == "bench":
-        raise ValueError(f"{path}: bench takes a list of layers, since a model has no PyTorch call to time beside")
+    if args.shape and not is_model:
+        raise ValueError(f"{path}: a list of layers has its own shapes, so leave out --shape")
+    if len(shapes := dict(args.shape)) < len(set(args.shape)):
+        raise ValueError("--shape gives one input two shapes")
     variants = [flag for flag in ("dtype", "layout") if getattr(args, f"{flag}s")]
     if is_model and variants:
         raise ValueError(f"{path}: a model runs in its own dtypes and layouts, so leave out --{variants[0]}s")
     selection = Selection(args.only, next(chosen), next(chosen), args.passes, is_cuda(target))
-    rows = (read_model if is_model else read_rows)(path, selection)
+    rows = read_model(path, selection, shapes) if is_model else read_rows(path, selection)
+    if is_model and args.command == "bench":
+        rows = as_pytorch_calls(rows)
     for flag in variants:
         if all(flag in row.layer for row in rows):
             warnings.warn(f"--{flag}s changes nothing, since every layer has a {flag} of its own", stacklevel=1)
@@ -214,8 +237,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"topi-ext: warning: {message}", file=sys.stderr)
             return args.start(args)
-    except KeyboardInterrupt:
-        print("topi-ext: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as advice:
+        print("topi-ext: interrupted", *advice.args, sep="; ", file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit.

@@ -24,7 +24,7 @@ from ..autotvm.workers import cores, last_line
 from ..runtime.faults import MachineError
 from ..runtime.target import device_model, is_cuda, local_indices, require_memory
 from ..runtime.workload import Workload
-from .output import Table, progress
+from .output import Table, if_interrupted, print_fitted, progress
 from .workload_file import LayerPass, distinct_workloads, workload_counts
 
 DEFAULT_TRIALS = 24
@@ -38,7 +38,7 @@ _COLUMNS = [
     ("speed-up", 8),
     ("trials", 6),
     ("implementation", -24),
-    ("check", -1),
+    ("check", -22),
 ]
 
 
@@ -149,10 +149,39 @@ def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> 
     builder = LocalBuilder()
     try:
         session = Session(target, builder, runners, args.log or user_log(), args.tuner)
-        return _tune(session, rows, args.trials or (None if args.budget else DEFAULT_TRIALS), args.budget)
+        with if_interrupted(f"the same command resumes from the trials in {session.log}"):
+            return _tune(session, rows, args.trials or (None if args.budget else DEFAULT_TRIALS), args.budget)
     finally:
         for process in (*runners, builder):
             process.close()
+
+
+class _Results:
+    """The table, and the summary below it."""
+
+    def __init__(self, labels: Mapping[Workload, str], counts: Mapping[Tuner, int]) -> None:
+        self._labels, self._counts, self._table = labels, counts, Table([*labels.values()], *_COLUMNS)
+        self._timed: list[tuple[int, float, float]] = []
+        self.unprinted, self.failures = dict.fromkeys(counts), 0
+
+    def add(self, tuner: Tuner, verdict: str, failed: bool = False) -> None:
+        label, winner, self.failures = self._labels[tuner.task.workload], tuner.best_config, self.failures + failed
+        del self.unprinted[tuner]
+        if winner is None or failed:
+            self._table.add(label, "", "", "", len(tuner.measured), "", verdict)
+            return
+        default, tuned = tuner.measured.get(tuner.task.defaults()[0], math.inf) * 1e6, tuner.best_seconds * 1e6
+        has_default = math.isfinite(default)  # It may have failed, or be missing from a log that is resumed.
+        self._timed += [(self._counts[tuner], default, tuned)] * has_default
+        times = (default, tuned, f"{default / tuned:.2f}x") if has_default else ("", tuned, "")
+        self._table.add(label, *times, len(tuner.measured), winner.implementation, verdict)
+
+    def summarise(self) -> None:
+        if self._timed:
+            gain = statistics.geometric_mean(default / tuned for _, default, tuned in self._timed)
+            before, after = (sum(row[0] * row[column] for row in self._timed) for column in (1, 2))
+            by_count = f"by count, {before:.1f} to {after:.1f} us"
+            print_fitted(f"Speed-up over the defaults: {gain:.2f}x (geometric mean); {by_count}")
 
 
 def _tune(session: Session, rows: Sequence[LayerPass], trials: int | None, budget: float | None) -> int:
@@ -167,30 +196,29 @@ def _tune(session: Session, rows: Sequence[LayerPass], trials: int | None, budge
     limits += [f"up to {trials} trials each"] * bool(trials)
     devices = f"{len(session.runners)} x " * (len(session.runners) > 1) + device_model(session.target)
     print(f"Tuning {len(labels)} workloads on {devices}, {', '.join(limits)}")
-    table, failures, timed = Table([*labels.values()], *_COLUMNS), 0, []
+    results = _Results(labels, counts)
     lacking = sum(max(0, (trials or 0) - len(tuner.measured)) for tuner in counts)
-    with progress("tuning", None if budget else lacking) as advance:
-        for tuner, error in session.search(schedule, lambda: advance(1)):
-            label = labels[tuner.task.workload]
-            try:
-                if error:
-                    raise error
-                verdict = session.verdict(tuner) if tuner.measured else "not reached in the time"
-            except MachineError:
-                raise
-            except Exception as failure:
-                failures, verdict = failures + 1, f"FAILED: {last_line(failure)}"
-            if tuner.best_config is None or verdict.startswith("FAILED"):
-                table.add(label, "", "", "", len(tuner.measured), "", verdict)
-                continue
-            default, tuned = tuner.measured.get(tuner.task.defaults()[0], math.inf) * 1e6, tuner.best_seconds * 1e6
-            has_default = math.isfinite(default)  # It may have failed, or be missing from a log that is resumed.
-            timed += [(counts[tuner], default, tuned)] * has_default
-            times = (default, tuned, f"{default / tuned:.2f}x") if has_default else ("", tuned, "")
-            table.add(label, *times, len(tuner.measured), tuner.best_config.implementation, verdict)
-    if timed:
-        gain = statistics.geometric_mean(default / tuned for _, default, tuned in timed)
-        before, after = (sum(row[0] * row[column] for row in timed) for column in (1, 2))
-        print(f"Speed-up over the defaults: {gain:.2f}x (geometric mean); by count, {before:.1f} to {after:.1f} us")
+    try:
+        with progress("tuning", None if budget else lacking) as advance:
+            for tuner, error in session.search(schedule, lambda: advance(1)):
+                results.add(tuner, *_verdict(session, tuner, error))
+    except KeyboardInterrupt:
+        for tuner in [tuner for tuner in results.unprinted if tuner.measured]:
+            results.add(tuner, "unfinished")
+        results.summarise()
+        raise
+    results.summarise()
     print(f"The trials are in {session.log}")
-    return int(failures > 0)
+    return int(results.failures > 0)
+
+
+def _verdict(session: Session, tuner: Tuner, error: BaseException | None) -> tuple[str, bool]:
+    """What the table says of a finished search, and whether it failed."""
+    try:
+        if error:
+            raise error
+        return session.verdict(tuner) if tuner.measured else "not reached in the time", False
+    except MachineError:
+        raise
+    except Exception as failure:
+        return f"FAILED: {last_line(failure)}", True

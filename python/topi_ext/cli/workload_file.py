@@ -36,10 +36,7 @@ class LayerPass(NamedTuple):
     layer: dict[str, Any]  # With every field.
     variant: Variant
     workloads: list[Workload]
-
-    @property
-    def label(self) -> str:
-        return " ".join([printable(self.layer["name"]), *self.variant[:3]])
+    label: str
 
 
 def read_rows(path: Path, selection: Selection) -> list[LayerPass]:
@@ -107,7 +104,8 @@ def _rows(entry: Any, number: int, selection: Selection) -> Iterator[LayerPass]:
     layouts = [arguments.one_of("layout", layer["layout"], LAYOUTS)] if "layout" in layer else selection.layouts
     for dtype, layout, pass_name in itertools.product(dtypes, layouts, passes):
         variant = Variant(pass_name, dtype, layout, selection.on_gpu)
-        yield LayerPass(layer, variant, [*map(_within_limits, kind.workloads(layer, variant))])
+        label = " ".join([printable(labels["name"]), *variant[:3]])
+        yield LayerPass(layer, variant, [*map(_within_limits, kind.workloads(layer, variant))], label)
 
 
 def distinct_workloads(rows: Sequence[LayerPass], fused: bool = False) -> dict[Workload, str]:

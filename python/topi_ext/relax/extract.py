@@ -11,7 +11,7 @@ from ..autotvm.task import Task
 from ..runtime.target import resolve_target
 from ..runtime.workload import Workload
 from . import gradients
-from .layer import OPS, resolve
+from .layer import OPS, name_of, resolve
 from .legalize import create_task
 from .ops import STOCK
 from .stock import Unsupported, translate
@@ -24,16 +24,24 @@ def count_workloads(mod: ir.IRModule | relax.Function, backward: bool = False) -
 
     `backward` adds the gradients of each function that has not been differentiated already.
     """
+    return {workload: len(names) for workload, names in layer_names(mod, backward).items()}
+
+
+def layer_names(mod: ir.IRModule | relax.Function, backward: bool = False) -> dict[Workload, list[str]]:
+    """The same with a name for each call, which is empty unless the module was imported."""
     functions = {name.name_hint: one for name, one in _as_module(mod).functions_items()}
     calls = []
     for name, function in functions.items():
         if isinstance(function, relax.Function):
             own = [ours for ours in map(_as_ours, _calls_in(function)) if ours is not None]
-            calls += own
+            calls += [(call, name_of(call)) for call in own]
             if backward and name + _ADJOINT not in functions and not _is_adjoint(function):
-                calls += [gradient for call in reversed(own) for gradient in _gradient_calls(call)]
-    layers = map(resolve, calls)
-    return dict(collections.Counter(layer.kernel_workload for layer in layers if layer.workload.batch))
+                calls += [(gradient, name_of(call)) for call in reversed(own) for gradient in _gradient_calls(call)]
+    found = collections.defaultdict(list)
+    for call, name in calls:
+        if (layer := resolve(call)).workload.batch:
+            found[layer.kernel_workload].append(name)
+    return dict(found)
 
 
 def extract_tasks(

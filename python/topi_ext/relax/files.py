@@ -1,19 +1,28 @@
-"""Reads a model from a file, as data."""
+"""Reads a model from a file."""
 
+import contextlib
+import importlib.util
 import json
+import logging
 import os
+import textwrap
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-from tvm import ir
+from tvm import ir, relax
 
 from ..runtime.workload import Workload
 from .extract import count_workloads
-from .importers import from_onnx, require_onnx
+from .importers import from_exported_program, from_onnx, require_onnx
+from .input_shapes import Declared, Shapes, spelled, static_shapes, symbolic_inputs
+from .layer import plain
 
 
 def is_model_file(path: Path) -> bool:
-    """An ONNX file, or a JSON object as `tvm.ir.save_json` writes. A workload file is a JSON list."""
-    if path.suffix.lower() == ".onnx":
+    """An ONNX or a `.pt2` file, or a JSON object as `tvm.ir.save_json` writes. A workload file is a JSON list."""
+    if path.suffix.lower() in _LOADERS:
         return True
     if path.is_fifo():  # Looking into a pipe would use it up.
         return False
@@ -21,46 +30,144 @@ def is_model_file(path: Path) -> bool:
         return b'"root_index"' in file.read(256)
 
 
-def load_module(path: str | os.PathLike) -> ir.IRModule:
-    """The Relax module of an `.onnx` file, or of one that holds `tvm.ir.save_json(mod)`."""
+def load_module(path: str | os.PathLike, shapes: Shapes | None = None) -> ir.IRModule:
+    """The Relax module of an `.onnx` file, a `.pt2` file, or one that holds `tvm.ir.save_json(mod)`.
+
+    `shapes` gives inputs a static shape, by name. PyTorch unpickles a `.pt2` file, so load only one that you trust.
+    """
     path = Path(path)
-    return _load_onnx(path) if path.suffix.lower() == ".onnx" else _load_json(path)
-
-
-def workloads_in_file(path: str | os.PathLike, backward: bool = True) -> dict[Workload, int]:
-    """Each distinct workload of a model with its number of calls. `backward` adds the gradients if it has none."""
-    counts = count_workloads(load_module(path), backward)
-    if not counts:
-        raise ValueError(f"{path}: has none of topi_ext's operators with a shape that is static but for the batch")
-    return counts
-
-
-def _load_json(path: Path) -> ir.IRModule:
     try:
+        return _LOADERS.get(path.suffix.lower(), _load_json)(path, shapes or {})
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def workloads_in_file(
+    path: str | os.PathLike, backward: bool = True, shapes: Shapes | None = None
+) -> dict[Workload, int]:
+    """Each distinct workload of a model with its number of calls. `backward` adds the gradients if it has none."""
+    return count_workloads(load_with_layers(path, shapes), backward)
+
+
+def load_with_layers(path: str | os.PathLike, shapes: Shapes | None) -> ir.IRModule:
+    """`load_module`, which also says if some or all of the model's layers can have no workload."""
+    mod = load_module(path, shapes)
+    declared = _inputs_of(mod)
+    advice = "; ".join(
+        f"input {name!r} is {spelled(declared[name])}, so give it a static shape"
+        for name in symbolic_inputs(declared, first_axis=1)
+    )
+    if not count_workloads(mod):
+        lack = "has none of topi_ext's operators with a shape that is static but for the batch"
+        raise ValueError(f"{path}: {lack}" + f"; {advice}" * bool(advice))
+    if advice:
+        warnings.warn(f"{path}: layers of a symbolic size are left out; {advice}", stacklevel=3)
+    return mod
+
+
+@contextlib.contextmanager
+def _failing_as(fault: str) -> Iterator[None]:
+    """Readers and importers raise many unrelated types."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ValueError(f"{fault}: {textwrap.shorten(cause, 300, placeholder=' ...')}") from None
+
+
+def _inputs_of(mod: ir.IRModule) -> Declared:
+    params = mod["main"].params if "main" in mod and isinstance(mod["main"], relax.Function) else ()
+    shapes = {one.name: getattr(one.ty.shape, "values", None) for one in params if isinstance(one.ty, relax.TensorType)}
+    return {name: _named(plain(shape)) for name, shape in shapes.items() if shape is not None}
+
+
+def _named(shape: Any) -> list[int | str]:
+    return [length if isinstance(length, int) else str(length) for length in shape]
+
+
+def _load_json(path: Path, shapes: Shapes) -> ir.IRModule:
+    with _failing_as("is neither an .onnx or .pt2 file nor a module from tvm.ir.save_json"):
         text = path.read_text(encoding="utf-8-sig")
         if not isinstance(graph := json.loads(text), dict) or not {"root_index", "nodes"} <= graph.keys():
             raise ValueError("it has no root_index and nodes")
         mod = ir.load_json(text)
-    except OSError:
-        raise
-    except Exception as error:  # TVM's reader raises several unrelated types.
-        raise ValueError(
-            f"{path}: is neither an .onnx file nor a module from tvm.ir.save_json: {_line(error)}"
-        ) from None
     if not isinstance(mod, ir.IRModule):
-        raise ValueError(f"{path}: must hold an IRModule, got {type(mod).__name__}")
-    return mod
+        raise ValueError(f"must hold an IRModule, got {type(mod).__name__}")
+    if not shapes:
+        return mod
+    static = static_shapes(declared := _inputs_of(mod), shapes)
+    pairs = (pair for name, shape in declared.items() for pair in zip(shape, static[name]))
+    with _failing_as("cannot take these shapes"):
+        lengths = {symbol: length for symbol, length in pairs if isinstance(symbol, str) and symbol.isidentifier()}
+        return relax.transform.BindSymbolicVars(lengths, "main")(mod)
 
 
-def _load_onnx(path: Path) -> ir.IRModule:
-    onnx = require_onnx()
+def _load_onnx(path: Path, shapes: Shapes) -> ir.IRModule:
+    onnx, fault = require_onnx(), "cannot be imported as an ONNX model"
+    with _failing_as(fault):
+        model = onnx.load(path, format="protobuf")
+    weights = {one.name for one in model.graph.initializer}
+    declared = {
+        one.name: [
+            axis.dim_value if axis.dim_value > 0 else axis.dim_param or f"{one.name}[{place}]"
+            for place, axis in enumerate(one.type.tensor_type.shape.dim)
+        ]
+        for one in model.graph.input
+        if one.name not in weights
+    }
+    static = static_shapes(declared, shapes) if shapes else {}
+    with _failing_as(fault):
+        return from_onnx(model, {name: list(shape) for name, shape in static.items()})
+
+
+def _load_exported(path: Path, shapes: Shapes) -> ir.IRModule:
     try:
-        return from_onnx(onnx.load(path, format="protobuf"))
-    except OSError:
-        raise
-    except Exception as error:  # So do protobuf and TVM's importer.
-        raise ValueError(f"{path}: cannot be imported as an ONNX model: {_line(error)}") from None
+        torch = importlib.import_module("torch")
+    except ModuleNotFoundError:
+        raise RuntimeError("reading a .pt2 file needs the `torch` extra") from None
+    for library in filter(importlib.util.find_spec, ("topi_ext.torch", "torchvision")):
+        importlib.import_module(library)  # Defines operators that the file may name.
+    fault = "cannot be read by torch.export.load"
+    with path.open("rb") as file, _failing_as(fault), _logged_error_raised("torch.export"):
+        program = torch.export.load(file)
+    if shapes:
+        program = _exported_again(torch, program, shapes)
+    with _failing_as("cannot be imported as an exported program"):
+        return from_exported_program(program)
 
 
-def _line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+@contextlib.contextmanager
+def _logged_error_raised(logger: str) -> Iterator[None]:
+    """PyTorch logs why it cannot read a file, with a traceback, and then raises an error that names no cause."""
+    causes: list[BaseException] = []
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.exc_info and (logged := record.exc_info[1]):
+            causes.append(logged.__cause__ or logged)
+        return not record.exc_info
+
+    logging.getLogger(logger).addFilter(keep)
+    try:
+        yield
+    except Exception as error:
+        raise (causes[0] if causes else error) from None
+    finally:
+        logging.getLogger(logger).removeFilter(keep)
+
+
+def _exported_again(torch: Any, program: Any, shapes: Shapes) -> Any:
+    """With static shapes from the start, the importer takes every form of our operators."""
+    nodes = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
+    tensors = {node.name: node.meta["val"] for node in nodes if isinstance(node.meta.get("val"), torch.Tensor)}
+    static = static_shapes({name: _named(tensor.shape) for name, tensor in tensors.items()}, shapes)
+    leaves = [
+        torch.zeros(static[name], dtype=tensors[name].dtype, device=tensors[name].device) if name in tensors else name
+        for name in program.graph_signature.user_inputs  # One that is no tensor is there as its value.
+    ]
+    with _failing_as("cannot take these shapes"):
+        return torch.export.export(program.module(), *program.call_spec.in_spec.unflatten(leaves))
+
+
+_LOADERS = {".onnx": _load_onnx, ".pt2": _load_exported}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tvm import ir, relax
 
 from . import ops
+from .layer import imported_name
 
 _importing = threading.Lock()
 
@@ -67,26 +68,33 @@ class _OnnxConverter(NamedTuple):
 
     def get_converter(self, opset: int) -> Callable[..., relax.Expr]:
         def convert(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any) -> relax.Expr:
-            with _naming(self.name):
+            with _naming(self.name, attrs["tvm_custom"]["name"]):
                 attrs = {name: value.decode() if isinstance(value, bytes) else value for name, value in attrs.items()}
+                for place, given in enumerate(inputs):  # A call would lose its name when its arguments get bound.
+                    if isinstance(given, relax.Call) and getattr(given.ty, "ndim", 0) > 1:
+                        inputs[place] = bb.normalize(relax.Tuple([given])).fields[0]
                 return self.convert(bb, inputs, attrs, params, opset)
 
         return convert
 
 
 def _convert_exported(convert: Callable[..., relax.Expr], node: Any, importer: Any) -> relax.Expr:
-    with _naming(str(node.target)):
+    modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values() if path]
+    with _naming(str(node.target), modules[-1] if modules else node.name):
         result = convert(node, importer)
     gives_list = node.target.namespace == "topi_ext" and not isinstance(result.ty, relax.TupleType)
     return relax.Tuple([result]) if gives_list else result
 
 
 @contextlib.contextmanager
-def _naming(operator: str) -> Iterator[None]:
+def _naming(operator: str, layer: str) -> Iterator[None]:
+    token = imported_name.set(layer)
     try:
         yield
     except (TypeError, ValueError) as error:
         raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{operator}: {error}") from error
+    finally:
+        imported_name.reset(token)
 
 
 def _refuse_namesakes(graph: Any) -> None:
@@ -121,4 +129,16 @@ def _decomposed(program: Any) -> Any:
                 with python_kernels(operator) as kernels:
                     if kernel := kernels.pop(torch.DispatchKey.Autograd, None):
                         restore.callback(put_back, operator, kernel)
-        return program.run_decompositions(table)
+        return _without_constant_inputs(program.run_decompositions(table))
+
+
+def _without_constant_inputs(program: Any) -> Any:
+    """Export writes a number or a flag among the inputs into the graph, but keeps its place, which TVM cannot type."""
+    from torch.export.graph_signature import ConstantArgument
+
+    specs = program.graph_signature.input_specs
+    for spec, node in list(zip(specs, program.graph.find_nodes(op="placeholder"))):
+        if isinstance(spec.arg, ConstantArgument) and not node.users:
+            specs.remove(spec)
+            program.graph.erase_node(node)
+    return program

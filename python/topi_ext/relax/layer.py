@@ -1,5 +1,6 @@
 """A TE operator as a Relax op, and a call of one as a workload."""
 
+import contextvars
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,8 @@ from . import settings
 PREFIX = "topi_ext."  # Of every op's name.
 SHAPE_OPERAND = "input_shape"  # An argument, and no attribute, since its batch may be symbolic.
 _USUAL_BOXES = 512  # To choose a kernel for, where their number is symbolic.
+# The name of the model's layer that an importer is converting. Its calls keep it, in their span.
+imported_name = contextvars.ContextVar("imported_name", default="")
 
 
 class Layer(NamedTuple):
@@ -72,7 +75,9 @@ class RelaxOp:
         if missing := [name for name in self.operands if name not in (*given, *optional)]:
             raise TypeError(f"{missing[0]} must be given, got None")
         operands = [_operand(name, given.pop(name)) for name in self.operands if name in given]
-        return relax.Call(PREFIX + self.function.name, operands, {name: plain(value) for name, value in given.items()})
+        attrs = {name: plain(value) for name, value in given.items()}
+        span = ir.Span(ir.SourceName(name), 0, 0, 0, 0) if (name := imported_name.get()) else None
+        return relax.Call(PREFIX + self.function.name, operands, attrs, span=span)
 
     def resolve(self, call: relax.Call) -> Layer:
         """Raises TypeError or ValueError, naming the argument, if the call is no workload."""
@@ -102,6 +107,12 @@ OPS = {
 
 def resolve(call: relax.Call) -> Layer:
     return OPS[call.op.name].resolve(call)
+
+
+def name_of(call: relax.Call) -> str:
+    """That of the layer in the model that it was imported from, or an empty one."""
+    span = call.span
+    return str(span.source_name.name) if span is not None and span.source_name is not None and not span.line else ""
 
 
 def attributes(call: relax.Call) -> dict[str, Any]:
