@@ -32,7 +32,6 @@ with bb.function("main", [x, y, *w.values()]):
         features = topi_ext.relax.op.deformable_conv2d(x, offset, w["deformable"], padding=1, mask=mask)
         features = relax.op.image.resize2d(relax.op.nn.relu(features), (16, 16), method="linear")
         error = bb.emit(relax.op.nn.conv2d(features, w["grouped"], padding=1, groups=2) - y)
-        # dlight fails on a `mean` over all axes.
         loss = bb.emit_output(relax.op.sum(error * error / relax.const(wanted.size, "float32")))
     bb.emit_func_output(loss)
 mod = relax.transform.Gradient("main", list(w.values()))(bb.get())

@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 import tvm
 from torchvision.ops import deform_conv2d
@@ -31,3 +32,18 @@ def test_the_examples_losses_follow_pytorchs(tmp_path, monkeypatch):
     assert any("topi_ext_deformable_conv2d" in one.inspect_source("cuda") for one in for_a_gpu.imports)
     records = list(autotvm.record.load_from_file(example["LOG"]))
     assert len({inp.key for inp, result in records if not result.error_no}) == example["TASKS_TUNED"]
+
+
+def test_a_torchvision_model_trains_in_relax_as_in_pytorch(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "train_in_relax.py"))
+    model, *batch = example["make_problem"]()
+    optimiser, losses = example["make_optimiser"](model), []
+    for _ in range(example["STEPS"]):
+        optimiser.zero_grad()
+        (loss := model(*batch)).backward()
+        optimiser.step()
+        losses.append(loss.item())
+    np.testing.assert_allclose(example["losses"], losses, rtol=1e-2)
+    assert losses[-1] < losses[0] / 2
+    torch.testing.assert_close(example["buffers"], list(model.buffers()), atol=1e-2, rtol=1e-2)

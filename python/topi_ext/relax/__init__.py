@@ -5,5 +5,15 @@ from .files import load_module, workloads_in_file
 from .importers import from_exported_program, from_onnx
 from .registration import register
 from .settings import options
+from .training import training_step
 
-__all__ = ["from_exported_program", "from_onnx", "load_module", "op", "options", "register", "workloads_in_file"]
+__all__ = [
+    "from_exported_program",
+    "from_onnx",
+    "load_module",
+    "op",
+    "options",
+    "register",
+    "training_step",
+    "workloads_in_file",
+]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import importlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tvm import ir, relax
@@ -53,7 +53,7 @@ def from_exported_program(
     """TVM's `from_exported_program`, where a node that is one of our operators becomes that."""
     from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-    program = _decomposed(exported_program) if run_ep_decomposition else exported_program
+    program = decomposed(exported_program) if run_ep_decomposition else exported_program
     importer = ExportedProgramImporter()
     # Not as custom converters, which TVM calls wrongly in the branches of `torch.cond`.
     for name, convert in ops.EXPORTED.items():
@@ -106,11 +106,14 @@ def _refuse_namesakes(graph: Any) -> None:
             _refuse_namesakes(attribute.g)
 
 
-def _decomposed(program: Any) -> Any:
-    """In the core operators that TVM knows, but for those that we convert whole."""
+def decomposed(program: Any, further: Sequence[Any] = (), own: Mapping[Any, Any] | None = None) -> Any:
+    """In the core operators that TVM knows, but for those that we convert whole.
+
+    The operators in `further` are split too, by PyTorch's rules, and those in `own` by the functions given.
+    """
     import torch
 
-    from ..torch.private import python_kernels
+    from ..torch.private import decompositions_of, python_kernels
 
     def put_back(operator: Any, kernel: Any) -> None:
         with python_kernels(operator) as kernels:
@@ -120,6 +123,7 @@ def _decomposed(program: Any) -> Any:
     if any(isinstance(one, torch.Tensor) and one.layout != torch.strided for one in tensors):
         return program  # PyTorch cannot decompose one with sparse weights.
     table = torch.export.default_decompositions()
+    table.update({**decompositions_of(further), **(own or {})})
     for operator in [operator for operator in table.keys() if operator.__name__ in ops.EXPORTED]:  # noqa: SIM118
         del table[operator]
     with contextlib.ExitStack() as restore:

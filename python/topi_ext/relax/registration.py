@@ -7,7 +7,9 @@ import tvm
 from tvm import ir, relax
 from tvm.target import Target
 
-from . import gradients, ops, targets
+from . import gradients, ops, stock_gradients, targets
+from .differentiation import with_clear_errors
+from .gpu_schedules import take_gradient, with_plain_schedules
 from .layer import OPS, resolve
 from .legalize import legalize, target_of
 from .stock import Unsupported, translate
@@ -18,11 +20,19 @@ Lowering = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 @functools.cache
 def register() -> None:
-    """Gives our gradients and kernels to Relax's own versions of our operators, for the rest of the process."""
+    """Gives our gradients and kernels to Relax's own ops, for the rest of the process."""
     for name in ops.STOCK:
         lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
         ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
         relax.op.register_gradient(name, _stock_gradient, _LEVEL)
+    for name, rule in stock_gradients.RULES.items():
+        relax.op.register_gradient(name, functools.partial(_by_rule, rule), _LEVEL)
+    passes = relax.transform._ffi_api  # Looked up at each call, and so reached by earlier imports too.
+    passes.Gradient = with_clear_errors(passes.Gradient)
+    lowering = functools.partial(take_gradient, ir.Op.get(name := "relax.grad.take_backward").get_attr("FLegalize"))
+    ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
+    cuda = relax.backend.cuda.pipeline
+    cuda.legalize_passes = with_plain_schedules(cuda.legalize_passes)
 
 
 def _for_the_cpu_by_default(make_pipeline: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:
@@ -66,6 +76,13 @@ def _stock_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: re
     except Unsupported as reason:
         raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
     return _for_relax(call, translation.partials(bb, call, grad))
+
+
+def _by_rule(
+    rule: stock_gradients.Rule, result: relax.Var, call: relax.Call, grad: relax.Var, bb: relax.BlockBuilder
+) -> list[relax.Expr]:
+    partials = rule(bb, bb.normalize(call), result, grad)
+    return _for_relax(call, [*partials, *[None] * (len(call.args) - len(partials))])
 
 
 def _own_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: relax.BlockBuilder) -> list[relax.Expr]:

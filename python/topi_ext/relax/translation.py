@@ -87,6 +87,11 @@ def exported_arguments(node: Any, importer: Any) -> dict[str, Any]:
     return dict(map_arg(named.kwargs, importer.env.__getitem__))
 
 
+def dtype_of(node: Any) -> str:
+    """That of an exported node's result."""
+    return str(node.meta["val"].dtype).removeprefix("torch.")
+
+
 def direct_arguments(operator: Operator, node: Any, importer: Any, pass_name: str = FORWARD) -> dict[str, Any]:
     """The same for a function of `topi_ext.torch`, whose node holds its tensors, any `output_size` and its `Call`."""
     tensors, shapes, text = importer.retrieve_args(node)

@@ -44,6 +44,7 @@ _NAMES = {
     "SKIP_FRAME": "torch._C._dynamo.eval_frame:_FrameAction.SKIP",
     "GraphCacheKey": "torch._inductor.codecache:FxGraphHashDetails",
     "decompositions": "torch._decomp:decompositions",
+    "decompositions_of": "torch._decomp:get_decompositions",
     "deterministic_linear_resize": "torch._decomp.decompositions:_upsample_linear_vec",
     # What stock kernels do.
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",

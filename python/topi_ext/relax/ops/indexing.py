@@ -1,4 +1,4 @@
-"""The indexing that `run_decompositions` makes of an interpolation, where TVM's importer gets it wrong."""
+"""Exported indexing that TVM's importer gets wrong, such as what `run_decompositions` makes of an interpolation."""
 
 from typing import Any
 
@@ -8,11 +8,19 @@ from ..layer import same_length, shape_of
 
 
 def _index(node: Any, importer: Any) -> relax.Expr:
-    """Indices that each run along an axis of their own select a grid. With three, TVM loses the axes before them."""
+    """Indices that each run along an axis of their own select a grid.
+
+    With three, TVM loses the axes before them. With fewer, it reads outside the tensor for a negative one.
+    """
     bb, (data, indices) = importer.block_builder, importer.retrieve_args(node)
     first = next(at for at, index in enumerate(indices) if index is not None)
-    if not (first and len(indices) - first > 2 and _is_grid(indices[first:])):
-        return importer._index_tensor(node)
+    if len(indices) == first + 1:
+        return bb.emit(relax.op.take(data, indices[first], axis=first, mode="wrap"))
+    if not (first and _is_grid(indices[first:])):
+        result = bb.emit(importer._index_tensor(node))
+        if result.ty.ndim != node.meta["val"].ndim:
+            raise ValueError("after a whole axis, several indices must each run along an axis of their own")
+        return result
     for at, index in enumerate(indices[first:], first):
         data = bb.emit(relax.op.take(data, relax.op.flatten(index), axis=at, mode="wrap"))
     return data
@@ -40,4 +48,12 @@ def _clamp(node: Any, importer: Any) -> relax.Expr:
     return data
 
 
-EXPORTED = {"index.Tensor": _index, "clamp.default": _clamp}
+def _select(node: Any, importer: Any) -> relax.Expr:
+    """TVM reads before the tensor's start for a negative index."""
+    data, axis, index = importer.retrieve_args(node)
+    if not isinstance(index, int) or index >= 0:
+        return importer._select(node)
+    return importer.block_builder.emit(relax.op.take(data, relax.const(index, "int64"), axis, mode="wrap"))
+
+
+EXPORTED = {"index.Tensor": _index, "select.int": _select, "clamp.default": _clamp}
