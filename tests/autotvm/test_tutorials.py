@@ -63,7 +63,8 @@ def test_a_template_is_tuned_logged_and_built_with_its_tensors_in_the_returned_o
     measure.close()
     assert [line.split(":")[0] for line in caplog.messages if "GFLOP/s" in line] == [f"Trial {n}" for n in range(1, 6)]
     assert tuner.best_flops > 0
-    assert autotvm.apply_history_best(str(log)).query(task.target, task.workload) == tuner.best_config
+    logged = autotvm.apply_history_best(str(log)).query(task.target, task.workload)
+    assert tuner.measured[logged] == pytest.approx(tuner.best_seconds, abs=1e-9)  # A log rounds, so two may tie.
     with autotvm.apply_history_best(str(log)), tvm.target.Target("llvm"):
         assert_multiplies(tiled(16)[0], 16)
 
