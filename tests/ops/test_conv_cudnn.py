@@ -193,8 +193,9 @@ def loaded_call(site, task, config):
     device, (out,) = "cuda" if site == "gpu" else "cpu", task.workload.outputs
     arrays = task.workload.sample_inputs(np.random.default_rng(0))
     function, scratch = task.load(config)
-    written = [torch.from_numpy(spec.poison()).to(device) for spec in (out, *scratch)]
-    tensors = [*(torch.from_numpy(array).to(device) for array in arrays), *written]
+    # Copies, since built code takes 64-byte alignment for granted, and NumPy gives only 16.
+    written = [torch.from_numpy(spec.poison()).to(device, copy=True) for spec in (out, *scratch)]
+    tensors = [*(torch.from_numpy(array).to(device, copy=True) for array in arrays), *written]
     assert isinstance(function, tvm_ffi.Function) or not task.loads_at_once(config)
     return lambda: function(*tensors), lambda: relative_error(
         [written[0].cpu().numpy()], task.workload.reference(*arrays)
