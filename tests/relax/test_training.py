@@ -151,6 +151,18 @@ FUNCTIONS = {
     "crop and pad": lambda x, _: F.pad(F.pad(x, (-1, 2)), (1, 1, 1, 1), "reflect"),
     "padding index": lambda x, labels: F.embedding(labels, x[0, :, 0], padding_idx=1),
     "layer norm": lambda x, _: F.layer_norm(x, (7,), x[0, 0, 0], x[0, 0, 1]),
+    "a norm's statistics": lambda x, _: sum(torch.native_layer_norm(x, (7,), None, None, 1e-5)),
+    "a group's statistics": lambda x, _: sum(torch.native_group_norm(x, None, None, 2, 4, 49, 2, 1e-5)[1:]),
+    "negative axis": lambda x, labels: x.index_select(-1, labels[0, 0]),
+    "paired indices": lambda x, labels: x[:, labels[0, 0], :, labels[0, 1] - 2],
+    "patches": lambda x, _: F.unfold(x, 2, (1, 2), (1, 2), (1, 2)),
+    "norm at zero": lambda x, _: (x - x[:1]).norm(dim=1) + x.relu().norm(0.5, 1) + x.relu().norm(-1, 1),
+    "deviation at zero": lambda x, _: x.relu().std(0) + sum(torch.std_mean(x.relu(), 0)),
+    "power at zero": lambda x, _: (x[0] - x[0, :1]).abs() ** 0 + (x[0] - x[0, :1]).abs() ** (x[1].abs() + 1),
+    "saturated loss": lambda x, labels: F.binary_cross_entropy((x[:, 0] * 200).sigmoid(), labels / 3, labels + 1.0),
+    "sinc at zero": lambda x, _: (x - x[:1]).sinc(),
+    "xlogy at zero": lambda x, labels: torch.xlogy(x[:, 0] - x[:1, 0], labels + 1.0),
+    "masked row": lambda x, labels: F.scaled_dot_product_attention(x, x, x, labels[0].tril(-1) > 0),
 }
 
 
@@ -186,7 +198,7 @@ def test_the_results_are_in_the_modules_order_whatever_is_tied_frozen_or_unused(
 
 @pytest.mark.parametrize("dtype", ["bfloat16", torch.float16])
 def test_in_16_bits_the_error_is_like_autocasts_and_the_results_are_float32(dtype):
-    layers = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.GELU(), *head(8)
+    layers = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.MaxPool2d(2), *head(8)
     model, *inputs = WithLoss(*layers), torch.randn(4, 2, 40, 40), torch.randint(3, (4,))
     got, want = step_of(model, *inputs, dtype=dtype), pytorchs(model, *inputs)
     with torch.autocast("cpu", getattr(torch, dtype) if isinstance(dtype, str) else dtype):

@@ -7,6 +7,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_aggregate
 
+from .decompositions import DECOMPOSITIONS, without_gradient
 from .importers import decomposed
 
 aten = torch.ops.aten
@@ -18,15 +19,8 @@ _NORMALISATIONS = [
     aten.native_group_norm,
     aten.native_layer_norm,
 ]
-
-
-@torch.library.custom_op("topi_ext::without_gradient", mutates_args=())
-def without_gradient(tensor: torch.Tensor) -> torch.Tensor:
-    """Marks where `detach` and `no_grad` cut the graph, since decomposing it leaves no trace of either."""
-    return tensor.clone()
-
-
-without_gradient.register_fake(torch.empty_like)
+# The mean and the deviation that these also give have no gradient.
+_WITH_FIXED_STATISTICS = {*_NORMALISATIONS, aten.native_batch_norm} - {aten.native_group_norm}
 
 
 class FlatProgram(NamedTuple):
@@ -55,12 +49,8 @@ def flattened(program: Any, dtype: str | None) -> FlatProgram:
                 return _loss(program, inputs, values, new_buffers), *new_buffers
 
     flat = torch.export.export(Flat(), tuple(torch.empty_like(tensor) for tensor in tensors), strict=False)
-    whole = decomposed(flat, _NORMALISATIONS, {aten.var_mean.correction: _variance_and_mean})
+    whole = decomposed(flat, _NORMALISATIONS, DECOMPOSITIONS)
     return FlatProgram(whole, inputs, parameters, buffers)
-
-
-def _variance_and_mean(x: torch.Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    return x.var(dim, correction=correction, keepdim=keepdim), x.mean(dim, keepdim)
 
 
 def _distinct(named: Any) -> dict[str, torch.Tensor]:
@@ -123,6 +113,9 @@ class _Replay(torch.fx.Interpreter):
         if name == "embedding.default" and args[2:] and args[2] >= 0:  # Its `padding_idx` gets no gradient.
             rows = target(*args, **kwargs)
             return torch.where(args[1].unsqueeze(-1) == args[2], self._cut(rows), rows)
+        if getattr(target, "overloadpacket", None) in _WITH_FIXED_STATISTICS:
+            result, *statistics = target(*args, **kwargs)
+            return result, *map(self._cut, statistics)
         if name == "wrap_with_set_grad_enabled":
             enabled, body, *rest = args
             return _Replay(body, self.buffers).run(*(rest if enabled else map_aggregate(rest, self._cut)))

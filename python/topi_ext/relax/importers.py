@@ -11,6 +11,7 @@ from tvm import ir, relax
 
 from . import ops
 from .layer import imported_name
+from .promotion import promoted
 
 _importing = threading.Lock()
 
@@ -58,6 +59,8 @@ def from_exported_program(
     # Not as custom converters, which TVM calls wrongly in the branches of `torch.cond`.
     for name, convert in ops.EXPORTED.items():
         importer.convert_map[name] = functools.partial(_convert_exported, convert, importer=importer)
+    for name, convert in importer.convert_map.items():
+        importer.convert_map[name] = functools.partial(promoted, convert, importer=importer)
     options = (keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple, custom_convert_map)
     return importer.from_exported_program(program, *options)
 

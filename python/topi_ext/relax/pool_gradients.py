@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax
 from tvm.relax import op
 
-from ..runtime.workload import accumulator
+from ..runtime.workload import FLOAT_DTYPES, accumulator
 from .gradients import Partials
 from .layer import plain, shape_of
 from .views import as_dtype
@@ -23,7 +23,8 @@ class _Windows:
         self.axes = [axis for axis, letter in enumerate(attrs.layout) if letter in "DHW"]
         self.size, counts = ([shape_of("data", ty)[axis] for axis in self.axes] for ty in (call.args[0].ty, call.ty))
         if attrs.layout != attrs.out_layout or not attrs.layout.isalpha() or {*map(type, self.size)} != {int}:
-            raise ValueError(f"{call.op.name} has a gradient only with a static size, and one layout that is not split")
+            raise ValueError(f"{call.op.name} has a gradient or indices only with a static size and one unsplit layout")
+        self.steps = np.cumprod([1, *self.size[:0:-1]])[::-1]
         self.gathered_axes = [axis + place + 1 for place, axis in enumerate(self.axes)]
         *geometry, pads = map(plain, (attrs.pool_size, attrs.strides, attrs.dilation, attrs.padding))
         self.pixels, self.readers, self.padded_taps = [], [], []
@@ -57,14 +58,21 @@ class _Windows:
         return self.bb.emit(op.sum(terms, self.gathered_axes))
 
 
+def first_largest(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr) -> relax.Expr:
+    """For each window of a maximum, the number of the pixel that has won it, counted along the rows."""
+    w = _Windows(bb, call)
+    values = w.gather(call.args[0], w.pixels)
+    is_largest = op.equal(values, op.expand_dims(result, w.gathered_axes))
+    if (dtype := str(result.ty.dtype)) in FLOAT_DTYPES:
+        is_largest = op.logical_or(is_largest, op.isnan(as_dtype(bb, values, accumulator(dtype))))
+    numbers, never = w.add([table * step for table, step in zip(w.pixels, w.steps)]), relax.const(2**31 - 1, "int32")
+    return op.min(op.where(op.logical_and(is_largest, w.is_no_gap(w.pixels)), numbers, never), w.gathered_axes)
+
+
 def of_maximum(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
-    """Each window finds its first largest pixel, and each pixel then sums the windows that it has won."""
-    w, dtype = _Windows(bb, call), str(grad.ty.dtype)
-    steps, values = np.cumprod([1, *w.size[:0:-1]])[::-1], w.gather(call.args[0], w.pixels)
-    is_largest = op.logical_or(op.equal(values, op.expand_dims(result, w.gathered_axes)), op.isnan(values))
-    numbers, never = w.add([table * step for table, step in zip(w.pixels, steps)]), relax.const(2**31 - 1, "int32")
-    winners = op.min(op.where(op.logical_and(is_largest, w.is_no_gap(w.pixels)), numbers, never), w.gathered_axes)
-    own_numbers = w.add([np.arange(length)[:, None] * step for length, step in zip(w.size, steps)])
+    """Each pixel sums the windows that it has won."""
+    w, dtype, winners = _Windows(bb, call), str(grad.ty.dtype), first_largest(bb, call, result)
+    own_numbers = w.add([np.arange(length)[:, None] * step for length, step in zip(w.size, w.steps)])
     has_won = op.logical_and(op.equal(w.gather(winners, w.readers), own_numbers), w.is_no_gap(w.readers))
     return [as_dtype(bb, w.sum_over_readers(as_dtype(bb, grad, accumulator(dtype)), has_won), dtype)]
 

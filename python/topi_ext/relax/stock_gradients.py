@@ -116,6 +116,15 @@ def _extreme(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad:
     return [_fitted(bb, op.where(op.equal(one, result), share, _like(grad, 0)), one) for one in call.args]
 
 
+@_rule("power")
+def _power(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
+    """TVM's is NaN at a base of 0, where the power is flat."""
+    (base, exponent), zero = call.args, _like(grad, 0)
+    by_base = op.where(op.equal(exponent, zero), zero, grad * exponent * op.power(base, exponent - _like(grad, 1)))
+    is_flat = op.logical_and(op.equal(base, zero), op.greater_equal(exponent, zero))
+    return [_fitted(bb, by_base, base), _fitted(bb, op.where(is_flat, zero, grad * result * op.log(base)), exponent)]
+
+
 @_rule("where")
 def _where(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
     """TVM's forgets that an operand may have been broadcast."""
@@ -283,11 +292,15 @@ def _matmul(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: 
 
 @_rule("take")
 def _take(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
-    """TVM's takes no single index, and writes outside the tensor for one that the call's mode brings inside."""
+    """TVM's takes only a vector of indices and an axis from 0, and writes outside for an index that the mode wraps."""
     (x, index), axis, mode = call.args, call.attrs.axis, call.attrs.mode
     if axis is not None and mode in ("wrap", "clip"):
         length = _static(call, axis)
         index = bb.emit(op.floor_mod(index, _like(index, length)) if mode == "wrap" else op.clip(index, 0, length - 1))
+    axis = None if axis is None else int(axis) % x.ty.ndim
+    if axis is not None and index.ty.ndim > 1:
+        shape, index = shape_of("data", x.ty), bb.emit(op.flatten(index))
+        grad = op.reshape(grad, [*shape[:axis], *shape_of("indices", index.ty), *shape[axis + 1 :]])
     if axis is None or index.ty.ndim > 0:
         return [op.grad.take_backward(grad, x, index, axis)]
     spread = bb.emit(op.expand_dims(grad, axis))

@@ -2,13 +2,17 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tvm import relax
 
 from ...runtime.workload import FLOAT_DTYPES, accumulator
 from ..translation import dtype_of, exported_arguments
 from ..views import as_dtype
+
+_COMPARISONS = {"eq": "equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
 
 
 def _wide(dtype: str) -> str:
@@ -54,10 +58,29 @@ def _extreme(reduce: Any, node: Any, importer: Any) -> relax.Expr:
     return importer.block_builder.emit(reduce(given["input"], given["dim"] or None, given["keepdim"]))
 
 
-def _average_pool(stock: str, node: Any, importer: Any) -> relax.Expr:
-    if exported_arguments(node, importer)["divisor_override"] is not None:
-        raise ValueError("Relax's pooling has no divisor_override")
-    return getattr(importer, stock)(node)
+def _comparison(of_tensors: Any, of_numbers: Any, node: Any, importer: Any) -> relax.Expr:
+    """TVM simplifies as if there were no NaN: `x == x` to true, and `not x < y` to `x >= y`."""
+    bb = importer.block_builder
+    holds = bb.normalize(importer._binary_op(of_tensors, of_numbers)(node))
+    for one in map(importer.env.get, node.all_input_nodes):
+        if isinstance(one.ty, relax.TensorType) and (dtype := str(one.ty.dtype)) in FLOAT_DTYPES:
+            holds = relax.op.logical_and(holds, relax.op.logical_not(relax.op.isnan(as_dtype(bb, one, _wide(dtype)))))
+    return bb.emit(holds)
+
+
+def _unequal(node: Any, importer: Any) -> relax.Expr:
+    return importer.block_builder.emit(relax.op.logical_not(_comparison(relax.op.equal, operator.eq, node, importer)))
+
+
+def _exact_near_zero(formula: Any, series: Sequence[float], node: Any, importer: Any) -> relax.Expr:
+    """The plain `formula(x, one)` loses a small x in the 1. `series` has the factors of x, x² and so on."""
+    bb, wide = importer.block_builder, _wide(dtype_of(node))
+    x, reach = as_dtype(bb, importer.env[node.args[0]], wide), np.finfo(wide).eps ** (1 / (len(series) + 1))
+    is_small = bb.emit(relax.op.less(relax.op.abs(x), relax.const(reach, wide)))
+    small = bb.emit(relax.op.where(is_small, x, total := relax.const(0, wide)))
+    for factor in reversed(series):
+        total = bb.emit((total + relax.const(factor, wide)) * small)
+    return bb.emit(relax.op.where(is_small, total, formula(x, relax.const(1, wide))))
 
 
 EXPORTED = {
@@ -67,5 +90,16 @@ EXPORTED = {
     "elu.default": _elu,
     "amax.default": functools.partial(_extreme, relax.op.max),
     "amin.default": functools.partial(_extreme, relax.op.min),
-    **{f"avg_pool{rank}d.default": functools.partial(_average_pool, f"_avg_pool{rank}d") for rank in (2, 3)},
+    **{
+        f"{name}.{other}": functools.partial(_comparison, getattr(relax.op, relax_name), getattr(operator, name))
+        for name, relax_name in _COMPARISONS.items()
+        for other in ("Tensor", "Scalar")
+    },
+    **dict.fromkeys(("ne.Tensor", "ne.Scalar"), _unequal),
+    "log1p.default": functools.partial(
+        _exact_near_zero, lambda x, one: relax.op.log(one + x), (1, -1 / 2, 1 / 3, -1 / 4)
+    ),
+    "expm1.default": functools.partial(
+        _exact_near_zero, lambda x, one: relax.op.exp(x) - one, (1, 1 / 2, 1 / 6, 1 / 24)
+    ),
 }

@@ -1,29 +1,66 @@
 """Exported indexing that TVM's importer gets wrong, such as what `run_decompositions` makes of an interpolation."""
 
+import math
 from typing import Any
 
 from tvm import relax
 
 from ..layer import same_length, shape_of
+from ..views import as_dtype
 
 
 def _index(node: Any, importer: Any) -> relax.Expr:
-    """Indices that each run along an axis of their own select a grid.
-
-    With three, TVM loses the axes before them. With fewer, it reads outside the tensor for a negative one.
-    """
+    """With several indices TVM mixes up the axes, and it reads outside the tensor for a negative one."""
     bb, (data, indices) = importer.block_builder, importer.retrieve_args(node)
-    first = next(at for at, index in enumerate(indices) if index is not None)
-    if len(indices) == first + 1:
-        return bb.emit(relax.op.take(data, indices[first], axis=first, mode="wrap"))
-    if not (first and _is_grid(indices[first:])):
-        result = bb.emit(importer._index_tensor(node))
-        if result.ty.ndim != node.meta["val"].ndim:
-            raise ValueError("after a whole axis, several indices must each run along an axis of their own")
-        return result
-    for at, index in enumerate(indices[first:], first):
-        data = bb.emit(relax.op.take(data, relax.op.flatten(index), axis=at, mode="wrap"))
-    return data
+    _refuse_masks(indices)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if len(given) == 1:
+        return bb.emit(relax.op.take(data, *given.values(), *given, mode="wrap"))
+    if _is_grid(indices[min(given) :]):
+        for axis, index in given.items():
+            data = bb.emit(relax.op.take(data, relax.op.flatten(index), axis, mode="wrap"))
+        return data
+    shape = shape_of("data", data.ty)
+    if all(isinstance(shape[axis], int) for axis in given):
+        return _take_together(bb, data, given)
+    if len(given) < len(indices):
+        raise ValueError("beside a whole axis, several indices must be into axes of a static length")
+    return bb.emit(importer._index_tensor(node))
+
+
+def _take_together(bb: relax.BlockBuilder, data: relax.Expr, indices: dict[int, relax.Expr]) -> relax.Expr:
+    """From their axes merged into one. That comes first if they are not neighbours, as in NumPy."""
+    shape, flat = shape_of("data", data.ty), relax.const(0, "int64")
+    for axis, index in indices.items():
+        length = relax.const(shape[axis], "int64")
+        flat = bb.emit(flat * length + relax.op.floor_mod(as_dtype(bb, index, "int64"), length))
+    others = [axis for axis in range(len(shape)) if axis not in indices]
+    place = min(indices) if max(indices) - min(indices) < len(indices) else 0
+    before, after = others[:place], others[place:]
+    lengths = [shape[axis] for axis in others]
+    lengths.insert(place, math.prod(shape[axis] for axis in indices))
+    merged = relax.op.reshape(relax.op.permute_dims(data, [*before, *indices, *after]), lengths)
+    return bb.emit(relax.op.take(merged, flat, place, mode="clip"))
+
+
+def _index_put(node: Any, importer: Any) -> relax.Expr:
+    """TVM would read a mask as indices, and pair the whole axes with each other."""
+    bb, (data, indices, values, *accumulate) = importer.block_builder, importer.retrieve_args(node)
+    whole = [index is None for index in indices]
+    mask = indices[-1]
+    if whole == [*[True] * (len(whole) - 1), False] and str(mask.ty.dtype) == "bool" and values.ty.ndim == 0:
+        last_axes = range(mask.ty.ndim, data.ty.ndim - sum(whole))
+        mask = relax.op.expand_dims(mask, list(last_axes)) if last_axes else mask
+        return bb.emit(relax.op.where(mask, data + values if any(accumulate) else values, data))
+    _refuse_masks(indices)
+    if any(whole[1:]):
+        raise ValueError("only the first axis may be whole beside the indices of an assignment")
+    return importer._index_put(node)
+
+
+def _refuse_masks(indices: list[Any]) -> None:
+    if any(index is not None and str(index.ty.dtype) in ("bool", "uint8") for index in indices):
+        raise ValueError("a mask selects a number of elements that only the data decide: use torch.where")
 
 
 def _is_grid(indices: list[Any]) -> bool:
@@ -56,4 +93,4 @@ def _select(node: Any, importer: Any) -> relax.Expr:
     return importer.block_builder.emit(relax.op.take(data, relax.const(index, "int64"), axis, mode="wrap"))
 
 
-EXPORTED = {"index.Tensor": _index, "select.int": _select, "clamp.default": _clamp}
+EXPORTED = {"index.Tensor": _index, "index_put.default": _index_put, "select.int": _select, "clamp.default": _clamp}
