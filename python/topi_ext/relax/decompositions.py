@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..torch.private import decompositions_of
+from .importers import stock_decompositions
 
 aten = torch.ops.aten
-_STOCK = decompositions_of([aten.binary_cross_entropy, aten.linalg_vector_norm, aten.sinc])
+_STOCK = stock_decompositions([aten.binary_cross_entropy, aten.linalg_vector_norm, aten.sinc])
 
 
 @torch.library.custom_op("topi_ext::without_gradient", mutates_args=())

@@ -109,6 +109,13 @@ def _refuse_namesakes(graph: Any) -> None:
             _refuse_namesakes(attribute.g)
 
 
+def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Any]:
+    """PyTorch's function for splitting each overload of these operators."""
+    from ..torch.private import decompositions_of
+
+    return dict(decompositions_of(operators))
+
+
 def decomposed(program: Any, further: Sequence[Any] = (), own: Mapping[Any, Any] | None = None) -> Any:
     """In the core operators that TVM knows, but for those that we convert whole.
 
@@ -116,7 +123,7 @@ def decomposed(program: Any, further: Sequence[Any] = (), own: Mapping[Any, Any]
     """
     import torch
 
-    from ..torch.private import decompositions_of, python_kernels
+    from ..torch.private import python_kernels
 
     def put_back(operator: Any, kernel: Any) -> None:
         with python_kernels(operator) as kernels:
@@ -126,7 +133,7 @@ def decomposed(program: Any, further: Sequence[Any] = (), own: Mapping[Any, Any]
     if any(isinstance(one, torch.Tensor) and one.layout != torch.strided for one in tensors):
         return program  # PyTorch cannot decompose one with sparse weights.
     table = torch.export.default_decompositions()
-    table.update({**decompositions_of(further), **(own or {})})
+    table.update({**stock_decompositions(further), **(own or {})})
     for operator in [operator for operator in table.keys() if operator.__name__ in ops.EXPORTED]:  # noqa: SIM118
         del table[operator]
     with contextlib.ExitStack() as restore:
