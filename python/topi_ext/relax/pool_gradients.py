@@ -10,12 +10,12 @@ from tvm.relax import op
 from ..runtime.workload import FLOAT_DTYPES, accumulator
 from .gradients import Partials
 from .layer import plain, shape_of
-from .views import as_dtype
+from .views import as_dtype, is_nan
 
 Tables = Sequence[np.ndarray]  # For each spatial axis, a row of indices for each place on it. -1 fills the gaps.
 
 
-class _Windows:
+class Windows:
     """Which pixels each window reads, and which windows read each pixel."""
 
     def __init__(self, bb: relax.BlockBuilder, call: relax.Call) -> None:
@@ -57,28 +57,28 @@ class _Windows:
         terms = op.where(counts, self.gather(grad, self.readers), relax.const(0, str(grad.ty.dtype)))
         return self.bb.emit(op.sum(terms, self.gathered_axes))
 
-
-def first_largest(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr) -> relax.Expr:
-    """For each window of a maximum, the number of the pixel that has won it, counted along the rows."""
-    w = _Windows(bb, call)
-    values = w.gather(call.args[0], w.pixels)
-    is_largest = op.equal(values, op.expand_dims(result, w.gathered_axes))
-    if (dtype := str(result.ty.dtype)) in FLOAT_DTYPES:
-        is_largest = op.logical_or(is_largest, op.isnan(as_dtype(bb, values, accumulator(dtype))))
-    numbers, never = w.add([table * step for table, step in zip(w.pixels, w.steps)]), relax.const(2**31 - 1, "int32")
-    return op.min(op.where(op.logical_and(is_largest, w.is_no_gap(w.pixels)), numbers, never), w.gathered_axes)
+    def first_largest(self, image: relax.Expr, maxima: relax.Expr) -> relax.Expr:
+        """For each window, the number of the pixel that has won it, counted along the rows."""
+        values = self.gather(image, self.pixels)
+        is_largest = op.equal(values, op.expand_dims(maxima, self.gathered_axes))
+        if str(values.ty.dtype) in FLOAT_DTYPES:
+            is_largest = op.logical_or(is_largest, is_nan(self.bb, values))
+        numbers = self.add([table * step for table, step in zip(self.pixels, self.steps)])
+        may_win, never = op.logical_and(is_largest, self.is_no_gap(self.pixels)), relax.const(2**31 - 1, "int32")
+        return op.min(op.where(may_win, numbers, never), self.gathered_axes)
 
 
 def of_maximum(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
     """Each pixel sums the windows that it has won."""
-    w, dtype, winners = _Windows(bb, call), str(grad.ty.dtype), first_largest(bb, call, result)
+    w, dtype = Windows(bb, call), str(grad.ty.dtype)
+    winners = w.first_largest(call.args[0], result)
     own_numbers = w.add([np.arange(length)[:, None] * step for length, step in zip(w.size, w.steps)])
     has_won = op.logical_and(op.equal(w.gather(winners, w.readers), own_numbers), w.is_no_gap(w.readers))
     return [as_dtype(bb, w.sum_over_readers(as_dtype(bb, grad, accumulator(dtype)), has_won), dtype)]
 
 
 def of_average(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
-    w, dtype = _Windows(bb, call), str(grad.ty.dtype)
+    w, dtype = Windows(bb, call), str(grad.ty.dtype)
     share = as_dtype(bb, grad, wide := accumulator(dtype))
     for axis, pixels, padded in zip(w.axes, w.pixels, w.padded_taps):
         taps = padded if call.attrs.count_include_pad else (pixels >= 0).sum(1)

@@ -6,11 +6,17 @@ from typing import Any, NamedTuple
 
 from tvm import relax
 
+from ..runtime.workload import accumulator
 from .layer import shape_of
 
 
 def as_dtype(bb: relax.BlockBuilder, tensor: relax.Expr, dtype: str) -> relax.Expr:
     return tensor if str(tensor.ty.dtype) == dtype else bb.emit(relax.op.astype(tensor, dtype))
+
+
+def is_nan(bb: relax.BlockBuilder, floats: relax.Expr) -> relax.Expr:
+    """In at least float32, since TVM's `isnan` does not take bfloat16."""
+    return relax.op.isnan(as_dtype(bb, floats, accumulator(str(floats.ty.dtype))))
 
 
 def letters(layout: str) -> str:

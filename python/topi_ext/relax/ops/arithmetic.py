@@ -10,7 +10,7 @@ from tvm import relax
 
 from ...runtime.workload import FLOAT_DTYPES, accumulator
 from ..translation import dtype_of, exported_arguments
-from ..views import as_dtype
+from ..views import as_dtype, is_nan
 
 _COMPARISONS = {"eq": "equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal"}
 
@@ -63,8 +63,8 @@ def _comparison(of_tensors: Any, of_numbers: Any, node: Any, importer: Any) -> r
     bb = importer.block_builder
     holds = bb.normalize(importer._binary_op(of_tensors, of_numbers)(node))
     for one in map(importer.env.get, node.all_input_nodes):
-        if isinstance(one.ty, relax.TensorType) and (dtype := str(one.ty.dtype)) in FLOAT_DTYPES:
-            holds = relax.op.logical_and(holds, relax.op.logical_not(relax.op.isnan(as_dtype(bb, one, _wide(dtype)))))
+        if isinstance(one.ty, relax.TensorType) and str(one.ty.dtype) in FLOAT_DTYPES:
+            holds = relax.op.logical_and(holds, relax.op.logical_not(is_nan(bb, one)))
     return bb.emit(holds)
 
 

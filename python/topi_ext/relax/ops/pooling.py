@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from ..pool_gradients import first_largest
+from ..pool_gradients import Windows
 from ..translation import exported_arguments
 
 
@@ -26,7 +26,7 @@ def _maximum(rank: int, node: Any, importer: Any) -> relax.Expr:
     call = bb.normalize(getattr(relax.op.nn, f"max_pool{rank}d")(image, *per_axis, given["ceil_mode"]))
     results = [bb.emit(call)]
     if any(user.args[1] == 1 for user in node.users):
-        results.append(bb.emit(relax.op.astype(first_largest(bb, call, results[0]), "int64")))
+        results.append(bb.emit(relax.op.astype(Windows(bb, call).first_largest(image, results[0]), "int64")))
     return relax.Tuple([one if image is x else bb.emit(relax.op.squeeze(one, 0)) for one in results])
 
 
