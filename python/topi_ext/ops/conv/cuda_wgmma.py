@@ -3,9 +3,10 @@
 Blocks are persistent. One warpgroup stages pixels and has the TMA fetch weights, while the others multiply.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import te, tirx
 from tvm.target import Target
@@ -21,7 +22,7 @@ from ...kernels.tensor_core import TILE_ROWS, WARP, load_matrices, round_to_tf32
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import itemsize
 from . import compute
-from .geometry import Gather, gather_of
+from .geometry import Axis, Gather, gather_of
 from .result_store import Outlet
 from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
@@ -29,6 +30,7 @@ from .workload import ConvWorkload
 _TEAMS = 2  # Warpgroups that multiply.
 _THREADS = (1 + _TEAMS) * WARPGROUP
 _STAGING_REGISTERS, _TEAM_REGISTERS = 88, 208  # Together, the 168 a thread that the launch starts with.
+_ADDRESS_REGISTERS = 30
 _MOST_SLOTS = 6
 _RUN = 8  # Neighbouring channels that a lane holds of each 32.
 
@@ -58,8 +60,7 @@ class Wgmma(Template):
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(gather_of(workload), cfg, target)
-        registers = kernel.sums + 4 * len(kernel.gather.axes[2].offsets(kernel.tile[2])) + 30
-        require(registers <= _TEAM_REGISTERS, "needs too many registers")
+        require(kernel.rows_at_once > 0, "needs too many registers")
         staged = kernel.stage.size + (0 if kernel.keeps_weights else kernel.slab_size)
         return {
             **launch_features(target, kernel.splits * kernel.owners, _THREADS, k.shared_bytes(*kernel.shared), 168),
@@ -78,11 +79,30 @@ class Wgmma(Template):
         )
 
 
+class _Row(NamedTuple):
+    """A row of a cell's source pixels."""
+
+    offsets: list[Expr]  # Along depth and height.
+    users: list[tuple[int, int, Expr]]  # The depth and height of each row of results that reads it, and its first tap.
+
+
+def _sweep(axis: Axis, tile: int, rolled: bool) -> Iterator[list[tuple[Expr, list[tuple[int, Expr]]]]]:
+    """Yields source offsets, each with the (result, tap) pairs that read it: all at once, or by tap in a real loop."""
+    if rolled and axis.phases == 1:
+        for tap in k.serial(axis.taps):
+            yield [(axis.reads(j, tap)[1], [(j, tap)]) for j in range(tile)]
+    else:
+        pairs = list(itertools.product(range(tile), range(axis.taps)))
+        yield [(at, [pair for pair in pairs if axis.reads(*pair) == (True, at)]) for at in axis.offsets(tile)]
+
+
 class _Kernel:
     def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
         self.gather, self.columns, self.slab = gather, cfg["columns"].val, cfg["slab"].val
         self.tile = [gather.axes[0].phases, cfg["height"].val, cfg["width"].val]
         self.sums = math.prod(self.tile) * self.columns // 2
+        spare = _TEAM_REGISTERS - _ADDRESS_REGISTERS - self.sums
+        self.rows_at_once = spare // (4 * len(gather.axes[2].offsets(self.tile[2])))
         self.cells = Cells(gather, self.tile, _TEAMS * WARPGROUP // WARP * TILE_ROWS)
         self.step = 32 // itemsize(gather.dtype)  # Source channels in one `wgmma`.
         self.slabs = k.ceil_div(gather.source_width, self.slab * self.step)
@@ -185,28 +205,50 @@ class _Kernel:
                 barriers.arrive(slot)
 
     def _multiply(self, sums: Array, pixels: Array, first_pixel: Expr, b: Expr) -> None:
+        """A source row is loaded once for all the taps that read it, and as many rows at once as fit in registers."""
         depth, height, across = self.gather.axes
-        columns = across.offsets(self.tile[2])
         for step in k.serial(self.slab):
-            for kd, kh in self.gather.leading_taps():
-                for jd, plane in depth.readers(self.tile[0], kd):
-                    for jh, line in height.readers(self.tile[1], kh):
-                        a = k.local("a", 4 * across.span(self.tile[2]), "uint32")
-                        for column in columns:
-                            offset = self.stage.offset([plane, line, column]) + self.stage.offset_of_planes(2 * step)
-                            load_matrices(a, 4 * (column - columns[0]), 4, pixels.at(first_pixel + offset))
-                        hopper.pin(sums)
-                        hopper.begin_products()
-                        for kw in k.unrolled(across.taps):
-                            tap = ((step * depth.taps + kd) * height.taps + kh) * across.taps + kw
-                            for jw, column in across.readers(self.tile[2], kw):
-                                at, matrix = self._sums_at([jd, jh, jw]), b + k.cast(tap * 2 * self.columns, "uint64")
-                                rows = [a[4 * (column - columns[0]) + i] for i in range(4)]
-                                hopper.multiply_add_async(self.gather.dtype, self.columns, sums, at, rows, matrix)
-                        # The other warpgroup keeps the tensor cores busy while this one loads its next row.
-                        hopper.commit_products()
-                        hopper.wait_for_products()
-                        hopper.pin(sums)
+            start = first_pixel + self.stage.offset_of_planes(2 * step)
+            for planes in _sweep(depth, self.tile[0], rolled=True):
+                for lines in _sweep(height, self.tile[1], rolled=height.taps > 3):
+                    rows = [
+                        _Row(
+                            [plane, line],
+                            [
+                                (jd, jh, ((step * depth.taps + kd) * height.taps + kh) * across.taps)
+                                for (jd, kd), (jh, kh) in itertools.product(in_depth, in_height)
+                            ],
+                        )
+                        for (plane, in_depth), (line, in_height) in itertools.product(planes, lines)
+                    ]
+                    at_once = k.ceil_div(len(rows), k.ceil_div(len(rows), self.rows_at_once))
+                    for first in range(0, len(rows), at_once):
+                        self._multiply_rows(sums, pixels, start, b, rows[first : first + at_once])
+
+    def _multiply_rows(self, sums: Array, pixels: Array, start: Expr, b: Expr, rows: list[_Row]) -> None:
+        across = self.gather.axes[2]
+        columns = across.offsets(self.tile[2])
+        fragments = [k.local("a", 4 * across.span(self.tile[2]), "uint32") for _ in rows]
+        for a, row in zip(fragments, rows):
+            for column in columns:
+                address = pixels.at(start + self.stage.offset([*row.offsets, column]))
+                load_matrices(a, 4 * (column - columns[0]), 4, address)
+        hopper.pin(sums)
+        hopper.begin_products()
+        for a, row in zip(fragments, rows):
+            for jd, jh, first_tap in row.users:
+                for kw in k.unrolled(across.taps):
+                    matrix = b + k.cast((first_tap + kw) * 2 * self.columns, "uint64")
+                    for jw, column in across.readers(self.tile[2], kw):
+                        at, registers = (
+                            self._sums_at([jd, jh, jw]),
+                            [a[4 * (column - columns[0]) + i] for i in range(4)],
+                        )
+                        hopper.multiply_add_async(self.gather.dtype, self.columns, sums, at, registers, matrix)
+        # The other warpgroup keeps the tensor cores busy while this one loads its next rows.
+        hopper.commit_products()
+        hopper.wait_for_products()
+        hopper.pin(sums)
 
     def _sums_at(self, pixel: list[Expr]) -> Expr:
         return k.dot(pixel, k.row_major(self.tile)) * (self.columns // 2)
