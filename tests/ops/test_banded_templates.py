@@ -45,9 +45,12 @@ def test_banded(site, direction, seed):
 
 @each_site
 @each_direction
-def test_channels_last_by_copies_with_all_that_can_be_fused(site, direction):
+@pytest.mark.parametrize("batch", [1, 4])
+def test_channels_last_by_copies_with_all_that_can_be_fused(site, direction, batch):
     fused = dict(bias_gradient="grad") if direction == "backward_weight" else dict(epilogue=("bias", "add", "relu"))
-    task = task_at(site, dataclasses.replace(layer(1, direction, layout="channels_last"), **fused))
+    task = task_at(
+        site, dataclasses.replace(layer(1, direction, layout="channels_last"), batch=batch, size=(20, 12), **fused)
+    )
     check(site, task, default_config(task, f"by_planes.{name(direction)}"))
 
 

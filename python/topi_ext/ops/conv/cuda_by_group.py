@@ -1,19 +1,16 @@
 """A grouped convolution as its dense per-group problem, run once for each group in one shared workspace."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
-from tvm import te, tirx
+from tvm import te
 from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity, require
 from ...kernels.builder import round_up, row_major
-from ...runtime.build import Program
-from ...runtime.schedule import has_root, stage
 from ...runtime.workload import CHANNELS_FIRST, INT32_LIMIT, TensorSpec
 from ..operator import BACKWARD_WEIGHT
-from .rewrite import Rewrite
+from .rewrite import Rewrite, in_turns
 from .workload import ConvWorkload
 
 _ALIGNMENT = 64  # Elements, so that every group's slice is aligned as a tensor of its own would be.
@@ -38,7 +35,8 @@ class ByGroup(Rewrite):
         )
         slices = [_split(*item, workload.groups, out.name) for item in zip(inputs, dense.inputs, axes)]
         (part,) = dense.outputs
-        parts = _each_group(self.inner.program(cfg, dense, target), slices, part, f"{out.name}_groups")
+        spec = TensorSpec(f"{out.name}_groups", (workload.groups, round_up(part.size, _ALIGNMENT)), part.dtype)
+        parts = in_turns(self.inner.program(cfg, dense, target), workload.groups, slices, spec)
 
         def joined(*index: Any) -> Any:
             at, width = list(index), part.shape[axes[2]]
@@ -57,19 +55,3 @@ def _split(tensor: te.Tensor, part: TensorSpec, axis: int, groups: int, prefix: 
         return tensor(*at)
 
     return te.compute((groups, round_up(part.size, _ALIGNMENT)), element, f"{prefix}_{part.name}")
-
-
-def _each_group(program: Program, inputs: Sequence[te.Tensor], part: TensorSpec, name: str) -> te.Tensor:
-    """Inlines the program in a loop on the host, with its parameters pointing at one group's slices."""
-    groups = int(inputs[0].shape[0])
-    body = program.func.body.block.body if has_root(program.func) else program.func.body
-
-    def loop(ins: Sequence[Any], outs: Sequence[Any]) -> tirx.Stmt:
-        group = tirx.Var("group", "int32")
-        starts = [tirx.address_of(tirx.BufferLoad(buffer, [group, 0])) for buffer in (*ins, outs[0])]
-        pointers = [*starts, *(scratch.data for scratch in outs[1:])]
-        views = [tirx.DeclBuffer(parameter, data=pointer) for parameter, pointer in zip(program.func.params, pointers)]
-        return tirx.For(group, 0, groups, tirx.ForKind.SERIAL, tirx.SeqStmt([*views, body]))
-
-    parts = TensorSpec(name, (groups, round_up(part.size, _ALIGNMENT)), part.dtype)
-    return stage(name, inputs, [parts, *program.scratch], loop)[0]

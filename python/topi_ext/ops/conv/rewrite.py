@@ -1,12 +1,16 @@
 """The base of templates that turn a convolution into another one."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
+from tvm import te, tirx
 from tvm.target import Target
 
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
+from ...runtime.build import Program
+from ...runtime.schedule import has_root, stage
+from ...runtime.workload import TensorSpec
 from .workload import ConvWorkload
 
 
@@ -39,3 +43,26 @@ class Rewrite(Template):
         self, cfg: ConfigEntity, workload: ConvWorkload, target: Target
     ) -> Iterator[dict[str, Any]]:
         return self.inner.workspace_reductions(cfg, self.inner_workload(workload), target)
+
+
+def in_turns(
+    program: Program, turns: int, inputs: Sequence[te.Tensor], out: TensorSpec, whole: Collection[int] = ()
+) -> te.Tensor:
+    """Runs the program in a loop on the host, in one workspace, on equal parts of each tensor's first axis.
+
+    The inputs at the places in `whole` are not cut.
+    """
+    body = program.func.body.block.body if has_root(program.func) else program.func.body
+
+    def loop(ins: Sequence[Any], outs: Sequence[Any]) -> tirx.Stmt:
+        turn = tirx.Var("turn", "int32")
+
+        def start(place: int, buffer: Any) -> Any:
+            first = 0 if place in whole else turn * (int(buffer.shape[0]) // turns)
+            return tirx.address_of(tirx.BufferLoad(buffer, [first, *[0] * (len(buffer.shape) - 1)]))
+
+        pointers = [*(start(*item) for item in enumerate((*ins, outs[0]))), *(scratch.data for scratch in outs[1:])]
+        views = [tirx.DeclBuffer(parameter, data=pointer) for parameter, pointer in zip(program.func.params, pointers)]
+        return tirx.For(turn, 0, turns, tirx.ForKind.SERIAL, tirx.SeqStmt([*views, body]))
+
+    return stage(out.name, inputs, [out, *program.scratch], loop)[0]
