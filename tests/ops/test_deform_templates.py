@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ from support.running import CUDA_SITES, check, default_config, random_config, ru
 from topi_ext import autotvm, strategy
 from topi_ext.kernels.hopper import is_hopper
 from topi_ext.ops.conv.workload import DIRECTIONS
-from topi_ext.runtime.workload import relative_error
+from topi_ext.runtime.workload import LAYOUTS, relative_error
 
 TEMPLATES = {
     "fused": "forward",
@@ -62,6 +63,25 @@ def test_template(site, name, seed):
     channels = NARROW_CHANNELS if "direct" in name else WIDE_CHANNELS
     task = task_at(site, random_deform(seed, TEMPLATES[name], channels, DTYPES))
     check(site, task, random_config(task, f"deform_{name}.cuda", seed), repeatable=name != "atomic")
+
+
+def fusion_cases():
+    yield "cpu", "deform.cpu", 1
+    for position, name in enumerate(["general", "fused", "fused_wgmma", "columns", "columns_wgmma", "direct"]):
+        yield "emulated", f"deform_{name}.cuda", position % 4
+        yield from (pytest.param("gpu", f"deform_{name}.cuda", seed, marks=pytest.mark.gpu) for seed in range(4))
+
+
+@pytest.mark.parametrize(("site", "name", "seed"), list(fusion_cases()))
+def test_forward_takes_an_epilogue_and_another_layout(site, name, seed):
+    groups, (inputs, outputs) = (8, (2, 2)) if "direct" in name else (2, (64, 24))
+    options = dict(dtype=["float16", "bfloat16", "float32"][seed % 3], layout=LAYOUTS[seed % 2], tf32=True)
+    plain = layer([3, groups * inputs, 5, 6], [groups * outputs, inputs, 2, 2], 1, 1, 1, groups, **options)
+    epilogue = [("scale", "bias", "add", "relu"), ("bias",)][seed == 1]
+    task = task_at(site, dataclasses.replace(plain, epilogue=epilogue, mixed_layouts=seed < 2))
+    if task.declined.get(name) == "needs sm_90a":
+        pytest.skip("needs Hopper")
+    check(site, task, random_config(task, name, seed))
 
 
 @pytest.mark.parametrize("seed", [0, 1, 3, 4, 5, 8, 10, 13])

@@ -1,4 +1,4 @@
-"""Matrix products: a block's main loop over tiles in shared memory, and a batched product built on it.
+"""Matrix products: a block's sums over tiles in shared memory, and the loop that feeds them.
 
 They run on tensor cores, or with plain multiply-adds for float32 that may not be rounded.
 """
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from ..runtime.lengths import Length, typical
+from ..runtime.lengths import Length
 from ..runtime.workload import itemsize
 from . import builder as k
 from .builder import Array, Expr
@@ -19,6 +19,8 @@ from .tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_
 
 # From a row and a column, or a tile's own two coordinates: whether the element exists, and its index.
 Place = Callable[[Expr, Expr], tuple[Expr, Expr]]
+# Starts to copy the tiles of a turn into a slot, or zeros if that turn is not wanted.
+Fill = Callable[[Expr, Expr, Expr], None]
 _BLOCK = 16  # Rows or columns in one load of fragments.
 
 
@@ -154,16 +156,28 @@ class BlockProduct:
                     right = b[b_at + self.b.index(j * TILE_COLUMNS + 2 * self._pair + part % 2, deep)]
                     self._sums[self._sums_at(i, j) + part] += left * right
 
-    def _pairs(self, dtype: str) -> Iterable[tuple[Expr, Expr, Array]]:
-        """The row, the first column and the values of each two neighbouring sums that this thread holds."""
+    def _places(self) -> Iterable[tuple[Expr, Expr, Expr]]:
+        """Of each two neighbouring sums that this thread holds: the row, the first column and the first register."""
         for i in k.unrolled(self._tiles[0]):
             for half in k.unrolled(2):
                 for j in k.unrolled(self._tiles[1]):
-                    pair = k.local("pair", 2, dtype)
-                    for side in range(2):
-                        pair[side] = self._sums[self._sums_at(i, j) + 2 * half + side]
                     row = self._first_row + i * TILE_ROWS + half * 8 + self._row
-                    yield row, self._first_column + j * TILE_COLUMNS + 2 * self._pair, pair
+                    yield row, self._first_column + j * TILE_COLUMNS + 2 * self._pair, self._sums_at(i, j) + 2 * half
+
+    def _pairs(self, dtype: str) -> Iterable[tuple[Expr, Expr, Array]]:
+        """The same with their values."""
+        for row, column, at in self._places():
+            pair = k.local("pair", 2, dtype)
+            for side in range(2):
+                pair[side] = self._sums[at + side]
+            yield row, column, pair
+
+    def apply(self, change: Callable[[Expr, Expr, Expr], Expr]) -> None:
+        """Replaces each finished sum by `change(row, column, sum)`."""
+        self.barrier()
+        for row, column, at in self._places():
+            for side in range(2):
+                self._sums[at + side] = change(row, column + side, self._sums[at + side])
 
     def store_directly(self, out: Array, place: Place, transposed: bool) -> None:
         """Writes the sums, or their transpose, from registers, which fills whole sectors only in float32."""
@@ -211,106 +225,35 @@ class BlockProduct:
                 move(out, index, values, 0, width)
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """A batch of matrices in global memory. `index` takes the matrix, then (length, depth) or (row, column).
+def main_loop(product: BlockProduct, stages: Sequence[Array], turns: Expr, slots: int, fill: Fill) -> None:
+    """Multiplies the tiles of each turn, while those of the next turns are on their way."""
+    steps, ahead = range(product.steps), slots - 1
 
-    An operand is zero past its `shape`. Its inner axis is a whole number of aligned 16-byte vectors.
-    """
+    def multiply(slot: Expr, steps: range) -> None:
+        product.multiply(stages[0], slot * product.a.size, stages[1], slot * product.b.size, steps)
 
-    array: Array
-    shape: tuple[Expr, Expr]
-    index: Callable[[Expr, Expr, Expr], Expr]
+    def start(turn: Expr, slot: Expr, wanted: Expr = True) -> None:
+        fill(turn, slot, wanted)
+        commit_copies()
 
-    @property
-    def transposed(self) -> "Matrix":
-        return Matrix(self.array, (self.shape[1], self.shape[0]), lambda matrix, i, j: self.index(matrix, j, i))
-
-    def place(self, matrix: Expr, starts: Sequence[Expr], covered: Sequence[Expr], wanted: Expr = True) -> Place:
-        """For the tile at `starts`. Tiles reach as far as `covered`."""
-
-        def place(*within: Expr) -> tuple[Expr, Expr]:
-            at = [start + step for start, step in zip(starts, within)]
-            inside = (
-                k.any_of(isinstance(n, int) and reach <= n, i < n) for i, n, reach in zip(at, self.shape, covered)
-            )
-            return k.all_of(wanted, *inside), self.index(matrix, *at)
-
-        return place
-
-
-class Matmul:
-    """A kernel for `batch` products of `shape` (rows, columns, depth), with the depth shared among `splits` blocks."""
-
-    def __init__(
-        self,
-        product: BlockProduct,
-        batch: int,
-        shape: Sequence[Expr],
-        slots: int,
-        out_dtype: str,
-        by_column: bool = False,
-        splits: int = 1,
-    ) -> None:
-        self.product, self.by_column = product, by_column
-        slabs = k.ceil_div(shape[2], product.a.depth)
-        self.turns = k.ceil_div(slabs, splits)
-        self.splits, self.slots = splits, max(2, slots)  # With a run-time depth, the last splits may sum nothing.
-        if not isinstance(slabs, Length):
-            self.splits, self.slots = k.ceil_div(slabs, self.turns), min(self.slots, self.turns)
-        self.grid = [self.splits, k.ceil_div(shape[0], product.a.length), batch, k.ceil_div(shape[1], product.b.length)]
-        self.covered = [self.grid[1] * product.a.length, self.grid[3] * product.b.length]
-        self.use = typical(math.prod(shape[:2])) / typical(math.prod(self.covered))
-        self._batch = batch
-        self._stages = [(self.slots * tile.size, tile.dtype) for tile in (product.a, product.b)]
-        self._staging = product.staging(out_dtype, by_column)
-        self.shared_bytes = max(k.shared_bytes(*self._stages), k.shared_bytes(self._staging))
-        self.registers = product.registers + 32
-
-    def launch(self, a: Matrix, b: Matrix, out: Matrix, width: int, resident: int, add: Expr = False) -> None:
-        """`out` has a matrix for each split of each product: split x batch + product. See `BlockProduct.store`."""
-        product, slab = self.product, self.product.a.depth
-        with k.launch(math.prod(self.grid), product.threads, resident) as (block, thread):
-            *stages, staging = k.shared(*self._stages, reused_as=self._staging)
-            split, row_block, matrix, column_block = map(held, k.unravel(block, self.grid))
-            starts = [row_block * product.a.length, column_block * product.b.length]
-            operands = list(zip((product.a, product.b), stages, (a, b), starts, self.covered))
-
-            def fill(turn: Expr, slot: Expr, wanted: Expr = True) -> None:
-                deep, depth = (split * self.turns + turn) * slab, self.splits * self.turns * slab
-                for tile, stage, source, start, reach in operands:
-                    place = source.place(matrix, [start, deep], [reach, depth], wanted)
-                    tile.fill(stage, slot * tile.size, source.array, place, thread, product.threads)
-                commit_copies()
-
-            def multiply(slot: Expr, steps: range) -> None:
-                product.multiply(stages[0], slot * product.a.size, stages[1], slot * product.b.size, steps)
-
-            product.begin(thread)
-            self._main_loop(fill, multiply)
-            place = out.place(split * self._batch + matrix, starts, self.covered)
-            product.store(staging, out.array, place, width, self.by_column, add)
-
-    def _main_loop(self, fill: Callable[..., None], multiply: Callable[[Expr, range], None]) -> None:
-        steps, ahead = range(self.product.steps), self.slots - 1
-        if isinstance(self.turns, int) and self.turns <= self.slots:
-            for turn in k.unrolled(self.turns):
-                fill(turn, turn)
-            for turn in range(self.turns):
-                wait_for_copies(self.turns - 1 - turn)
-                self.product.barrier()
-                multiply(turn, steps)
-            return
-        for turn in k.unrolled(ahead):
-            fill(turn, turn)
-        slot, early = cleared("slot", 1, "int32"), len(steps) if self.product.is_async else 1
-        for turn in k.serial(self.turns):
-            wait_for_copies(ahead - 1)
-            self.product.barrier()
-            # With no branch round it, the copies' arithmetic hides among the multiplications.
-            multiply(slot[0], steps[:early])
-            fill(turn + ahead, held(k.select(slot[0] > 0, slot[0] - 1, ahead)), turn + ahead < self.turns)
-            if early < len(steps):
-                multiply(slot[0], steps[early:])
-            slot[0] = k.select(slot[0] < ahead, slot[0] + 1, 0)
-        wait_for_copies()
+    if isinstance(turns, int) and turns <= slots:
+        for turn in k.unrolled(turns):
+            start(turn, turn)
+        for turn in range(turns):
+            wait_for_copies(turns - 1 - turn)
+            product.barrier()
+            multiply(turn, steps)
+        return
+    for turn in k.unrolled(ahead):
+        start(turn, turn, isinstance(turns, int | Length) or turn < turns)
+    slot, early = cleared("slot", 1, "int32"), len(steps) if product.is_async else 1
+    for turn in k.serial(turns):
+        wait_for_copies(ahead - 1)
+        product.barrier()
+        # With no branch round it, the copies' arithmetic hides among the multiplications.
+        multiply(slot[0], steps[:early])
+        start(turn + ahead, held(k.select(slot[0] > 0, slot[0] - 1, ahead)), turn + ahead < turns)
+        if early < len(steps):
+            multiply(slot[0], steps[early:])
+        slot[0] = k.select(slot[0] < ahead, slot[0] + 1, 0)
+    wait_for_copies()

@@ -23,6 +23,14 @@ class Outlet(NamedTuple):
         """From a kernel's last arguments."""
         return cls(arrays[-1], steps, arrays[:-1])
 
+    def finished(self, value: Expr, exists: Expr, channel: Expr, index: Expr) -> Expr:
+        """The epilogue of one sum, which goes to `index` of the result if it `exists`."""
+        operands = [
+            k.select(exists, array[channel if kind is Reads.CHANNELS else index], k.cast(0, array.dtype))
+            for array, kind in zip(self.operands, epilogue.operand_kinds(self.steps))
+        ]
+        return epilogue.apply(self.steps, value, operands)
+
 
 class RowStore:
     """Stores rows of a run of channels from `channel`, of which only `channels_left` may exist.

@@ -6,6 +6,12 @@ from .workload import DeformWorkload
 
 __all__ = ["OPERATOR", "DeformWorkload"]
 
+
+class _Result(Image):
+    def layout(self, workload: DeformWorkload) -> str:
+        return workload.result_layout
+
+
 OPERATOR = Operator(
     "deform_conv",
     "deformable convolution",
@@ -15,7 +21,7 @@ OPERATOR = Operator(
         "kernel": Weights("weight"),
         "offset": Image("offset"),
         "mask": Image("mask", optional=True),
-        RESULT: Image(),
+        RESULT: _Result(),
     },
     passes={
         FORWARD: Pass(calls.forward, reads=("data", "kernel", "offset", "mask"), gives=(RESULT,)),

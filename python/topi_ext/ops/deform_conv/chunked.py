@@ -8,8 +8,9 @@ from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
+from ...kernels.batched_matmul import Matmul, Matrix
 from ...kernels.builder import Array, Expr
-from ...kernels.matmul import BlockProduct, Matmul, Matrix, Tile
+from ...kernels.matmul import BlockProduct, Tile
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
 from ...kernels.warpgroup import WarpgroupProduct
 from ...runtime.lengths import Length, typical

@@ -18,6 +18,7 @@ from ...kernels.sampling import Corner, Sample, corner_steps, corners, total, to
 from ...runtime.schedule import LEAST_PARALLEL_WORK
 from ...runtime.target import is_cuda
 from ...runtime.workload import INT32_LIMIT, TensorSpec, accumulator
+from .. import epilogue
 from ..arguments import lay_out, take_apart
 from ..stages import stage_name, without_bfloat16
 from .offsets import Offsets, origin
@@ -26,7 +27,8 @@ if TYPE_CHECKING:
     from .workload import DeformWorkload
 
 
-def forward(w: "DeformWorkload", data: te.Tensor, kernel: te.Tensor, *offset_and_mask: te.Tensor) -> list[te.Tensor]:
+def forward(w: "DeformWorkload", data: te.Tensor, kernel: te.Tensor, *others: te.Tensor) -> list[te.Tensor]:
+    offset_and_mask, operands = others[: 1 + w.masked], others[1 + w.masked :]
     columns, weights = _columns(w, data, offset_and_mask), _weights(w, kernel)
     tap, member = te.reduce_axis((0, w.taps), "tap"), te.reduce_axis((0, w.in_channels), "member")
 
@@ -36,7 +38,13 @@ def forward(w: "DeformWorkload", data: te.Tensor, kernel: te.Tensor, *offset_and
         return te.sum(columns(*place, tap, *_grouped(w, channel)) * weights(tap, member, out_channel), [tap, member])
 
     sums = te.compute((w.batch, *w.out_size, w.filters), element, stage_name(w, "sums"))
-    return [_image(w, w.outputs[0], lambda n, channel, pixel: sums(n, *pixel, channel))]
+    (out,) = w.outputs
+
+    def result(*index: Any) -> Any:
+        n, channel, pixel = take_apart(w.result_layout, index)
+        return epilogue.define(w.epilogue, sums(n, *pixel, channel), operands, index, w.result_layout).astype(out.dtype)
+
+    return [te.compute(out.shape, result, out.name)]
 
 
 def backward_weight(

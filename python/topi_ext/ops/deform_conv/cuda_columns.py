@@ -14,6 +14,7 @@ from ...kernels.memory import move, vector_width
 from ...kernels.pixel_rows import Chunk, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
+from ..conv.result_store import Outlet
 from .chunked import ChunkedTemplate, Product, chunk_size, columns_matrix, columns_spec, define_product, weights_matrix
 from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, stage
@@ -94,7 +95,7 @@ class Columns(ChunkedTemplate):
         return images * packing.pixels, packing.bundle_filters, packing.depth
 
     def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: Expr) -> Product:
-        by_column = packing.w.layout == CHANNELS_FIRST
+        by_column = packing.w.result_layout == CHANNELS_FIRST
         return Product(cfg, packing, target, self._shape(packing, images), (False, False), packing.out_dtype, by_column)
 
     def compute(
@@ -106,6 +107,7 @@ class Columns(ChunkedTemplate):
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             (data, kernel, *offset_and_mask), columns = inputs, scratch["columns"]
+            outlet = Outlet.of(workload.epilogue, outputs)
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
                 with k.side_by_side():
@@ -115,8 +117,8 @@ class Columns(ChunkedTemplate):
                     weights = packed.pack(kernel, scratch, chunk.first <= 0)
                 product = self._product(cfg, packing, target, chunk.count)
                 operands = columns_matrix(packing, columns, chunk.count), weights_matrix(packing, weights)
-                out = packing.output(outputs[0], chunk)
-                product.matmul.launch(*operands, out, packing.output_width(), product.resident)
+                out, finished = packing.output(outlet.result, chunk), outlet.finished if outlet.steps else None
+                product.matmul.launch(*operands, out, packing.output_width(), product.resident, finished=finished)
 
         return stage(workload, inputs, [*self._scratch(packing, images), *packed.scratch], emit, images)
 

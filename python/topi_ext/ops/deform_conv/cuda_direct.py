@@ -19,6 +19,7 @@ from ...kernels.reduce import GridSum
 from ...kernels.registers import held
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
 from ...runtime.workload import CHANNELS_LAST
+from ..conv.result_store import Outlet
 from .compute import weight_at
 from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, largest_divisor, stage
@@ -93,8 +94,8 @@ class Direct(DeformTemplate):
         )
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-            (data, weights, *offset_and_mask), out = inputs, packing.output(outputs[0], batch)
-            image = packing.image.pack(data, scratch, batch)
+            (data, weights, *offset_and_mask), outlet = inputs, Outlet.of(w.epilogue, outputs)
+            image, out = packing.image.pack(data, scratch, batch), packing.output(outlet.result, batch)
             with k.launch(math.prod(grid), threads, int(resident)) as (block, thread):
                 (patch, line), (member, lane) = k.unravel(block, grid), k.unravel(thread, [patches.size, vectors.lanes])
                 (exists, pixel), vector = patches.pixel(patch, member), held(line * vectors.lanes + lane)
@@ -109,21 +110,22 @@ class Direct(DeformTemplate):
                         sums[own_filter] += sample(channel) * k.cast(own[weight], "float32")
                 done, run = (
                     k.local("done", vectors.filters, packing.out_dtype),
-                    vectors.filters if w.layout == CHANNELS_LAST else 1,
+                    vectors.filters if w.result_layout == CHANNELS_LAST else 1,
                 )
                 for i in k.unrolled(vectors.filters):
-                    done[i] = sums[i]
+                    channel = vector * vectors.filters + i
+                    done[i] = outlet.finished(sums[i], exists, channel, out.index(0, pixel, channel))
                 with k.when(exists):
                     for first in k.unrolled(vectors.filters // run):
                         _move_run(out.array, out.index(0, pixel, vector * vectors.filters + first), done, first, run)
 
-        data, kernel, *offset_and_mask = inputs
+        data, kernel, *others = inputs
         weights = te.compute(
             (w.taps, vectors.count, vectors.weights),
             lambda tap, vector, weight: kernel(*vectors.kernel_index(vector, weight, tap)),
             f"{w.op}_weights",
         )
-        return stage(w, [data, weights, *offset_and_mask], packing.image.scratch(w.batch), emit)
+        return stage(w, [data, weights, *others], packing.image.scratch(w.batch), emit)
 
 
 class DirectWeight(DeformTemplate):

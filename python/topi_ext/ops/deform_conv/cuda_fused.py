@@ -16,6 +16,7 @@ from ...kernels.pixel_rows import Chunk
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
+from ..conv.result_store import Outlet
 from .offsets import Offsets
 from .packing import Packing, stage
 from .patches import Patches
@@ -98,7 +99,7 @@ class FusedKernel:
     waits_for_copies = False  # Itself, and so it can start beside the kernels that copy the image and the weights.
 
     def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target) -> None:
-        self.w, self.packing, self.by_column = w, Packing(w, target), w.layout == CHANNELS_FIRST
+        self.w, self.packing, self.by_column = w, Packing(w, target), w.result_layout == CHANNELS_FIRST
         self.patches = Patches(w.batch, w.out_size, cfg["pixels"].val)
         self._arrange(cfg)
         product, self.steps = self.product, self.sampler.slabs * w.taps
@@ -134,7 +135,7 @@ class FusedKernel:
         return k.any_of(count % length == 0, number < count), number
 
     def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
-        w, packing, product = self.w, self.packing, self.product
+        w, packing, product, outlet = self.w, self.packing, self.product, Outlet.of(self.w.epilogue, outputs)
         (data, kernel, *offset_and_mask), batch = inputs, Chunk(0, w.batch)
         with contextlib.ExitStack() as stack:
             stack.enter_context(k.side_by_side())
@@ -155,19 +156,26 @@ class FusedKernel:
                     self.patches.pixel(place.patch, row),
                     self._filter(place, member),
                 )
-                index = packing.output(outputs[0], batch).index(place.bundle, pixel, number)
+                index = packing.output(outlet.result, batch).index(place.bundle, pixel, number)
                 return k.all_of(has_pixel, has_filter), index
+
+            def finished(row: Expr, member: Expr, value: Expr) -> Expr:
+                exists, index = result(row, member)
+                channel = place.bundle * packing.bundle_filters + self._filter(place, member)[1]
+                return outlet.finished(value, exists, channel, index)
 
             product.begin(thread)
             self.sampler.begin(table, image, Offsets(w, *offset_and_mask), place.bundle, thread, self.steps, work)
             self._sum(stages, weights, place, thread)
+            if outlet.steps:
+                product.apply(finished)
             width = packing.output_width(self.patches.width, w.out_size[-1])
             if self.is_staged:
-                product.store(staging, outputs[0], result, width, self.by_column)
+                product.store(staging, outlet.result, result, width, self.by_column)
             elif self.by_column or width == 1:
-                product.store_directly(outputs[0], lambda member, row: result(row, member), transposed=True)
+                product.store_directly(outlet.result, lambda member, row: result(row, member), transposed=True)
             else:
-                product.store_directly(outputs[0], result, transposed=False)
+                product.store_directly(outlet.result, result, transposed=False)
 
     def _sum(self, stages: Sequence[Array], weights: Array, place: Place, thread: Expr) -> None:
         (samples, filters), packing, product, sampler = stages, self.packing, self.product, self.sampler

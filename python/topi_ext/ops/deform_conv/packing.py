@@ -8,8 +8,8 @@ from tvm.target import Target
 
 from ...autotvm.space import require
 from ...kernels import builder as k
+from ...kernels.batched_matmul import Matrix
 from ...kernels.builder import Array, Expr
-from ...kernels.matmul import Matrix
 from ...kernels.memory import VECTOR_BYTES, vector_width
 from ...kernels.pixel_rows import Channels, Chunk, Repacker, Rows
 from ...kernels.reduce import sum_parts
@@ -78,7 +78,7 @@ class Packing:
 
         def index(bundle: Expr, pixel: Expr, member: Expr) -> Expr:
             channel = bundle * self.bundle_filters + member
-            if w.layout == CHANNELS_LAST:
+            if w.result_layout == CHANNELS_LAST:
                 return out.offset([chunk.first * self.pixels + pixel, channel], [w.filters, 1])
             n, flat = k.unravel(pixel, [chunk.count, self.pixels])
             return out.offset([chunk.first + n, channel, flat], k.row_major([w.batch, w.filters, self.pixels]))
@@ -87,7 +87,7 @@ class Packing:
 
     def output_width(self, *pixel_runs: Expr) -> int:
         """The longest vectors in which it can be written, by a kernel whose pixels are neighbours in such runs."""
-        multiples = [self.bundle_filters] if self.w.layout == CHANNELS_LAST else [self.pixels, *pixel_runs]
+        multiples = [self.bundle_filters] if self.w.result_layout == CHANNELS_LAST else [self.pixels, *pixel_runs]
         return vector_width(self.out_dtype, *multiples)
 
     def grad_matrix(self, rows: Rows, chunk: Chunk) -> Matrix:
@@ -153,14 +153,15 @@ def stage(
     body: Callable[..., None],
     images: Expr = None,
 ) -> list[te.Tensor]:
-    """The workload's outputs, from body(inputs, outputs, scratch by name), which may go by `chunks` of `images`."""
-    count = len(w.outputs)
+    """The workload's outputs, from body(inputs, outputs, scratch by name), which may go by `chunks` of `images`.
+
+    An epilogue's operands come before the outputs, and not among the inputs, as `Outlet.of` takes them.
+    """
+    count, own = len(w.outputs), len(w.plain.inputs)
 
     def emit(*arrays: Array) -> None:
-        written = arrays[len(inputs) :]
-        body(
-            arrays[: len(inputs)], written[:count], {spec.name: array for spec, array in zip(scratch, written[count:])}
-        )
+        end = len(inputs) + count
+        body(arrays[:own], arrays[own:end], {spec.name: array for spec, array in zip(scratch, arrays[end:])})
 
     turns = k.ceil_div(w.batch, images) if isinstance(images, Length) else None
     return k.extern(w.op, inputs, [*w.outputs, *scratch], emit, turns)[:count]

@@ -22,6 +22,8 @@ from .workload import DeformWorkload
 class DeformTemplate(Template):
     """Defines the operator under its target, which the scatter of backward-data is written for."""
 
+    fuses = True
+
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:

@@ -11,14 +11,17 @@ from tvm import te
 from ...kernels.builder import round_up
 from ...runtime.workload import INT32_ELEMENTS, TensorSpec
 from .. import arguments
+from ..arrays import from_channels_first, to_channels_first
 from ..conv.workload import ConvWorkload
+from ..epilogue import operand_specs
+from ..epilogue import reference as epilogue_reference
 from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
 from . import compute, reference
 
 
 @dataclasses.dataclass(frozen=True)
 class DeformWorkload(ConvWorkload):
-    """A convolution whose taps move. Build one with `create`, then `deformed`."""
+    """A convolution whose taps move. Build one with `create`, then `deformed`. Only forward fuses anything."""
 
     NEARNESS: ClassVar = {
         **ConvWorkload.NEARNESS,
@@ -101,7 +104,12 @@ class DeformWorkload(ConvWorkload):
     def inputs(self) -> tuple[TensorSpec, ...]:
         data, kernel, grad = self._specs()
         dense = {FORWARD: (data, kernel), BACKWARD_DATA: (grad, data, kernel), BACKWARD_WEIGHT: (grad, data)}
-        return (*dense[self.direction], *self.offset_and_mask)
+        operands = operand_specs(self.epilogue, grad._replace(dtype=self.out_dtype or self.dtype), self.result_layout)
+        return (*dense[self.direction], *self.offset_and_mask, *operands)
+
+    @property
+    def takes_epilogue(self) -> bool:
+        return self.direction == FORWARD and self.batch != 0
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -125,7 +133,12 @@ class DeformWorkload(ConvWorkload):
         return getattr(compute, self.direction)(self, *inputs)
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
-        return getattr(reference, self.direction)(self, *inputs)
+        own = len(self.plain.inputs)
+        outs = getattr(reference, self.direction)(self, *inputs[:own])
+        if self.direction != FORWARD:
+            return outs
+        out = from_channels_first(self.result_layout, to_channels_first(self.layout, outs[0]))
+        return [epilogue_reference(self.epilogue, out, inputs[own:], self.result_layout)]
 
     def sample_inputs(self, rng: np.random.Generator) -> list[np.ndarray]:
         """Offsets of a few pixels that keep off whole numbers, where their gradient jumps."""

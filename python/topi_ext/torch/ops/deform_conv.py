@@ -20,6 +20,7 @@ from ..call import Call, Site, Slot
 from ..library import register, traceable
 from ..reroute import vision
 from ..reroute.overrides import Overrides
+from ..routes import SERVED_DEVICES
 from ..tensors import (
     Ints,
     Shape,
@@ -61,7 +62,10 @@ class DeformableConvolution(Call):
         workload = plain.fitted(site.shape("offset"), mask, self.slot("offset").dtype)
         if self.stated_groups not in ((), (groups, workload.offset_groups)):
             raise ValueError("groups that do not fit the tensors")
-        return workload.for_pass(site.pass_name, site.flags.deterministic)
+        if site.pass_name != FORWARD or site.first.device.type not in SERVED_DEVICES:
+            return workload.for_pass(site.pass_name, site.flags.deterministic)
+        epilogue = ("bias",) * (site.adds_bias and self.bias == dtype)
+        return dataclasses.replace(workload, epilogue=epilogue, mixed_layouts=layout != self.slot(RESULT).layout)
 
     def result_shape(self, site: Site) -> Shape:
         return site.first.shape[0], site.shape("kernel")[0], *site.shape("offset")[2:]
@@ -216,8 +220,9 @@ def _rerouted(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias:
     return call, [input, weight, offset, *[mask] * masked, bias]
 
 
-def _autocast(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, *others: Any) -> tuple:
-    """The result has the input's dtype, so that is the one to compute in. A float32 bias is added as it is."""
+def _autocast(input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor, bias: Tensor, *others: Any) -> tuple:
+    """The result has the input's dtype, so that is the one to compute in."""
     if offset.dtype != input.dtype or mask.dtype != input.dtype:
         offset, mask = vision.widened(offset), vision.widened(mask)
-    return input, tape.converted(weight, input.dtype, _layout(input, weight)), offset, mask, *others
+    weight, bias = tape.converted(weight, input.dtype, _layout(input, weight)), tape.converted(bias, input.dtype)
+    return input, weight, offset, mask, bias, *others
