@@ -17,6 +17,8 @@ from .cuda_direct import Direct
 from .cuda_direct_weight import DirectWeight
 from .cuda_mma import Mma
 from .cuda_mma_weight import MmaWeight
+from .cuda_regions import Regions
+from .cuda_regions_weight import RegionsWeight
 from .cuda_wgmma import Wgmma
 from .cuda_wgmma_weight import WgmmaWeight
 from .scheduled import Cpu, General
@@ -34,6 +36,7 @@ def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> No
     asked_for = "cudnn" in target.attrs.get("libs", ())
     strategy.add_template(Cudnn(), plevel=25 if asked_for else 4 if narrow_groups else 9)
     strategy.add_template(ByPhase(mma), plevel=8)
+    strategy.add_template(RegionsWeight() if workload.direction == BACKWARD_WEIGHT else Regions(), plevel=8)
     strategy.add_template(mma, plevel=7)
     strategy.add_template(wgmma, plevel=6)
     strategy.add_template(ByPhase(wgmma), plevel=6)
