@@ -1,6 +1,7 @@
 """What a convolution's kernel takes on besides: an epilogue, a change of layout, and the bias gradient."""
 
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -98,15 +99,17 @@ def test_by_rows_copies_only_the_channels_first_image(site, seed):
 
 
 @each_site
-@pytest.mark.parametrize("family", ["direct", "mma"])
-@pytest.mark.parametrize("direction", ["forward", "backward_weight"])
+@pytest.mark.parametrize(
+    ("family", "direction"),
+    [*itertools.product(["direct", "mma"], ["forward", "backward_weight"]), ("wgmma", "backward_weight")],
+)
 @pytest.mark.parametrize("seed", range(2))
 def test_one_build_serves_other_sizes(site, family, direction, seed):
     def sized(batch, *size):
         options = dict(direction=direction, layout=LAYOUTS[seed], dtype="float16")
         return fused(ConvWorkload.create([batch, 8, *size], [24, 8, 3, 3], 1, 1, **options), seed)
 
-    task = task_at(site, sized(2, 9, 12).stand_in())
+    task = on_hopper(site, sized(2, 9, 12).stand_in(), name(family, direction))
     check(site, task, default_config(task, name(family, direction)), workloads=[sized(2, 9, 12), sized(5, 23, 44)])
 
 
@@ -114,9 +117,27 @@ def test_one_build_serves_other_sizes(site, family, direction, seed):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_bias_gradient_over_many_blocks_and_channels(site, layout):
     options = dict(direction="backward_weight", layout=layout, dtype="bfloat16")
-    workload = ConvWorkload.create([3, 4, 20, 28], [328, 4, 1, 1], **options)
-    task = task_at(site, dataclasses.replace(workload, bias_gradient="grad"))
+    workload = ConvWorkload.create([3, 328, 20, 28], [4, 328, 1, 1], **options)
+    task = task_at(site, dataclasses.replace(workload, bias_gradient="data"))
     check(site, task, default_config(task, "conv_mma_weight.cuda"))
+
+
+@each_site
+@pytest.mark.parametrize(
+    ("family", "layout", "dtype", "padding"),
+    [
+        ("wgmma", "channels_last", "bfloat16", 1),
+        ("wgmma", "channels_first", "float16", 0),
+        ("wgmma", "channels_last", "float32", 2),
+        ("wgmma", "channels_last", "float16", 5),
+        ("mma", "channels_last", "float16", 1),
+    ],
+)
+def test_a_bias_gradient_that_blocks_of_the_weight_gradient_share(site, family, layout, dtype, padding):
+    options = dict(direction="backward_weight", layout=layout, dtype=dtype, tf32=True)
+    workload = ConvWorkload.create([2, 80, 7, 10], [72, 80, 3, 3], 1, padding, **options)
+    task = on_hopper(site, dataclasses.replace(workload, bias_gradient="grad"), name(family, "backward_weight"))
+    check(site, task, default_config(task, name(family, "backward_weight")))
 
 
 def test_the_steps_by_hand():

@@ -10,7 +10,7 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, pipelined
-from ...kernels.reduce import GridSum
+from ...kernels.reduce import GridSum, Joined
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add
 from ...runtime.schedule import divisors_among
@@ -19,6 +19,8 @@ from .bias_gradient import bias_gradient
 from .geometry import Gather, gather_of
 from .staging import Bundles, Cells, Stage, up_to
 from .workload import ConvWorkload
+
+_TWO_ONES = {"float16": 0x3C003C00, "bfloat16": 0x3F803F80}
 
 
 class MmaWeight(Template):
@@ -61,7 +63,7 @@ class MmaWeight(Template):
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(gather_of(workload), cfg, target)
         total = kernel.total
-        registers = total.values + 4 * (kernel.row_tiles * kernel.tile[2] + kernel.held[1]) + 36
+        registers = math.prod(kernel.values) + 4 * (kernel.row_tiles * kernel.tile[2] + kernel.held[1]) + 36
         require(registers <= cfg["register_cap"].val + 12, "would spill under its register cap")
         blocks, registers = total.splits * total.tiles, min(registers, cfg["register_cap"].val)
         return {
@@ -78,7 +80,8 @@ class MmaWeight(Template):
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
         partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
-        return [*k.extern(workload.op, partial, workload.outputs[:1], kernel.finish), *bias_gradient(workload, inputs)]
+        outs = k.extern(workload.op, partial, workload.outputs[: 1 + kernel.sums_bias], kernel.finish)
+        return outs if kernel.sums_bias else [*outs, *bias_gradient(workload, inputs)]
 
 
 class _Kernel:
@@ -106,7 +109,10 @@ class _Kernel:
         self.halves = 1 if widths[1] <= TILE_COLUMNS else 2  # Of 16 input channels.
         self.values = [*self.held, self.row_tiles, self.halves, 4]
         lanes = self.threads // replicas
-        self.total = GridSum(math.prod(self.owners), replicas, lanes, math.prod(self.values), "float32")
+        # The bias gradient is one more product, with ones. TF32 would drop bits that stock's sum keeps.
+        self.sums_bias = gather.workload.bias_gradient == "grad" and not gather.workload.tf32
+        values = math.prod(self.values) + 4 * self.row_tiles * self.sums_bias
+        self.total = GridSum(math.prod(self.owners), replicas, lanes, values, "float32")
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.total.staging))
         self.resident = resident_blocks(target, self.threads, self.shared_bytes, cfg["register_cap"].val)
         self.turns = self.total.split(self.items, MULTIPROCESSORS * self.resident, gather.workload.nbytes)
@@ -148,6 +154,12 @@ class _Kernel:
         for jw in k.unrolled(width):
             for tile in k.unrolled(self.row_tiles):
                 readers[0].load(a, 4 * (jw * self.row_tiles + tile), slot, [0, jh, jw], tile)
+        if self.sums_bias:
+            ones = k.local("ones", 2, "uint32")
+            ones[0] = ones[1] = _TWO_ONES[self.gather.dtype]
+            for fragment in k.unrolled(width * self.row_tiles):
+                at = math.prod(self.values) + 4 * (fragment % self.row_tiles)
+                multiply_add(self.gather.dtype, sums, at, a, 4 * fragment, ones, 0)
         for kh in k.unrolled(self.held[0]):
             row = [depth.reads(0, kd)[1], height.reads(jh, first_kh + kh)[1]]
             for position in k.unrolled(across.span(width)):
@@ -162,21 +174,26 @@ class _Kernel:
                             at = k.dot([kh, kw, tile, half, 0], k.row_major(self.values))
                             multiply_add(self.gather.dtype, sums, at, a, 4 * (jw * self.row_tiles + tile), b, 2 * half)
 
-    def finish(self, partial: Array, result: Array) -> None:
+    def finish(self, partial: Array, result: Array, bias: Array | None = None) -> None:
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
             bundle, row_block, column_block, piece = k.unravel(owner, self.owners)
             row_warp, column_warp, kd, tap_group, lane = k.unravel(thread, [*self.warps, WARP])
             kh, kw, tile, half, part = k.unravel(value, self.values)
+            is_bias = bias is not None and value >= math.prod(self.values)
+            tile = k.select(is_bias, (value - math.prod(self.values)) // 4, tile)
             row = (row_warp * self.row_tiles + tile) * TILE_ROWS + part // 2 * 8 + lane // 4
             column = column_warp * TILE_ROWS + half * 8 + lane % 4 * 2 + part % 2
-            exists, source, channel = self.bundles.weight(
-                bundle, column_block * self.block_channels[1] + column, row_block * self.block_channels[0] + row
-            )
+            row += row_block * self.block_channels[0]
+            exists, source, channel = self.bundles.weight(bundle, column_block * self.block_channels[1] + column, row)
             is_tap, kw = self.gather.tap_of(piece, kw)
             taps = [kd, tap_group * self.held[0] + kh, kw]
-            return k.all_of(exists, is_tap), self.gather.weight_offset(source, channel, taps)
+            # Every column of the product with ones has the same sum, in every warp and block that has its row.
+            is_first = k.equal(column_block + piece + column_warp + kd + tap_group + lane % 4 + part % 2, 0)
+            has_bias = k.all_of(is_first, row < self.bundles.result_width, channel < self.gather.result.channels)
+            index = k.select(is_bias, result.size + channel, self.gather.weight_offset(source, channel, taps))
+            return k.select(is_bias, has_bias, k.all_of(exists, is_tap)), index
 
-        self.total.finish(partial, result, place)
+        self.total.finish(partial, Joined(result, bias) if bias else result, place)
 
 
 class _Reader:

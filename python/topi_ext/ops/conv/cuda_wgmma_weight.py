@@ -20,15 +20,15 @@ from ...kernels import hopper
 from ...kernels.builder import Array, Expr
 from ...kernels.hopper import WARPGROUP, Barriers
 from ...kernels.memory import commit_copies, wait_for_copies
-from ...kernels.reduce import GridSum
-from ...kernels.registers import held
+from ...kernels.reduce import GridSum, sum_parts
+from ...kernels.registers import cleared, held
 from ...kernels.resources import MULTIPROCESSORS, REGISTER_FILE, launch_features, set_default
 from ...kernels.tensor_core import TILE_ROWS, WARP
 from ...kernels.warp import shuffle
 from ...runtime.lengths import evaluate
 from ...runtime.schedule import divisors_among
 from ...runtime.target import shared_memory_limit
-from ...runtime.workload import itemsize
+from ...runtime.workload import TensorSpec, itemsize
 from .bias_gradient import bias_gradient
 from .geometry import Gather, gather_of
 from .row_walk import MOST_STEPS, GradientRows, InputRows, Walk
@@ -113,8 +113,9 @@ class WgmmaWeight(Template):
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(workload, cfg)
-        partial = k.extern(f"{workload.op}_partial", inputs, [kernel.total.partial], kernel.emit)
-        return [*k.extern(workload.op, partial, workload.outputs[:1], kernel.finish), *bias_gradient(workload, inputs)]
+        partials = k.extern(f"{workload.op}_partial", inputs, kernel.partials, kernel.emit)
+        outs = k.extern(workload.op, partials, workload.outputs[: len(partials)], kernel.finish)
+        return outs if kernel.sums_bias else [*outs, *bias_gradient(workload, inputs)]
 
 
 @functools.lru_cache(256)
@@ -163,8 +164,13 @@ class _Kernel:
         wave = MULTIPROCESSORS * self.resident  # More waves only where one would leave many multiprocessors idle.
         blocks = next((n for n in (wave, 2 * wave) if n % self.total.tiles < 0.2 * n), 3 * wave)
         self.turns = self.total.split(walk.steps, blocks, 3 * workload.nbytes)
+        self.sums_bias = workload.bias_gradient == "grad" and walk.stages_every_row
+        # Blocks that stage the same gradient take turns to sum it. Within one, so many threads share two channels.
+        self.summers = [math.prod(self.owners[:2]), self.total.lanes // (self.columns // 2)]
+        bias_parts = (self.total.splits * math.prod(self.summers), self.owners[2] * self.columns)
+        self.partials = [self.total.partial, *[TensorSpec("bias_partial", bias_parts, "float32")] * self.sums_bias]
 
-    def emit(self, grad: Array, data: Array, partial: Array) -> None:
+    def emit(self, grad: Array, data: Array, partial: Array, bias_partial: Array | None = None) -> None:
         with k.launch(self.total.splits * self.total.tiles, self.threads, self.resident) as (block, thread):
             gradients, inputs, words = k.shared(*self.shared)
             barriers = Barriers(words)  # For each slot one that says it is full, then for each one that it is free.
@@ -189,14 +195,26 @@ class _Kernel:
                 hopper.set_registers(self.team_registers, more=True)
                 origin, sums = self._origin(thread), k.local("sums", self.total.values, "float32")
                 sums.clear()
+                sibling, bias = owner[0] * self.owners[1] + owner[1], cleared("bias", 2, "float32")
+                summer, pair = k.unravel(thread, [1, self.columns // 2])
                 for turn, step, slot, lap in self._steps(split):
                     barriers.wait(slot, lap)
                     hopper.fence_shared_memory()
                     with k.when(self._counts(turn, step)):
                         rows = [self.gradient.describe(gradients, self._kept(turn, lag)) for lag, _ in self.walk.taps]
                         self._multiply(sums, inputs, slot, origin, rows)
+                    if bias_partial:
+                        is_own = k.equal(k.unravel(turn, [1, self.summers[0]])[1], sibling)
+                        with k.when(k.all_of(turn >= self.walk.lag, is_own, summer < self.summers[1])):
+                            self.gradient.add_up(bias, gradients, self._kept(turn), pair, (summer, self.summers[1]))
                     barriers.arrive(self.slots + slot)
                 self.total.write(sums, partial, block, thread)
+                if bias_partial:
+                    part = (split * self.summers[0] + sibling) * self.summers[1] + summer
+                    with k.when(summer < self.summers[1]):
+                        for side in range(2):
+                            channel = owner[2] * self.columns + self.gradient.pair_channel(pair, side)
+                            bias_partial[part * self.owners[2] * self.columns + channel] = bias[side]
 
     def _steps(self, split: Expr) -> Iterator[tuple[Expr, Expr, Expr, Expr]]:
         """Yields each turn, its step, its slot, and how often that has been used. The first turns only stage."""
@@ -242,7 +260,9 @@ class _Kernel:
             hopper.wait_for_products()
             hopper.pin(sums)
 
-    def finish(self, partial: Array, result: Array) -> None:
+    def finish(self, *arrays: Array) -> None:
+        """From the `partials` to their outputs."""
+
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:
             depth_block, source_block, result_block = k.unravel(owner, self.owners)
             warp, row, pair = k.unravel(thread, [1, 8, 4])
@@ -253,4 +273,11 @@ class _Kernel:
             exists = k.all_of(kd < self.tiles[0], source < self.gather.source_width, channel < self.gather.result_width)
             return exists, self.gather.weight_offset(source, channel, [depth_block * self.tiles[0] + kd, kh, kw])
 
-        self.total.finish(partial, result, place)
+        if not self.sums_bias:
+            return self.total.finish(arrays[0], arrays[1], place)
+        parts, length = self.partials[1].shape
+        with k.side_by_side():
+            self.total.finish(arrays[0], arrays[2], place)
+            sum_parts(
+                arrays[1], parts, arrays[3], lambda channel: (channel < self.gather.result_width, channel), length
+            )

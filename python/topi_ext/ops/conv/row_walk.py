@@ -52,6 +52,7 @@ class Walk:
         with_input = k.minimum(rows + self.lag, (height.source_length - 1 - height.shift) // pace + 1)
         # Rows of zeros keep a strip's gradient from meeting the next one's input.
         length = k.maximum(k.maximum(with_input, rows + self.lag - self._idle), 1)
+        self.stages_every_row = self._idle <= self.lag  # Else the last rows of the gradient may meet only padding.
         self._lengths = [k.ceil_div(gather.result.batch, images), depth.length, across.tiles(self.width)]
         self._lengths += [self._skip, length]
         self.steps = math.prod(self._lengths)
@@ -130,6 +131,24 @@ class GradientRows:
             points = _dealt([images, width // 4, self.channels // 8, 4, 8], thread)
             return ((n, eight * 8 + c, four * 4 + w) for n, four, eight, w, c in points)
         return ((n, c, w * run) for n, c, w in _dealt([images, self.channels, width // run], thread))
+
+    def add_up(self, sums: Array, tile: Array, slot: Expr, pair: Expr, share: tuple[Expr, int]) -> None:
+        """Adds some of a slot's pixels to the sums of the channels `pair_channel(pair, 0 and 1)`.
+
+        `share` is this thread's number among those that have the pair, and how many they are.
+        """
+        run = 1 if self.is_transposed else vector_width(tile.dtype)
+        for item in k.shared_out(self.walk.images * self.walk.width // run, *share):
+            raw = k.local("raw", 2 * run, tile.dtype)
+            for side in range(2 - self.is_transposed):
+                start = slot * self.size + self._index(self.pair_channel(pair, side), item * run)
+                move(raw, side * run, tile, start, 2 if self.is_transposed else run)
+            for i in k.unrolled(2 * run):
+                sums[i // run] += k.cast(raw[i], "float32")
+
+    def pair_channel(self, pair: Expr, side: Expr) -> Expr:
+        """Either way, a warp's reads fall in different banks."""
+        return 2 * pair + side if self.is_transposed else pair + side * (self.channels // 2)
 
     def describe(self, tile: Array, slot: Expr) -> Expr:
         return k.let(hopper.describe(tile, slot * self.size, hopper.swizzled(self._lines * SWIZZLE_BYTES)))
