@@ -35,9 +35,9 @@ TAILS = {
 }
 
 
-def compiled(out):
+def compiled(out, schedule=topi_ext.cuda.schedule_conv2d):
     with TARGET:
-        program = expose_scratch(topi_ext.cuda.schedule_conv2d([out]).mod["main"])
+        program = expose_scratch(schedule([out]).mod["main"])
     return program, cuda_source(program.func, TARGET).count('extern "C" __global__') // 2
 
 
@@ -67,3 +67,11 @@ def test_a_stage_that_is_also_an_output_is_kept():
         biased = topi_ext.cuda.conv2d(x, w, 1, 1, 1, 8) + v
         s = topi_ext.cuda.schedule_conv2d([biased, topi.nn.relu(biased)])
     assert len(s.get_consumers(s.get_sblock(biased.op.name))) == 1
+
+
+def test_stages_after_a_deformable_convolution_join_its_kernel():
+    x, offset, w, v = (te.placeholder(shape) for shape in (IMAGE, (2, 18, 8, 8), (8, 8, 3, 3), VECTOR))
+    with TARGET:
+        y = topi_ext.cuda.deformable_conv2d(x, offset, w, 1, 1)
+    schedule = topi_ext.cuda.schedule_deformable_conv2d
+    assert compiled(topi.nn.relu(y + v + x), schedule)[1] == compiled(y, schedule)[1]
