@@ -2,12 +2,11 @@
 
 import concurrent.futures
 import itertools
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.rerouting import assert_same, at_once, step
+from support.rerouting import assert_same, at_once, step, with_python_calls
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.ops import deform_conv2d, roi_align
@@ -38,17 +37,6 @@ def layers(device, memory_format):
     )
     x = torch.randn(2, 8, 5, 6).to(device, memory_format=memory_format).requires_grad_()
     return net.to(device, memory_format=memory_format), x
-
-
-def with_python_calls(work):
-    """The result, and how often `work` entered our Python kernels."""
-    entered = []
-    sys.setprofile(lambda frame, event, _: entered.append(1) if "topi_ext/torch/" in frame.f_code.co_filename else None)
-    try:
-        with torch.autograd.set_multithreading_enabled(False):
-            return work(), len(entered)
-    finally:
-        sys.setprofile(None)
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

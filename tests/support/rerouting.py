@@ -1,6 +1,7 @@
 """A small model with every rerouted operator, and ways to compare its steps."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -78,6 +79,17 @@ def assert_same(got, want, tolerance=1e-4, strides=True):
 def assert_all_passes_were_ours():
     table = str(ours.report())
     assert ran_ours() == PASSES, table
+
+
+def with_python_calls(work):
+    """The result, and how often `work` entered our Python kernels."""
+    entered = []
+    sys.setprofile(lambda frame, event, _: entered.append(1) if "topi_ext/torch/" in frame.f_code.co_filename else None)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            return work(), len(entered)
+    finally:
+        sys.setprofile(None)
 
 
 def ran_ours():

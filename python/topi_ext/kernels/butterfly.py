@@ -12,12 +12,12 @@ from .warp import LANES
 Combine = Callable[[Expr, Expr], Expr]
 
 
-def across_lanes(value: Expr, lanes: int, combine: Combine = operator.add) -> Expr:
-    """Within each aligned run of `lanes`, a power of two. The whole warp must take part."""
+def across_lanes(value: Expr, lanes: int, combine: Combine = operator.add, step: int = 1) -> Expr:
+    """Within each aligned run of `lanes` that lie `step` apart, both powers of two. The whole warp must take part."""
     value = let(value)
     for bit in range(lanes.bit_length() - 1):
         other = let(
-            tirx.call_extern(str(value.ty), "__shfl_xor_sync", tirx.const(2**LANES - 1, "uint32"), value, 1 << bit)
+            tirx.call_extern(str(value.ty), "__shfl_xor_sync", tirx.const(2**LANES - 1, "uint32"), value, step << bit)
         )
         value = let(combine(value, other))
     return value

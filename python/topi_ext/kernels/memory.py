@@ -44,6 +44,27 @@ def store(to: Array, to_index: Expr, source: Array, index: Expr, count: int) -> 
         helper(f"store_{size}", code, to.at(to_index + start), source.at(index + start))
 
 
+def move_once(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr = True) -> None:
+    """One access from global memory to registers, as `move`. The caches give up what it read before all else."""
+    size = count * itemsize(to.dtype)
+    word = _WORDS[size]
+    code = (
+        f"__forceinline__ __device__ void move_once_{size}(void* to, const void* from, bool valid) {{\n"
+        f"  {word} value = {{}};\n  if (valid) value = __ldcs((const {word}*)from);\n  *({word}*)to = value;\n}}"
+    )
+    helper(f"move_once_{size}", code, to.at(to_index), source.at(index), cast(valid, "bool"))
+
+
+def store_once(to: Array, to_index: Expr, source: Array, index: Expr, count: int) -> None:
+    """One access from registers to global memory, as `store`. The caches give up what it wrote before all else."""
+    size = count * itemsize(to.dtype)
+    code = (
+        f"__forceinline__ __device__ void store_once_{size}(void* to, const void* from) {{\n"
+        f"  __stcs(({_WORDS[size]}*)to, *(const {_WORDS[size]}*)from);\n}}"
+    )
+    helper(f"store_once_{size}", code, to.at(to_index), source.at(index))
+
+
 def _move_bytes(to: Expr, source: Expr, size: int, valid: Expr) -> None:
     # TVM vectorises only where it can prove alignment, and falls back to scalars silently.
     word = _WORDS[size]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 from ..runtime.lengths import typical
 from ..runtime.workload import TensorSpec
@@ -29,6 +30,12 @@ from .builder import (
 _LOADS_IN_FLIGHT = 8
 
 
+class Stores(Protocol):
+    """An array, or anything else that takes a value for an index."""
+
+    def __setitem__(self, index: Expr, value: Expr) -> None: ...
+
+
 class Joined:
     """Two arrays, to store into as if the second followed the first."""
 
@@ -44,7 +51,7 @@ class Joined:
 
 
 def sum_parts(
-    partial: Array, parts: Expr, out: Array | Joined, place: Callable[[Expr], tuple[Expr, Expr]], length: Expr = None
+    partial: Array, parts: Expr, out: Stores, place: Callable[[Expr], tuple[Expr, Expr]], length: Expr = None
 ) -> None:
     """A kernel that sums partial[p, j] over p. `place(j)` says whether the sum is wanted, and where in `out`.
 
@@ -134,9 +141,7 @@ class GridSum:
                             total[0] += staging[value * self._pitch + other * self.lanes + lane]
                     store(piece, first + value, total[0])
 
-    def finish(
-        self, partial: Array, out: Array | Joined, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]
-    ) -> None:
+    def finish(self, partial: Array, out: Stores, place: Callable[[Expr, Expr, Expr], tuple[Expr, Expr]]) -> None:
         """The second kernel. `place(tile, value, lane)` says whether a sum is wanted, and where in `out`."""
         parts, *lengths = self.partial.shape
         sum_parts(partial, parts, out, lambda column: place(*unravel(column, lengths)), math.prod(lengths))

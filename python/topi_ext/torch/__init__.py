@@ -6,6 +6,7 @@
 from . import compat
 from .ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .ops.deform_conv import DeformConv2d, deform_conv2d, deform_conv3d
+from .ops.normalisation import batch_norm, group_norm, instance_norm, layer_norm
 from .ops.resize import interpolate
 from .ops.roi_align import MultiScaleRoIAlign, RoIAlign, roi_align
 from .reporting import report
@@ -16,6 +17,7 @@ __all__ = [
     "DeformConv2d",
     "MultiScaleRoIAlign",
     "RoIAlign",
+    "batch_norm",
     "compat",
     "conv1d",
     "conv2d",
@@ -27,7 +29,10 @@ __all__ = [
     "deform_conv3d",
     "disable",
     "enable",
+    "group_norm",
+    "instance_norm",
     "interpolate",
+    "layer_norm",
     "record",
     "report",
     "roi_align",

@@ -97,12 +97,25 @@ def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Sha
         found[-1] = tape.bias_gradient(tensors[0], getattr(torch, str(one.call.bias)))
     for other, inputs, outputs in recipe.steps:
         arguments = [tensors[at] for at in inputs], [shapes[at] for at in outputs]
-        grads = other.compute(*arguments, summed) if is_last_derivative else run(other, *arguments)
+        if is_last_derivative:
+            grads: Sequence[Tensor] = other.call.reading(tensors[0]).passes[other.name].compute(*arguments, summed)
+        else:
+            grads = _differentiable(other, arguments[0]) or run(other, *arguments)
         if summed:
             found[-1], summed = grads[-1], None
         for at, grad in zip(outputs, grads):
             found[at] = grad if recipe.wanted[at] else None
     return found
+
+
+def _differentiable(one: Pass, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+    """A backward pass by PyTorch's operators, if it may be differentiated in turn and our own cannot be."""
+    if one.is_differentiable or not (torch.is_grad_enabled() or private.has_tangents()):
+        return None
+    tape.abandon()
+    names = [slot.operand for slot in one.call.slots]
+    found = one.call.differentiable_gradients({names[at]: tensor for at, tensor in zip(one.reads, tensors)})
+    return None if found is None else [found[names[at]] for at in one.gives]
 
 
 @contextlib.contextmanager
@@ -126,6 +139,8 @@ class _Node(torch.autograd.Function):
                 outputs = one.op.redispatch(keys & private.keys_below_autograd, *arguments)
         inputs, recipe = tensors[: len(one.reads)], _recipe(one, ctx.needs_input_grad[3:])
         saved: Sequence[Tensor | None] = ()
+        constant = [output for output, at in zip(outputs, one.gives) if not one.operands[at].differentiable]
+        ctx.mark_non_differentiable(*constant)
         if any(recipe.kept):
             saved = [tensor if is_kept else None for tensor, is_kept in zip((*inputs, *outputs), recipe.kept)]
             ctx.save_for_backward(*saved)
@@ -137,7 +152,7 @@ class _Node(torch.autograd.Function):
         if noted:
             noted.is_final &= one.name == FORWARD  # The shapes of another's inputs may hold a number of boxes.
             constants = dict(name=one.name, shapes=flatten(sizes), call=one.call.text, wanted=recipe.wanted)
-            node = tape.Node(noted.steps[start:], saved, {"operator": one.gradients_op.name(), **constants})
+            node = tape.Node(noted.steps[start:], saved, constant, {"operator": one.gradients_op.name(), **constants})
             noted.steps[start:] = [tape.Step("node", node, tensors, {}, outputs)]
         return tuple(outputs)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -47,6 +47,7 @@ class Call:
 
     operator: ClassVar[Operator]
     when_empty: ClassVar[float] = 0.0  # The result where there is no image to read.
+    stock_is_taped: ClassVar[bool] = False  # Whether `stock` keeps to tape.py, so that native code can repeat it.
     slots: tuple[Slot, ...]
     bias: str | None  # The dtype of a bias, which follows the tensors of the pass that adds it.
     rerouted: bool  # It takes the place of a stock call, whose kernel may then run instead.
@@ -58,6 +59,27 @@ class Call:
     def result_shape(self, site: Site) -> Shape:
         """That of the one pass that need not be told it. The sizes may be symbolic."""
         raise NotImplementedError
+
+    def result_shapes(self, site: Site) -> Sequence[Shape]:
+        """Of all that this pass gives. Those past the end, such as an index, are like the first."""
+        return [self.result_shape(site)]
+
+    def reads(self, pass_name: str) -> Sequence[str]:
+        """The operands that a pass reads, where the call has them."""
+        return self.operator.passes[pass_name].reads
+
+    @property
+    def updated(self) -> Sequence[str]:
+        """The operands that the forward pass overwrites. They take its workload's last outputs, which have no slot."""
+        return ()
+
+    def reading(self, grad: Tensor) -> Self:
+        """The call whose backward passes are to take this gradient of its result."""
+        return self
+
+    def differentiable_gradients(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
+        """By PyTorch's operators, from what a backward pass reads. It gives a call that is not linear more orders."""
+        return None
 
     def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """The pass by PyTorch's own kernels, in any dtype and layout."""
@@ -103,8 +125,9 @@ class Pass:
         described, operands = operator.passes[name], [slot.operand for slot in call.slots]
         self.reads, self.gives = (
             [place for wanted in names for place, operand in enumerate(operands) if operand == wanted]
-            for names in (described.reads, described.gives)
+            for names in (call.reads(name), described.gives)
         )
+        self.updated = tuple(self.reads.index(operands.index(one)) for one in call.updated if name == FORWARD)
         self.operands = [operator.operands[operand] for operand in operands]
         self.is_linear = operator.is_linear_with(operands)
         self.is_differentiable = name == FORWARD or self.is_linear
@@ -173,12 +196,13 @@ class Pass:
             for places, specs in ((self.reads, workload.inputs), (self.gives, workload.outputs))
         )
         layouts, promised = tuple(one.layout(workload) for one in read + given), (*self._layouts, CHANNELS_FIRST)
+        per_box = tuple(one.first_axis is Axis.BOXES for one in read + given)
+        given = given[: len(given) - len(self.updated)]
         results = tuple(
             wanted if one.first_axis is Axis.WEIGHTS else one.layout(workload) for one, wanted in zip(given, promised)
         )
-        per_box = tuple(one.first_axis is Axis.BOXES for one in read + given)
-        extras = site.adds_bias, site.summed
-        return Signature(workload, site.first.device, layouts, results, promised[: len(given)], extras, per_box)
+        extras, promised = (site.adds_bias, site.summed), promised[: len(given)]
+        return Signature(workload, site.first.device, layouts, results, promised, extras, per_box, self.updated)
 
     def kernel(
         self,
@@ -194,9 +218,14 @@ class Pass:
         route = self.route(tensors, shapes, summed)
         if self._boxes_at is not None and not tensors[self._boxes_at].shape[0]:
             return None
-        return route.take_call(
-            tensors[0], lambda one: stock() if stock and not one else self.compute_with(one, tensors, shapes, summed)
-        )
+        for_trials: list[Tensor] = []  # With copies of those that the pass overwrites.
+
+        def trial(one: Kernel | None) -> Sequence[Tensor]:
+            if not for_trials:
+                for_trials.extend(one.clone() if at in self.updated else one for at, one in enumerate(tensors))
+            return stock() if stock and not one else self.compute_with(one, for_trials, shapes, summed)
+
+        return route.take_call(tensors[0], trial)
 
     def compute(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], summed: str | None = None) -> list[Tensor]:
         """The operator's kernel, below autograd."""
@@ -219,19 +248,24 @@ class Pass:
         return outputs
 
     def without_kernel(self, inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
-        tape.abandon()
-        if any(0 in shape for shape in (*(tensor.shape for tensor in inputs), *shapes)):
+        is_empty = any(0 in shape for shape in (*(tensor.shape for tensor in inputs), *shapes))
+        if is_empty or not self.call.stock_is_taped:
+            tape.abandon()
+        if is_empty:
             value = self.call.when_empty if self.name == FORWARD else 0
             return [one.fill_(value if one.is_floating_point() else 0) for one in self.allocate(inputs, shapes)]
         with private.without_autocast():
             outputs = self.call.stock(self.site(inputs, shapes), inputs)
         slots = (self.call.slots[place] for place in self.gives)
-        return [tape.laid_out(one.to(getattr(torch, slot.dtype)), slot.layout) for one, slot in zip(outputs, slots)]
+        return [
+            tape.laid_out(tape.converted(one, getattr(torch, slot.dtype)), slot.layout)
+            for one, slot in zip(outputs, slots)
+        ]
 
     def allocate(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
         """The outputs, with no values yet."""
         if not shapes or len(shapes[0]) != tensors[0].ndim:
-            shapes = [self.call.result_shape(self.site(tensors, shapes))]
-        padded = [*shapes, *[shapes[0]] * len(self.gives)]  # An index is like the result.
+            shapes = self.call.result_shapes(self.site(tensors, shapes))
+        padded = [*shapes, *[shapes[0]] * len(self.gives)]
         slots = (self.call.slots[place] for place in self.gives)
         return [empty(shape, slot.layout, slot.dtype, tensors[0].device) for slot, shape in zip(slots, padded)]

@@ -31,6 +31,9 @@ class Signature(NamedTuple):
     promised: tuple[str, ...]  # Those that the caller gets them in, after a copy if need be.
     extras: tuple[bool, str | None]  # Whether the call adds a bias, and what it sums for the gradient of one.
     per_box: tuple[bool, ...]  # Whether each has a row for each box. Calls may bring any number of boxes.
+    updated: tuple[
+        int, ...
+    ] = ()  # The inputs that the workload's last outputs overwrite. Those are not among `results`.
     plain: "Signature | None" = None  # For a template that fuses nothing, if the workload has something to fuse.
 
     @property
@@ -101,7 +104,11 @@ class Kernel:
         for place in range(self.input_count):
             if not views[place].is_contiguous() or views[place].data_ptr() % _ALIGNMENT:
                 views[place] = views[place].clone(memory_format=torch.contiguous_format)
+        views += [views[place] for place in self.signature.updated]
         for shape, dtype in scratch:
             views.append(torch.empty(size=shape, dtype=dtype, device=device))  # By keyword, it parses in half the time.
         self.function(*views)
+        for place in self.signature.updated:
+            if views[place] is not inputs[place]:
+                inputs[place].data.copy_(views[place].data)
         return outputs

@@ -48,6 +48,7 @@ _NAMES = {
     "deterministic_linear_resize": "torch._decomp.decompositions:_upsample_linear_vec",
     # What stock kernels do.
     "suggest_memory_format": "torch._prims_common:suggest_memory_format",
+    "unsafe_view": "torch:ops.aten._unsafe_view.default",  # Autograd takes its result for a tensor of its own.
     "alert_not_deterministic": "torch._prims_common:alert_not_deterministic",
     "stock_filter": "torch:_convolution",
     "stock_filter_backend": "torch._C:_select_conv_backend",

@@ -27,6 +27,7 @@ class Node(NamedTuple):
 
     steps: list[Step]
     saved: Sequence[Tensor | None]
+    constant: Sequence[Tensor]  # The outputs that have no gradient.
     gradients: dict[str, Any]  # The name of the `operator` that gives them, and its arguments but for the tensors.
 
 
@@ -58,6 +59,11 @@ def _noted(kind: str, subject: Any, result: Any, *arguments: Any, **keywords: An
 def call_stock(stock: Callable[..., Any], *arguments: Any) -> Any:
     """`stock` does what the kernel did that the running one overrides."""
     return _noted("stock", None, stock(*arguments), *arguments)
+
+
+def call(operator: Any, *arguments: Any, **keywords: Any) -> Any:
+    """One overload of an operator, such as `torch.ops.aten.permute.default`. It may give only tensors."""
+    return _noted("operator", operator.name(), operator(*arguments, **keywords), *arguments, **keywords)
 
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -65,6 +65,12 @@ class Overrides(contextlib.ExitStack):
                 self._libraries[namespace].impl(op, kernel, key, with_keyset=layer == "Autograd", allow_override=True)
         self._set_python_kernels(overload, {})
 
+    def gradients(self, operator: str, boxes_at: int | None = None) -> None:
+        """Has native code repeat the backward passes of an operator that is rerouted above autograd."""
+        name = f"topi_ext::{operator}_gradients"
+        composite = stock_kernel(name, f"Autograd{self.device.upper()}")
+        self.kernel(name, lambda *arguments: composite(*arguments), "Autograd", boxes_at)
+
     def decomposition(self, op: Any, key: Any, function: Callable[..., Any]) -> None:
         """Overrides a kernel of the Python dispatcher, which runs only while a graph is traced, and passes it first."""
         with private.python_kernels(op) as kernels:

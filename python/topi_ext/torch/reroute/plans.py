@@ -71,6 +71,7 @@ class _Writer:
         if kind == "node":
             fields = {"inputs": self.numbers(arguments), "steps": [self.step(one) for one in subject.steps]}
             fields |= {"outputs": self.numbers(result), "saved": self.numbers(subject.saved)}
+            fields |= {"constant": self.numbers(subject.constant)}
             return {"kind": kind, "gradients": subject.gradients, **fields}
         if kind == "kernel":
             fields = {"inputs": self.numbers(arguments), **_kernel(subject)}
@@ -96,6 +97,7 @@ def _kernel(kernel: Kernel) -> dict[str, Any]:
     return {
         "function": kernel.function,
         "formats": [_FORMATS[format_for(layout, len(spec.shape))] for layout, spec in zip(layouts, w.inputs)],  # type: ignore[index]
+        "updated": kernel.signature.updated,
         "results": [
             {"shape": tuple(like.shape), "strides": like.stride(), "dtype": _dtype_number(like.dtype)}
             for like in kernel.results

@@ -60,9 +60,7 @@ def override(
     overrides.kernel(name, under_autograd, "Autograd", boxes_at)
     if private.has_kernel(name, f"Autocast{key}"):
         overrides.kernel(name, under_autocast, "Autocast", boxes_at)
-    gradients = f"topi_ext::{operator.name}_gradients"
-    composite = stock_kernel(gradients, f"Autograd{key}")
-    overrides.kernel(gradients, lambda *arguments: composite(*arguments), "Autograd", boxes_at and 1)
+    overrides.gradients(operator.name, boxes_at and 1)
 
 
 def _must_be_stock(arguments: Sequence[Any]) -> bool:

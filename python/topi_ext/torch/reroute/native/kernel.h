@@ -70,7 +70,9 @@ inline Tensor dense(const Tensor& tensor, at::MemoryFormat format) {
 class Kernel {
  public:
   explicit Kernel(const Fields& fields)
-      : function_(fields["function"].cast<ffi::Function>()), formats_(integers(fields, "formats")) {
+      : function_(fields["function"].cast<ffi::Function>()),
+        formats_(integers(fields, "formats")),
+        updated_(integers(fields, "updated")) {
     for (const Fields& result : fields["results"].cast<ffi::Array<Fields>>()) results_.emplace_back(result);
     for (const Fields& operand : fields["operands"].cast<ffi::Array<Fields>>()) operands_.emplace_back(operand);
   }
@@ -79,6 +81,8 @@ class Kernel {
   void operator()(Tensors& tensors) const {
     auto options = tensors[0].options();
     int64_t boxes = 0;
+    Tensors overwritten;
+    for (int64_t place : updated_) overwritten.push_back(tensors[place]);
     for (size_t i = 0; i < tensors.size(); ++i) {
       tensors[i] = dense(tensors[i], static_cast<at::MemoryFormat>(formats_[i]));
       if (operands_[i].boxes_per_row) boxes = tensors[i].size(0);
@@ -90,6 +94,7 @@ class Kernel {
       shape[0] = shapes[tensors.size()][0];
       tensors.push_back(at::empty_strided(shape, result.strides, options.dtype(result.dtype)));
     }
+    for (int64_t place : updated_) tensors.push_back(Tensor(tensors[place]));
 
     c10::SmallVector<int64_t, 16> offsets(tensors.size() + 1, 0);  // One allocation holds all the scratch.
     for (size_t i = tensors.size(); i < operands_.size(); ++i) {
@@ -118,13 +123,17 @@ class Kernel {
         c10::make_scope_exit([&] { TVMFFIEnvSetStream(device.device_type, device.device_id, before, nullptr); });
     ffi::Any nothing;
     function_.CallPacked(arguments.data(), arguments.size(), &nothing);
+    for (; !overwritten.empty(); overwritten.pop_back(), tensors.pop_back()) {
+      if (!tensors.back().is_same(overwritten.back())) overwritten.back().variable_data().copy_(tensors.back());
+    }
   }
 
  private:
   ffi::Function function_;
   Integers formats_;  // The memory format in which it reads each input.
+  Integers updated_;  // The inputs that its last outputs overwrite.
   std::vector<Result> results_;
-  std::vector<Operand> operands_;  // The inputs, the results, then the scratch.
+  std::vector<Operand> operands_;  // The inputs, the outputs, then the scratch.
 };
 
 }  // namespace topi_ext

@@ -106,7 +106,7 @@ inline Step kernel_step(const Fields& fields) {
 // Steps that autograd takes as one, as `Node` in tape.py describes them.
 struct NodePlan {
   std::vector<Step> steps;
-  Integers inputs, outputs, saved;
+  Integers inputs, outputs, saved, constant;
   std::vector<std::pair<std::string, c10::IValue>> gradients;
 };
 
@@ -116,8 +116,11 @@ struct Repeated : torch::autograd::Function<Repeated> {
 
   static std::vector<Tensor> forward(Context* node, at::TensorList, const NodePlan* plan, Numbered* tensors) {
     for (const Step& step : plan->steps) step(*tensors);
-    std::vector<Tensor> saved, outputs;
+    std::vector<Tensor> saved, constant, outputs;
     for (int64_t number : plan->saved) saved.push_back(number < 0 ? Tensor() : (*tensors)[number]);
+    for (int64_t number : plan->constant) constant.push_back((*tensors)[number]);
+    node->mark_non_differentiable(constant);
+    node->set_materialize_grads(false);
     for (int64_t number : plan->outputs) outputs.push_back(std::move((*tensors)[number]));
     node->save_for_backward(std::move(saved));
     node->saved_data.insert(plan->gradients.begin(), plan->gradients.end());
@@ -127,14 +130,14 @@ struct Repeated : torch::autograd::Function<Repeated> {
   static std::vector<Tensor> backward(Context* node, std::vector<Tensor> grads) {
     auto& kept = node->saved_data;
     c10::List<std::optional<Tensor>> tensors;
-    for (const Tensor& grad : grads) tensors.push_back(grad);
-    for (const Tensor& one : node->get_saved_variables())
-      tensors.push_back(one.defined() ? std::optional(one) : std::nullopt);
+    for (const auto& part : {grads, node->get_saved_variables()}) {
+      for (const Tensor& one : part) tensors.push_back(one.defined() ? std::optional(one) : std::nullopt);
+    }
     c10::List<bool> wanted;
     for (const c10::IValue& may : kept["wanted"].toListRef())
       wanted.push_back(may.toBool() && node->needs_input_grad(wanted.size()));
     std::vector<Tensor> results(wanted.size() + 2);
-    if (std::none_of(wanted.begin(), wanted.end(), [](bool one) { return one; })) return results;
+    if (!grads[0].defined() || std::none_of(wanted.begin(), wanted.end(), [](bool one) { return one; })) return results;
     Stack stack = {kept["name"], std::move(tensors), kept["shapes"], kept["call"], wanted};
     find_operator(kept["operator"].toStringRef()).callBoxed(stack);
     std::vector<Tensor> found = stack[0].toTensorVector();
@@ -147,7 +150,7 @@ struct Repeated : torch::autograd::Function<Repeated> {
 
 inline Step node_step(const Fields& fields, const Overridden& overridden) {
   NodePlan plan = {steps_of(fields, overridden), integers(fields, "inputs"), integers(fields, "outputs"),
-                   integers(fields, "saved")};
+                   integers(fields, "saved"), integers(fields, "constant")};
   for (const auto& [name, value] : fields["gradients"].cast<Fields>())
     plan.gradients.emplace_back(name, constant(value));
   return [plan](Numbered& tensors) {

@@ -22,8 +22,8 @@ struct Call {
   void add(const c10::IValue& value, bool has_boxes) {
     if (value.isTensor() && value.toTensor().defined()) {
       const Tensor& tensor = tensors.emplace_back(value.toTensor());
-      key.append(
-          {tensor.dim(), static_cast<int64_t>(tensor.scalar_type()), tensor.get_device(), tensor.requires_grad()});
+      key.append({tensor.dim(), static_cast<int64_t>(tensor.scalar_type()), tensor.get_device(), tensor.requires_grad(),
+                  tensor._fw_grad(0).defined()});
       size_t first_axis = key.size();
       key.append(tensor.sizes().begin(), tensor.sizes().end());
       if (has_boxes && tensor.dim()) {
