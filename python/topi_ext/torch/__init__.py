@@ -4,10 +4,12 @@
 """
 
 from . import compat
+from .ops.border_pad import pad
 from .ops.conv import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .ops.deform_conv import DeformConv2d, deform_conv2d, deform_conv3d
 from .ops.normalisation import batch_norm, group_norm, instance_norm, layer_norm
-from .ops.resize import interpolate
+from .ops.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from .ops.resize import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d, interpolate
 from .ops.roi_align import MultiScaleRoIAlign, RoIAlign, roi_align
 from .reporting import report
 from .reroute.recording import record
@@ -17,6 +19,12 @@ __all__ = [
     "DeformConv2d",
     "MultiScaleRoIAlign",
     "RoIAlign",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "batch_norm",
     "compat",
     "conv1d",
@@ -33,6 +41,10 @@ __all__ = [
     "instance_norm",
     "interpolate",
     "layer_norm",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "pad",
     "record",
     "report",
     "roi_align",

@@ -24,4 +24,5 @@ OPERATOR = Operator(
     layers=layers.LAYERS,
     entry=layers.entry,
     is_linear=True,
+    other_functions=calls.ADAPTIVE_POOLS,
 )

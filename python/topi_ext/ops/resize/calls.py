@@ -111,5 +111,22 @@ def _describe(
     return Described(workload, [tensor])
 
 
+def _adaptive_avg_pool(data: te.Tensor, output_size: int | Sequence[int], layout: str | None = None) -> Described:
+    """The means of `output_size` even windows: a resize by area."""
+    with arguments.renamed(size="output_size"):
+        return _resize(data, output_size, layout, "area")
+
+
+def _adaptive_avg_pool_backward(
+    grad: te.Tensor, input_size: int | Sequence[int], layout: str | None = None
+) -> Described:
+    """The gradient of an adaptive average pooling's input, whose spatial size is `input_size`."""
+    return _resize_backward(grad, input_size, layout, "area")
+
+
+ADAPTIVE_POOLS = [
+    TensorFunction("adaptive_avg_pool", _adaptive_avg_pool, "resize"),
+    TensorFunction("adaptive_avg_pool_backward", _adaptive_avg_pool_backward, "resize_backward"),
+]
 resize = TensorFunction("resize", _resize)
 resize_backward = TensorFunction("resize_backward", _resize_backward)

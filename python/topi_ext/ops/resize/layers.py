@@ -1,11 +1,13 @@
 """Resize in a workload file."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from ...runtime.workload import Workload
 from .. import arguments
 from ..operator import Layer, Variant
+from .pytorch_rules import pooled_size
 from .workload import ResizeWorkload
 
 _LINEAR_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
@@ -31,6 +33,12 @@ def _workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
     return [workload]
 
 
+def _adaptive_pools(rank: int, layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+    shape = arguments.layer_input(layer, rank)
+    size = arguments.integers("output_size", pooled_size(shape[2:], layer["output_size"]), 1)
+    return _workloads({**_DEFAULTS, "input": shape, "size": size, "mode": "area"}, variant)
+
+
 def entry(w: ResizeWorkload) -> tuple[str, dict[str, Any]]:
     nearest = "nearest" if w.coordinates == "asymmetric" else "nearest-exact"
     mode = {"nearest": nearest, "linear": _LINEAR_MODES[len(w.size)], "cubic": "bicubic"}.get(w.method, w.method)
@@ -40,4 +48,13 @@ def entry(w: ResizeWorkload) -> tuple[str, dict[str, Any]]:
     return w.direction, fields | ({"antialias": True} if w.antialias else {})
 
 
-LAYERS = {"interpolate": Layer(("input",), _DEFAULTS, {"forward": (), "backward": ("input",)}, _workloads)}
+_PASSES = {"forward": (), "backward": ("input",)}
+LAYERS = {
+    "interpolate": Layer(("input",), _DEFAULTS, _PASSES, _workloads),
+    **{
+        f"adaptive_avg_pool{rank}d": Layer(
+            ("input", "output_size"), {}, _PASSES, functools.partial(_adaptive_pools, rank), autocast_widens=False
+        )
+        for rank in (1, 2, 3)
+    },
+}

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from .. import arguments
+
 # The method, and the number of spatial axes that the name implies.
 MODES = {
     "nearest": ("nearest", None),
@@ -68,3 +70,9 @@ def shortcut_ratios(
         is_small = rank == 2 and sum(out_size) <= 128
         return (1, 2) if is_small or (rank > 1 and pixel_channels > 3) else ()
     return (1,) if method == "linear" or antialias else ()
+
+
+def pooled_size(size: Sequence[Any], output_size: Any) -> tuple[Any, ...]:
+    """An adaptive pooling's, in which None keeps a side."""
+    wanted = arguments.repeated("output_size", output_size, len(size))
+    return tuple(own if length is None else length for own, length in zip(size, wanted))

@@ -13,10 +13,11 @@ from torch import Tensor
 from ...ops import arguments
 from ...ops.operator import BACKWARD, FORWARD, RESULT
 from ...ops.resize import OPERATOR, ResizeWorkload
-from ...ops.resize.pytorch_rules import ATEN_OPERATORS, AtenOperator
+from ...ops.resize.pytorch_rules import ATEN_OPERATORS, AtenOperator, pooled_size
 from ...ops.resize.workload import LABEL_DTYPES
 from ...runtime.workload import CHANNELS_FIRST
 from .. import autograd, private, tape
+from ..batches import with_batch
 from ..call import Call, Site, Slot
 from ..library import register, traceable
 from ..reroute.overrides import Overrides, is_compiling, is_exporting, needs_deterministic_stock, stock
@@ -118,6 +119,20 @@ def interpolate(
     wide = torch.float32 if autocast_dtype(input) and _autocast_widens(input, mode) else input.dtype
     call = _call((input.dtype, wide), (layout_of(input),) * 2, "", *constant(options))
     return autograd.run(call.passes[FORWARD], [input], shapes)[0]
+
+
+def _adaptive_for_rank(rank: int) -> Any:
+    def adaptive_avg_pool(input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+        """As in `torch.nn.functional`. The result has the input's memory format."""
+        check_tensors(input=input)
+        with arguments.renamed(size="output_size"):
+            return with_batch(input, rank, lambda x: interpolate(x, pooled_size(x.shape[2:], output_size), mode="area"))
+
+    adaptive_avg_pool.__name__ = adaptive_avg_pool.__qualname__ = f"adaptive_avg_pool{rank}d"
+    return traceable(adaptive_avg_pool)
+
+
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = map(_adaptive_for_rank, (1, 2, 3))
 
 
 def _lengths(size: Any, rank: int) -> tuple[Any, ...]:

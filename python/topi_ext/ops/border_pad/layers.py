@@ -1,0 +1,24 @@
+"""Padding in a workload file."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...runtime.workload import Workload
+from .. import arguments
+from ..operator import BACKWARD, FORWARD, Layer, Variant
+from .workload import PadWorkload
+
+
+def _workloads(layer: Mapping[str, Any], variant: Variant) -> list[Workload]:
+    shape, options = arguments.integers("input", layer["input"], 1), (layer["pad"], layer["mode"])
+    return [
+        PadWorkload.create(shape, *options, dtype=variant.dtype, direction=variant.pass_name, layout=variant.layout)
+    ]
+
+
+def entry(w: PadWorkload) -> tuple[str, dict[str, Any]]:
+    return w.direction, {"op": "pad", "input": [w.batch, w.channels, *w.size], "pad": w.pad, "mode": w.mode}
+
+
+_PASSES = {FORWARD: (), BACKWARD: ("input",)}
+LAYERS = {"pad": Layer(("input", "pad", "mode"), {}, _PASSES, _workloads, autocast_widens=False)}
