@@ -36,6 +36,32 @@ class Window(NamedTuple):
         pads = arguments.per_axis("pads", attrs.get("pads", 0), 2 * rank, 0)
         return list(zip(pads[:rank], pads[rank:]))
 
+    def onnx_padding(self, attrs: Mapping[str, Any]) -> Pads:
+        """By `pads` or `auto_pad`."""
+        auto_pad = auto_pad_of(attrs)
+        if not auto_pad.startswith("SAME"):
+            return self.onnx_pads(attrs)
+        # The output has ceil(size / stride) pixels.
+        axes = zip(self.size, self.strides, self.reach)
+        totals = [span - 1 - ((n - 1) % step if step > 1 else 0) for n, step, span in axes]
+        return [(max(before, 0), max(after, 0)) for before, after in halved(totals, auto_pad == "SAME_UPPER")]
+
     @property
     def is_static(self) -> bool:
         return all(isinstance(length, int) for length in (*self.size, *self.reach))
+
+
+def halved(totals: Sequence[Any], odd_pixel_last: bool) -> Pads:
+    if not all(isinstance(total, int) for total in totals):
+        raise ValueError("this auto_pad or output_shape needs a static image size: give one in shape_dict")
+    halves = [(total // 2, total - total // 2) for total in totals]
+    return halves if odd_pixel_last else [(more, less) for less, more in halves]
+
+
+def auto_pad_of(attrs: Mapping[str, Any]) -> str:
+    given = attrs.get("auto_pad") or "NOTSET"
+    if given not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
+        raise ValueError(f"auto_pad must be NOTSET, VALID, SAME_UPPER or SAME_LOWER, got {given!r}")
+    if given != "NOTSET" and any(attrs.get("pads", ())):
+        raise ValueError(f"pads cannot be given with auto_pad {given}")
+    return given
