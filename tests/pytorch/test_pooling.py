@@ -111,3 +111,16 @@ def test_an_empty_batch(name):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=f"^{message}"):
         call(torch.zeros(1, 2, 5, 6))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("much_gpu_memory")
+@pytest.mark.parametrize("name", ["max_pool2d", "pad reflect"])
+def test_past_2_to_the_31_elements(name):
+    x = torch.randn(33, 64, 1024, 1024, device="cuda", dtype=torch.float16, requires_grad=True)
+
+    def ends(module, x):
+        out = function_of(module, name)(x)
+        return [one[[0, -1]].detach() for one in (out, *torch.autograd.grad(out, x, out))]
+
+    torch.testing.assert_close(ends(ours, x), ends(F, x[[0, -1]]), rtol=4e-3, atol=1e-2)
