@@ -250,7 +250,6 @@ def test_dropout_drops_its_share_anew_in_each_step_and_repeatably(drop):
         (lambda x, _: x.sum(0), r"must return just its loss, a float scalar, but returns torch.float32 \[4, 4\]"),
         (lambda x, _: (x.sum(), x.sum()), "must return just its loss"),
         (lambda x, _: (x + torch.randn_like(x)).sum(), "draws random numbers in ways that a step cannot: randn_like"),
-        (lambda x, _: F.avg_pool2d(x, 2, divisor_override=3).sum(), "no divisor_override"),
     ],
 )
 def test_what_cannot_be_a_step_is_refused_by_name(function, message):

@@ -24,7 +24,8 @@ def register() -> None:
     for name in ops.STOCK:
         lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
         ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
-        relax.op.register_gradient(name, _stock_gradient, _LEVEL)
+        if name not in stock_gradients.RULES:
+            relax.op.register_gradient(name, _stock_gradient, _LEVEL)
     for name, rule in stock_gradients.RULES.items():
         relax.op.register_gradient(name, functools.partial(_by_rule, rule), _LEVEL)
     passes = relax.transform._ffi_api  # Looked up at each call, and so reached by earlier imports too.
