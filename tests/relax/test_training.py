@@ -107,9 +107,16 @@ def test_a_step_gives_pytorchs_loss_gradients_and_statistics_and_compiles_for_cu
     assert [bool(nvrtc.compile_cubin(source, "sm_90a")) for source in sources] == [True, True]  # Ours and TVM's.
 
 
+class GroupNormInPieces(nn.GroupNorm):
+    def forward(self, x):
+        variance, mean = torch.var_mean(groups := x.view(len(x), self.num_groups, -1), 2, correction=0, keepdim=True)
+        scaled = ((groups - mean) * (variance + self.eps).rsqrt()).view_as(x) * self.weight[:, None, None]
+        return scaled + self.bias[:, None, None]
+
+
 def test_tvms_cuda_kernels_for_a_step_are_right_on_the_emulator():
     """Group norm's gradients have a sum of products, for which dlight's GEMV rule would write past the result."""
-    layers = nn.GroupNorm(2, 4), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(16, 3)
+    layers = GroupNormInPieces(2, 4), nn.GroupNorm(1, 4), nn.MaxPool2d(3, 2, 1), nn.Flatten(), nn.Linear(16, 3)
     model, inputs = WithLoss(*layers), (torch.randn(4, 4, 4, 4), torch.randint(3, (4,)))
     arrays = (one.detach().numpy() for one in (*inputs, *model.parameters()))
     got = run_emulated(training_step(torch.export.export(model, inputs)), *arrays)

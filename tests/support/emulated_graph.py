@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from topi_ext.runtime.build import expose_scratch
 from topi_ext.runtime.target import cuda_target
@@ -15,7 +15,7 @@ from .cpu_run import CpuKernel
 
 
 def run_emulated(mod, *arrays):
-    """For a module with static shapes and none of our operators."""
+    """For a module with static shapes."""
     with cuda_target(90) as target:
         mod = tvm.transform.Sequential(relax.backend.cuda.pipeline.legalize_passes(target))(mod)
     main = mod["main"]
@@ -23,7 +23,11 @@ def run_emulated(mod, *arrays):
 
     @functools.cache
     def kernel(name):
-        func, scratch = expose_scratch(mod[name])
+        func = mod[name]
+        if "target" in func.attrs:  # One of ours. It also takes a number, which it never reads.
+            tensors = [one for one in func.params if isinstance(one.ty, tirx.BufferType)]
+            func = tirx.PrimFunc(tensors, func.body, attrs=func.attrs).without_attr("target")
+        func, scratch = expose_scratch(func)
         built = CpuKernel(tvm.IRModule({"main": func}), target, Path(tempfile.mkdtemp(dir=folder)))
         return lambda *arrays: built(*arrays, *(spec.poison() for spec in scratch))
 
@@ -39,7 +43,8 @@ def run_emulated(mod, *arrays):
         is_tuple = isinstance(expr.ty, relax.TupleType)
         types = expr.ty.fields if is_tuple else [expr.ty]
         outputs = [np.full([int(n) for n in one.shape.values], 99, str(one.dtype)) for one in types]
-        kernel(expr.args[0].name_hint)(*(array.copy() for array in evaluate(expr.args[1])), *outputs)
+        tensors = [one for one in expr.args[1].fields if isinstance(one.ty, relax.TensorType)]
+        kernel(expr.args[0].name_hint)(*(evaluate(one).copy() for one in tensors), *outputs)
         return outputs if is_tuple else outputs[0]
 
     with tempfile.TemporaryDirectory() as folder:

@@ -93,7 +93,12 @@ def _one_pass(function: Callable[..., torch.Tensor], tensors: Tensors, wanted: l
 
 
 def _peer_in(call: Call, dtype: torch.dtype) -> Callable[..., torch.Tensor]:
-    return lambda **tensors: call.peer(**{name: tensor.to(dtype) for name, tensor in tensors.items()})
+    """Vectors in float32 stay so, as a model's scales and statistics do."""
+
+    def cast(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if (tensor.ndim, tensor.dtype) == (1, torch.float32) else tensor.to(dtype)
+
+    return lambda **tensors: call.peer(**{name: cast(tensor) for name, tensor in tensors.items()})
 
 
 def _error(call: Call, wanted: list[str], grad: torch.Tensor) -> float:

@@ -40,9 +40,11 @@ def call_of(layer: Mapping[str, Any], variant: Variant, device: torch.device) ->
         tensor = _tensor(spec, values, operand.layout(workload), device)
         if place == 0:
             tensor.normal_()  # A large sample repeats itself.
-        elif operand.first_axis is Axis.WEIGHTS:
+        elif operand.first_axis is Axis.WEIGHTS and operand.differentiable:
             tensor.normal_(0, math.prod(tensor.shape[1:]) ** -0.5)
         tensors[operand.keyword or "input"] = tensor
+    if caller := LAYERS[op].caller:
+        return Call(tensors, caller(ours, layer), caller(torch.nn.functional, layer))
     options = {field: value for field, value in layer.items() if field in parameters and field not in tensors}
     options = {field: value for field, value in options.items() if parameters[field].annotation != torch.Tensor | None}
     if layer.get("bias"):

@@ -24,6 +24,11 @@ class PassWorkload(Workload):
         """Whether this pass has a use for a field `epilogue`, as epilogue.py describes it."""
         return False
 
+    @property
+    def arguments_for_gradient(self) -> dict[str, Any]:
+        """What a call of its TE function lacks, to give all that the gradient reads."""
+        return {}
+
     def for_pass(self, direction: str) -> Self:
         """Another pass of the same layer."""
         return dataclasses.replace(self, direction=direction)
@@ -95,6 +100,9 @@ class Layer(NamedTuple):
     passes: Mapping[str, tuple[str, ...]]  # By the file's name for a pass, the arguments whose gradients it gives.
     workloads: Callable[[Mapping[str, Any], Variant], list[Workload]]  # Those of one pass, from all the fields.
     autocast_widens: bool = True  # PyTorch would run it in float32, so `bench` times that route too.
+    # Where the fields are not just the function's arguments: given the namespace of PyTorch's functions or of ours,
+    # and the fields, the function of the tensors that `bench` is to time.
+    caller: Callable[[Any, Mapping[str, Any]], Callable[..., Any]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

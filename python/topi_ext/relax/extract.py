@@ -91,10 +91,13 @@ def _calls_in(expr: relax.Expr) -> list[relax.Call]:
 
 def _as_ours(call: relax.Call) -> relax.Call | None:
     """None for a call that TVM lowers itself."""
+    if call.op.name in OPS:
+        return call
     try:
-        return call if call.op.name in OPS else translate(call).stand_in()
+        translation = translate(call)
     except Unsupported:
         return None
+    return None if translation.only_differentiates else translation.stand_in()
 
 
 def _gradient_calls(call: relax.Call) -> list[relax.Call]:

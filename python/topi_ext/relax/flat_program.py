@@ -10,18 +10,6 @@ from torch.fx.node import map_aggregate
 from .decompositions import DECOMPOSITIONS, without_gradient
 from .importers import decomposed
 
-aten = torch.ops.aten
-# These become sums and elementwise operators, which have gradients in Relax.
-_NORMALISATIONS = [
-    aten._native_batch_norm_legit,
-    aten._native_batch_norm_legit_functional,
-    aten._native_batch_norm_legit_no_training,
-    aten.native_group_norm,
-    aten.native_layer_norm,
-]
-# The mean and the deviation that these also give have no gradient.
-_WITH_FIXED_STATISTICS = {*_NORMALISATIONS, aten.native_batch_norm} - {aten.native_group_norm}
-
 
 class FlatProgram(NamedTuple):
     """`program` takes the inputs, the parameters and the buffers, and gives the loss and the new buffers."""
@@ -49,7 +37,7 @@ def flattened(program: Any, dtype: str | None) -> FlatProgram:
                 return _loss(program, inputs, values, new_buffers), *new_buffers
 
     flat = torch.export.export(Flat(), tuple(torch.empty_like(tensor) for tensor in tensors), strict=False)
-    whole = decomposed(flat, _NORMALISATIONS, DECOMPOSITIONS)
+    whole = decomposed(flat, DECOMPOSITIONS)
     return FlatProgram(whole, inputs, parameters, buffers)
 
 
@@ -113,9 +101,6 @@ class _Replay(torch.fx.Interpreter):
         if name == "embedding.default" and args[2:] and args[2] >= 0:  # Its `padding_idx` gets no gradient.
             rows = target(*args, **kwargs)
             return torch.where(args[1].unsqueeze(-1) == args[2], self._cut(rows), rows)
-        if getattr(target, "overloadpacket", None) in _WITH_FIXED_STATISTICS:
-            result, *statistics = target(*args, **kwargs)
-            return result, *map(self._cut, statistics)
         if name == "wrap_with_set_grad_enabled":
             enabled, body, *rest = args
             return _Replay(body, self.buffers).run(*(rest if enabled else map_aggregate(rest, self._cut)))

@@ -17,15 +17,18 @@ def partials(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr | None
     """`result` is the call's value, if the graph has it."""
     op, workload = OPS[call.op.name], resolve(call).workload
     operator, own = op.operator, op.operator.passes[op.pass_name]
-    known = dict(zip(op.operands, call.args))
+    known = op.arguments_of(call)
     if workload.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{call.op.name} has no gradient for dtype {workload.dtype}")
     if op.pass_name != FORWARD and not operator.is_linear_with(list(known)):
         raise ValueError(f"{call.op.name} has no gradient: this {operator.title} is differentiable once")
+    if more := workload.arguments_for_gradient:
+        return partials(bb, op.call(**known, **attributes(call) | more), None, grad)
     # An output that has no gradient, such as an index, is read as it is.
     for place, name in enumerate(own.gives[: len(workload.outputs)]):
         if not operator.operands[name].differentiable:
-            known[name] = relax.TupleGetItem(bb.emit(call) if result is None else result, place)
+            result = bb.emit(call) if result is None else result
+            known[name] = relax.TupleGetItem(result, place)
             grad = relax.TupleGetItem(grad, 0) if isinstance(grad.ty, relax.TupleType) else grad
     unshared = ("out_dtype", *own.sized_by, *own.own_arguments)
     shared = {name: value for name, value in attributes(call).items() if name not in unshared}
@@ -38,7 +41,7 @@ def partials(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr | None
         given = [one for one in described.gives if one in known and operator.operands[one].differentiable]
         made = bb.emit(_call(OPS[PREFIX + other.op], known, known[given[0]].ty, shared | sizes))
         found |= {one: relax.TupleGetItem(made, at) if len(given) > 1 else made for at, one in enumerate(given)}
-    return [found.get(name) for name in list(op.operands)[: len(call.args)]]
+    return [found.get(name) for name in op.arguments_of(call)]
 
 
 def _call(op: RelaxOp, known: dict[str, relax.Expr], like: Any, keywords: dict[str, Any]) -> relax.Call:

@@ -116,10 +116,10 @@ def stock_decompositions(operators: Sequence[Any]) -> dict[Any, Any]:
     return dict(decompositions_of(operators))
 
 
-def decomposed(program: Any, further: Sequence[Any] = (), own: Mapping[Any, Any] | None = None) -> Any:
+def decomposed(program: Any, own: Mapping[Any, Any] | None = None) -> Any:
     """In the core operators that TVM knows, but for those that we convert whole.
 
-    The operators in `further` are split too, by PyTorch's rules, and those in `own` by the functions given.
+    The operators in `own` are split too, by the functions given.
     """
     import torch
 
@@ -133,7 +133,7 @@ def decomposed(program: Any, further: Sequence[Any] = (), own: Mapping[Any, Any]
     if any(isinstance(one, torch.Tensor) and one.layout != torch.strided for one in tensors):
         return program  # PyTorch cannot decompose one with sparse weights.
     table = torch.export.default_decompositions()
-    table.update({**stock_decompositions(further), **(own or {})})
+    table.update(dict(own or {}))
     for operator in [operator for operator in table.keys() if operator.__name__ in ops.EXPORTED]:  # noqa: SIM118
         del table[operator]
     with contextlib.ExitStack() as restore:

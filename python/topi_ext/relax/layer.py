@@ -17,6 +17,7 @@ from . import settings
 
 PREFIX = "topi_ext."  # Of every op's name.
 SHAPE_OPERAND = "input_shape"  # An argument, and no attribute, since its batch may be symbolic.
+_GIVEN = "given_operands"  # An attribute with the names of a call's arguments, if it skips an optional one.
 _USUAL_BOXES = 512  # To choose a kernel for, where their number is symbolic.
 # The name of the model's layer that an importer is converting. Its calls keep it, in their span.
 imported_name = contextvars.ContextVar("imported_name", default="")
@@ -32,6 +33,7 @@ class Layer(NamedTuple):
     lengths: dict[Axis, Any]
     gives_tuple: bool
     vdevice: Any
+    fixed_outputs: frozenset[str] = frozenset()  # Those whose first axis is not the `output_axis`.
 
     @property
     def is_chunked(self) -> bool:
@@ -47,9 +49,12 @@ class Layer(NamedTuple):
 
     @property
     def output_types(self) -> list[relax.TensorType]:
+        def first(name: str, length: int) -> Any:
+            return length if name in self.fixed_outputs else self.lengths.get(self.output_axis, length)
+
         return [
-            relax.TensorType([self.lengths.get(self.output_axis, shape[0]), *shape[1:]], dtype, self.vdevice)
-            for _, shape, dtype in self.workload.outputs
+            relax.TensorType([first(name, shape[0]), *shape[1:]], dtype, self.vdevice)
+            for name, shape, dtype in self.workload.outputs
         ]
 
     @property
@@ -65,7 +70,7 @@ class RelaxOp:
         described = operator.passes[pass_name]
         self._result = operator.operands[described.gives[0]].first_axis
         known = {name: operator.operands[name].first_axis for name in described.reads} | {SHAPE_OPERAND: self._result}
-        # In the function's order, which has an optional one last.
+        # In the function's order.
         self.operands = {name: known[name] for name in function.signature.parameters if name in known}
 
     def call(self, *args: Any, **keywords: Any) -> relax.Call:
@@ -74,10 +79,17 @@ class RelaxOp:
         optional = [name for name, operand in self.operator.operands.items() if operand.optional]
         if missing := [name for name in self.operands if name not in (*given, *optional)]:
             raise TypeError(f"{missing[0]} must be given, got None")
-        operands = [_operand(name, given.pop(name)) for name in self.operands if name in given]
+        names = [name for name in self.operands if name in given]
+        operands = [_operand(name, given.pop(name)) for name in names]
         attrs = {name: plain(value) for name, value in given.items()}
+        attrs |= {} if names == list(self.operands)[: len(names)] else {_GIVEN: " ".join(names)}
         span = ir.Span(ir.SourceName(name), 0, 0, 0, 0) if (name := imported_name.get()) else None
         return relax.Call(PREFIX + self.function.name, operands, attrs, span=span)
+
+    def arguments_of(self, call: relax.Call) -> dict[str, relax.Expr]:
+        """By operand."""
+        skips = call.attrs is not None and _GIVEN in call.attrs
+        return dict(zip(str(call.attrs[_GIVEN]).split() if skips else self.operands, call.args))
 
     def resolve(self, call: relax.Call) -> Layer:
         """Raises TypeError or ValueError, naming the argument, if the call is no workload."""
@@ -85,8 +97,8 @@ class RelaxOp:
         defaults = {"allow_tf32": chosen.allow_tf32, "deterministic": chosen.deterministic}
         keywords = {name: value for name, value in defaults.items() if name in self.function.signature.parameters}
         keywords |= attributes(call)
-        for (name, axis), operand in zip(self.operands.items(), call.args):
-            keywords[name] = tensors.stand_in(name, operand, operand.ty, axis)
+        for name, operand in self.arguments_of(call).items():
+            keywords[name] = tensors.stand_in(name, operand, operand.ty, self.operands[name])
         workload, inputs, finish = self.function.describe(**keywords)
         outputs = [spec.placeholder() for spec in workload.outputs]
         result = finish(outputs)
@@ -94,7 +106,16 @@ class RelaxOp:
         if not all(tensor in tensors.sources for tensor in inputs) or not (gives_tuple or result is outputs[0]):
             raise ValueError("kernel_layout may have no axis of groups in Relax: reshape the kernel")
         exprs, axes = zip(*(tensors.sources[tensor] for tensor in inputs))
-        return Layer(workload, list(exprs), list(axes), self._result, tensors.lengths, gives_tuple, tensors.vdevice)
+        fixed = frozenset(spec.name for spec in workload.outputs if self._is_fixed(spec.name.removesuffix("_grad")))
+        lengths = tensors.lengths
+        layer = Layer(workload, list(exprs), list(axes), self._result, lengths, gives_tuple, tensors.vdevice, fixed)
+        if fixed and layer.is_chunked:  # Chunks of the batch would not add up to them.
+            raise ValueError(f"data must have a static batch, got {lengths[Axis.BATCH]}")
+        return layer
+
+    def _is_fixed(self, name: str) -> bool:
+        operand = self.operator.operands.get(name)
+        return operand is not None and operand.first_axis is Axis.WEIGHTS and self._result is not Axis.WEIGHTS
 
 
 OPS = {
@@ -116,7 +137,8 @@ def name_of(call: relax.Call) -> str:
 
 
 def attributes(call: relax.Call) -> dict[str, Any]:
-    return {str(name): plain(value) for name, value in (call.attrs.items() if call.attrs is not None else ())}
+    items = call.attrs.items() if call.attrs is not None else ()
+    return {str(name): plain(value) for name, value in items if name != _GIVEN}
 
 
 def plain(value: Any) -> Any:

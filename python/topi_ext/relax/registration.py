@@ -54,6 +54,8 @@ def _legalize_stock(own_lowering: Lowering, bb: relax.BlockBuilder, call: relax.
         if lowered.same_as(call):
             raise ValueError(f"{call.op.name}: {reason}; and TVM has no lowering for its layouts") from None
         return lowered
+    if translation.only_differentiates:
+        return own_lowering(bb, call)
     target = target_of(call.ty)
     if target is None:
         return call

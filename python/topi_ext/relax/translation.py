@@ -21,6 +21,7 @@ class Translation(NamedTuple):
     inputs: dict[str, View]
     output: View
     keywords: dict[str, Any]
+    only_differentiates: bool = False  # TVM still lowers the call itself, which it can fuse with its neighbours.
 
     def stand_in(self) -> relax.Call:
         """Our call, on free variables."""

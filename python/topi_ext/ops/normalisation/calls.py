@@ -97,7 +97,7 @@ def _described(kind: str, direction: str, given: dict[str, Any]) -> Described:
             groups=given.get("num_groups"),
             weight_dtype=dtypes.get("weight"),
             bias_dtype=dtypes.get("bias"),
-            running_dtype=dtypes.get("running_mean"),
+            running_dtype=dtypes.get("running_mean", None if direction == FORWARD else data.dtype),
             residual="residual" in dtypes,
             out_dtype=dtypes.get(RESULT, given.get("out_dtype")),
             out_layout=given["out_layout"] and _layout("out_layout", given["out_layout"], len(data.shape)),

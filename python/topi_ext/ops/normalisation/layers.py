@@ -1,12 +1,14 @@
 """Normalisation in a workload file. A layer norm's input is an image, whose channels it normalises."""
 
-from collections.abc import Mapping
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...runtime.workload import LAYOUTS, Workload, accumulator
 from .. import arguments
 from ..operator import BACKWARD, FORWARD, Layer, Variant
-from .workload import BATCH, GROUP, INSTANCE, KINDS, NormWorkload
+from .workload import BATCH, GROUP, INSTANCE, KINDS, LAYER, NormWorkload
 
 _SHARED = {"weight": True, "bias": True, "parameter_dtype": None, "eps": 1e-5, "residual": False, "activation": None}
 _SHARED |= {"out_dtype": None, "out_layout": None}
@@ -42,8 +44,31 @@ def _layer(kind: str) -> Layer:
             )
         return [workload.for_pass(variant.pass_name)]
 
+    def caller(functions: Any, layer: Mapping[str, Any]) -> Callable[..., Any]:
+        return functools.partial(_call, kind, functions, layer)
+
     required, defaults = ("input", *["groups"] * (kind == GROUP)), _SHARED | _OWN.get(kind, {})
-    return Layer(required, defaults, {FORWARD: (), BACKWARD: ("input", "weight", "bias", "residual")}, workloads)
+    passes = {FORWARD: (), BACKWARD: ("input", "weight", "bias", "residual")}
+    return Layer(required, defaults, passes, workloads, caller=caller)
+
+
+def _call(kind: str, functions: Any, layer: Mapping[str, Any], input: Any, residual: Any = None, **given: Any) -> Any:
+    """On PyTorch's tensors. Its own functions take no epilogue, so there it follows."""
+    to_last = (lambda image: image.movedim(1, -1)) if kind == LAYER else lambda image: image
+    function, activation = getattr(functions, f"{kind}_norm"), layer["activation"]
+    residual = None if residual is None else to_last(residual).to(input.dtype)
+    if kind in _OWN:
+        given = {"running_mean": None, "running_var": None, **given, "momentum": layer["momentum"]}
+        given["training" if kind == BATCH else "use_input_stats"] = layer["training"]
+    else:
+        given |= {"num_groups": layer["groups"]} if kind == GROUP else {"normalized_shape": input.shape[1:2]}
+    if "activation" in inspect.signature(function).parameters:
+        result = function(to_last(input), **given, eps=layer["eps"], residual=residual, activation=activation)
+    else:
+        result = function(to_last(input), **given, eps=layer["eps"])
+        result = result if residual is None else result + residual
+        result = getattr(functions, activation)(result) if activation else result
+    return result.movedim(-1, 1) if kind == LAYER else result
 
 
 def entry(w: NormWorkload) -> tuple[str, dict[str, Any]]:
