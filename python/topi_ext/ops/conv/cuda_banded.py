@@ -17,10 +17,11 @@ from ...kernels.images import RegisterRow
 from ...kernels.memory import commit_copies, copy_async, wait_for_copies
 from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import WARP, load_matrices, multiply_add
+from ..outlet import Outlet
 from . import compute
 from .bands import STEP, Bands
 from .geometry import Gather, gather_of
-from .result_store import Outlet, RowStore
+from .result_store import RowStore
 from .workload import ConvWorkload
 
 _RUN = 4  # Neighbouring results that a lane has of each group: two from each of its two products.

@@ -16,10 +16,11 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
 from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...runtime.workload import itemsize
+from ..outlet import Outlet
 from . import compute
 from .geometry import Gather, Sweep, gather_of
 from .register_tile import RegisterTile, preferred_tile, spare_registers
-from .result_store import Outlet, RowStore
+from .result_store import RowStore
 from .workload import ConvWorkload
 
 

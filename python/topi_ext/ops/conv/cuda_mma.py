@@ -17,9 +17,9 @@ from ...kernels.memory import copy_async, move, pipelined
 from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add, round_to_tf32
 from ...runtime.workload import itemsize
+from ..outlet import Outlet
 from . import compute
 from .geometry import Gather, gather_of
-from .result_store import Outlet
 from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
 

@@ -22,9 +22,9 @@ from ...kernels.resources import MULTIPROCESSORS, set_default
 from ...kernels.tensor_core import round_to_tf32
 from ...runtime.workload import CHANNELS_LAST, TensorSpec
 from ..operator import FORWARD
+from ..outlet import Outlet
 from . import regions
 from .geometry import Gather, gather_of
-from .result_store import Outlet
 from .workload import ConvWorkload
 
 _PACKING_THREADS = 256

@@ -21,9 +21,9 @@ from ...kernels.resources import MULTIPROCESSORS, launch_features, set_default
 from ...kernels.tensor_core import TILE_ROWS, WARP, load_matrices, round_to_tf32
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import itemsize
+from ..outlet import Outlet
 from . import compute
 from .geometry import Axis, Gather, gather_of
-from .result_store import Outlet
 from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
 

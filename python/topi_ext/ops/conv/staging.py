@@ -19,8 +19,9 @@ from ...kernels.memory import VECTOR_BYTES, copy_async, move, vector_width
 from ...kernels.tensor_core import TILE_ROWS, why_not_tensor_cores
 from ...runtime.lengths import typical
 from ...runtime.workload import itemsize
+from ..outlet import Outlet
 from .geometry import Axis, Gather
-from .result_store import Outlet, RowStore
+from .result_store import RowStore
 
 _BANK_GROUPS = 8  # Of 16 bytes each.
 

@@ -14,7 +14,7 @@ from ...kernels.memory import move, vector_width
 from ...kernels.pixel_rows import Chunk, Rows, chunks
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec
-from ..conv.result_store import Outlet
+from ..outlet import Outlet
 from .chunked import ChunkedTemplate, Product, chunk_size, columns_matrix, columns_spec, define_product, weights_matrix
 from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, stage

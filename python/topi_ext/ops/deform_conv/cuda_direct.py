@@ -19,7 +19,7 @@ from ...kernels.reduce import GridSum
 from ...kernels.registers import held
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
 from ...runtime.workload import CHANNELS_LAST
-from ..conv.result_store import Outlet
+from ..outlet import Outlet
 from .compute import weight_at
 from .offsets import Offsets
 from .packing import LINE_VECTORS, Packing, largest_divisor, stage

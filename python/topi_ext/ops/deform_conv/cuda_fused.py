@@ -16,7 +16,7 @@ from ...kernels.pixel_rows import Chunk
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import WARP
 from ...runtime.workload import CHANNELS_FIRST
-from ..conv.result_store import Outlet
+from ..outlet import Outlet
 from .offsets import Offsets
 from .packing import Packing, stage
 from .patches import Patches

@@ -93,7 +93,7 @@ def _with_symbolic_size(
 def _onnx_conv(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
     data, kernel, bias = inputs[:3]
     w = Window.of_onnx(*size_and_taps(data, kernel), attrs)
-    return with_bias(bb, _convolve(bb, data, kernel, w, onnx_rules.padding(w, attrs)), bias)
+    return with_bias(bb, _convolve(bb, data, kernel, w, w.onnx_padding(attrs)), bias)
 
 
 def _onnx_transpose(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
