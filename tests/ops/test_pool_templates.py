@@ -16,7 +16,8 @@ each_site = pytest.mark.parametrize("site", CUDA_SITES)
 
 def sites_and_seeds(emulated, on_gpu):
     cases = [("emulated", seed) for seed in range(emulated)]
-    cases += [pytest.param("gpu", seed, marks=pytest.mark.gpu) for seed in range(on_gpu)]
+    for seed in range(on_gpu):
+        cases.append(pytest.param("gpu", seed, marks=[pytest.mark.gpu, *[pytest.mark.sanitize] * (seed < 3)]))
     return pytest.mark.parametrize(("site", "seed"), cases)
 
 
@@ -97,6 +98,16 @@ def test_gathered_padding(site, direction, seed):
     task = task_at(site, w.stand_in() if seed % 2 else w)
     workloads = others_served(task.workload, w) if seed % 2 else [w]
     check(site, task, random_config(task, "pad_gather.cuda", seed), workloads=workloads)
+
+
+@each_site
+def test_a_gradient_with_a_whole_stride_of_padding_and_one_on_an_axis_of_one_pixel(site):
+    task = task_at(site, PoolWorkload.create("avg", [1, 2, 12], 4, 2, 2, dtype="float32", direction="backward"))
+    check_pooling(site, task, default_config(task, "pool_tiles.cuda"))
+    task = task_at(
+        site, PadWorkload.create([1, 2, 1, 4], (1, 1, 2, 1), "replicate", dtype="float32", direction="backward")
+    )
+    check(site, task, default_config(task, "pad_gather.cuda"))
 
 
 @each_site

@@ -143,10 +143,11 @@ def _all_but_the_first(counts: Sequence[Expr]) -> Iterator[list[Expr]]:
     """Counts through a box in row-major order, in one loop."""
     digits = k.local("digits", len(counts), "int32")
     digits.clear()
+    is_single = [isinstance(count, int) and count == 1 for count in counts]
     for _ in k.serial(math.prod(counts) - 1):
         carry: Expr = 1
         for axis, count in reversed(list(enumerate(counts))):
-            if not isinstance(count, int):
+            if not is_single[axis]:
                 raised = k.held(digits[axis] + carry)
                 digits[axis], carry = k.select(raised < count, raised, 0), k.select(raised < count, 0, 1)
-        yield [0 if isinstance(count, int) else digits[axis] for axis, count in enumerate(counts)]
+        yield [0 if single else digits[axis] for axis, single in enumerate(is_single)]

@@ -48,7 +48,7 @@ class Backward(Tiling):
                 windows = _Windows(terms, None if shares else planes[1], height)
                 for plane_tap, plane in self._pixels_of(0, depth):
                     for row_tap, row in self._pixels_of(1, height):
-                        for tap in k.unrolled(self.kernel[2]):
+                        for tap in range(self.kernel[2]):  # Not a loop of TVM's, which misdivides its negative.
                             self._add_tap(windows, [plane_tap, row_tap, tap], [plane, row])
 
     def _in_plane(self, plane: Array, height: Expr, element: Expr) -> Expr:
@@ -66,8 +66,7 @@ class Backward(Tiling):
     def _add_tap(self, windows: _Windows, taps: list[Expr], row: list[Expr]) -> None:
         """Adds to one row of the tile what the windows give it through one of their places."""
         axis, (terms, winners, height) = self.axes[2], windows
-        # The first window whose tap falls in the tile. Adding and taking away `reach` keeps the dividend positive.
-        window = ((axis.reach + 1) * axis.stride - 1 - axis.pixel(0, taps[2])) // axis.stride - axis.reach
+        window = k.ceil_div(-axis.pixel(0, taps[2]), axis.stride)  # The first whose tap falls in the tile.
         first, count = (window - self.sources[2][0]) * self.channels, self.source_steps[2] * self.channels
         place = k.dot(taps, k.row_major(self.kernel))
 
