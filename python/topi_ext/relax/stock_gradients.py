@@ -9,17 +9,14 @@ from tvm import ir, relax
 from tvm.relax import op
 
 from ..runtime.workload import accumulator
-from . import pool_gradients
 from .gradients import Partials
 from .layer import plain, same_length, shape_of
+from .stock import Unsupported, translate
 from .views import as_dtype
 
 # From the builder, the call, its result and that one's gradient. Arguments after the last partial get none.
 Rule: TypeAlias = Callable[[relax.BlockBuilder, relax.Call, relax.Expr, relax.Expr], Partials]
-RULES: dict[str, Rule] = {
-    **{f"relax.nn.max_pool{rank}d": pool_gradients.of_maximum for rank in (1, 2, 3)},
-    **{f"relax.nn.avg_pool{rank}d": pool_gradients.of_average for rank in (1, 2, 3)},
-}
+RULES: dict[str, Rule] = {}
 _TVMS_RULES = {name: ir.Op.get(f"relax.{name}").get_attr("FPrimalGradient") for name in ("concat", "matmul")}
 
 
@@ -246,7 +243,10 @@ def _strided_slice(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr,
 @_rule("nn.pad")
 def _pad(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
     if call.attrs.pad_mode != "constant":
-        raise ValueError(f"{call.op.name} has a gradient in constant mode only, not {call.attrs.pad_mode}")
+        try:
+            return translate(call).partials(bb, call, grad)
+        except Unsupported as reason:
+            raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
     widths = plain(call.attrs.pad_width)
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
         if max(before, after) > 0:

@@ -42,7 +42,7 @@ def pool(w: "PoolWorkload", data: np.ndarray) -> list[np.ndarray]:
     planes = _planes(w, data)
     if w.mode == "avg":
         terms = (np.where(inside, planes.take(number, 1, mode="clip"), 0) for number, inside, *_ in _places(w))
-        return [_image(w, sum(terms) / _divisors(w), w.out_size)]
+        return [_image(w, np.divide(sum(terms), _divisors(w)), w.out_size)]
     best = np.full((len(planes), math.prod(w.out_size)), -np.inf)
     index, is_named = np.zeros_like(best), np.zeros(best.shape[1], bool)
     for place, (number, inside, _, has_begun) in enumerate(_places(w)):

@@ -108,6 +108,7 @@ class Forward(Tiling):
 
     def _winners(self, done: _Partial) -> Callable[..., None]:
         def fill(row: Array, number: Expr, at: list[Expr]) -> None:
+            assert done.places
             for i in k.unrolled(self.row_elements):
                 place = k.held(self.words.label(done.places, number * self.row_words, i))
                 row[i] = self._index([*at, self.origin[2] + i // self.channels], place)

@@ -22,6 +22,11 @@ MAX, AVERAGE = MODES = ("max", "avg")
 PLACE, PIXEL = "place", "pixel"
 INDEX_DTYPES = {PLACE: "uint8", PIXEL: "int64"}
 MOST_PLACES = 256
+# The options of PyTorch's functions, in their order.
+PYTORCH_OPTIONS = {
+    MAX: ("kernel_size", "stride", "padding", "dilation", "ceil_mode"),
+    AVERAGE: ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"),
+}
 
 
 def smallest_index(kernel: Sequence[int]) -> str:
@@ -81,7 +86,7 @@ class PoolWorkload(PassWorkload):
         gaps = arguments.per_axis("dilation", dilation, len(size))
         reach = [(taps - 1) * gap + 1 for taps, gap in zip(kernel, gaps)]
         pads, ceil_mode = arguments.padding_pairs(padding, reach, True), arguments.flag("ceil_mode", ceil_mode)
-        out_size = tuple(window_count(n, *rest, ceil_mode) for n, *rest in zip(size, reach, strides, pads))
+        out_size = tuple(window_count(*axis, ceil_mode) for axis in zip(size, reach, strides, pads))
         if min(out_size) < 1:
             raise ValueError(f"kernel_size {kernel} spans {tuple(reach)}, more than the padded input of {tuple(size)}")
         if max(math.prod(kernel), *(n + sum(pad) + step for n, pad, step in zip(size, pads, strides))) > INT32_LIMIT:
@@ -123,6 +128,10 @@ class PoolWorkload(PassWorkload):
         needs_index = (self.mode, direction, self.index) == (MAX, BACKWARD, None)
         index = smallest_index(self.kernel) if needs_index else self.index
         return dataclasses.replace(self, direction=direction, index=index)
+
+    @property
+    def arguments_for_gradient(self) -> dict[str, Any]:
+        return {"with_index": smallest_index(self.kernel)} if self.mode == MAX and not self.index else {}
 
     @property
     def op(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax
+from tvm import relax
 
 from ...ops import arguments
 from ...ops.resize import OPERATOR, ResizeWorkload, onnx_rules, pytorch_rules
@@ -14,6 +14,7 @@ from ...ops.resize.filters import CROP, SYMMETRIC
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, accumulator, itemsize
 from .. import op
 from ..layer import plain, same_length, shape_of
+from ..onnx_nodes import known_values
 from ..translation import Translation, direct_arguments, exported_arguments, image_layout, spatial_rank, without_axis
 from ..views import View, as_dtype
 
@@ -37,6 +38,15 @@ def _stock(call: relax.Call) -> Translation:
         keywords["roi"] = keywords["roi"][:3][::-1] + keywords["roi"][3:][::-1]
     inputs = {"data": View(data.ty, theirs, layout, dtype)}
     return Translation(op.resize, inputs, View(call.ty, theirs, layout, out_dtype), keywords)
+
+
+def _stock_area(call: relax.Call) -> Translation:
+    theirs, (data,), dtype = call.attrs.layout, call.args, str(call.ty.dtype)
+    layout = image_layout(theirs, spatial_rank(theirs))
+    output = View(call.ty, call.attrs.out_layout, layout, dtype)
+    _, _, *size = arguments.channels_first(arguments.data_layout(layout, len(layout) - 2), output.our_shape("result"))
+    keywords = dict(size=size, layout=layout, method="area")
+    return Translation(op.resize, {"data": View(data.ty, theirs, layout, dtype)}, output, keywords)
 
 
 def _lower_with_tvm(bb: relax.BlockBuilder, call: relax.Call, reason: str) -> relax.Expr | None:
@@ -64,24 +74,12 @@ def _with_symbolic_size(
     return bb.emit(getattr(relax.op.image, f"resize{len(size)}d")(data, list(size), **options))
 
 
-def _known_values(name: str, value: relax.Expr | None, params: Any) -> list[Any]:
-    if value is None or (isinstance(value.ty, relax.TensorType) and plain(value.ty.shape) == (0,)):
-        return []
-    if isinstance(value, relax.Var) and value.name in params[1]:
-        return params[1][value.name][1].numpy().ravel().tolist()
-    if isinstance(value, ir.GenericConst):
-        return value.value.numpy().ravel().tolist()
-    if isinstance(value.ty, relax.ShapeType):
-        return list(shape_of(name, value.ty))
-    raise ValueError(f"{name} must be a constant or follow from shapes, but is known only at run time")
-
-
 def _onnx(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
     data, shape = inputs[0], shape_of("X", inputs[0].ty)
     roi, scales, sizes = (None, inputs[1], None) if opset <= 10 else (inputs[1], inputs[2], inputs[3])
-    roi = _known_values("roi", roi, params) if attrs.get("coordinate_transformation_mode") == CROP else []
-    scales = list(attrs.get("scales") or _known_values("scales", scales, params))  # An attribute in Upsample 7.
-    sizes = _known_values("sizes", sizes, params)
+    roi = known_values("roi", roi, params) if attrs.get("coordinate_transformation_mode") == CROP else []
+    scales = list(attrs.get("scales") or known_values("scales", scales, params))  # An attribute in Upsample 7.
+    sizes = known_values("sizes", sizes, params)
     for place, (at, length) in enumerate(zip(onnx_rules.named_axes(len(shape), attrs), sizes)):
         sizes[place] = shape[at] if same_length(shape[at], length) else length
     axes = onnx_rules.axes_of(shape, attrs, roi, scales, sizes)
@@ -205,8 +203,9 @@ def _area(bb: relax.BlockBuilder, rank: int, given: dict[str, Any]) -> relax.Exp
     return pooled if image is data else without_axis(bb, pooled, 0)
 
 
-STOCK = {"relax.image.resize2d": _stock, "relax.image.resize3d": _stock}
+STOCK: dict[str, Any] = {"relax.image.resize2d": _stock, "relax.image.resize3d": _stock}
 FALLBACK_LOWERING = dict.fromkeys(STOCK, _lower_with_tvm)
+STOCK |= {f"relax.nn.adaptive_avg_pool{rank}d": _stock_area for rank in (1, 2, 3)}
 ONNX = {"Resize": _onnx, "Upsample": _onnx}
 EXPORTED = {
     "resize_forward.default": _direct,

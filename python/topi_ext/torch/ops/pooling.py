@@ -17,7 +17,7 @@ from ...ops import arguments
 from ...ops.operator import BACKWARD, FORWARD, RESULT
 from ...ops.pooling import OPERATOR, PoolWorkload
 from ...ops.pooling.geometry import WindowAxis, window_count
-from ...ops.pooling.workload import AVERAGE, INDEX_DTYPES, MAX, PIXEL, PLACE, smallest_index
+from ...ops.pooling.workload import AVERAGE, INDEX_DTYPES, MAX, PIXEL, PLACE, PYTORCH_OPTIONS, smallest_index
 from ...runtime.workload import CHANNELS_FIRST
 from .. import autograd, private, tape
 from ..batches import with_batch
@@ -29,11 +29,6 @@ from ..reroute.overrides import Overrides, is_compiling, stock
 from ..tensors import Ints, Shape, autocast_dtype, check_tensors, constant, dtype_name, empty, layout_in, layout_of
 
 _STOCK_NAMES = {MAX: "aten::max_pool{}d_with_indices", AVERAGE: "aten::avg_pool{}d"}
-# The options of the stock operators, in their order.
-_OPTIONS = {
-    MAX: ("kernel_size", "stride", "padding", "dilation", "ceil_mode"),
-    AVERAGE: ("kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override"),
-}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,7 +40,7 @@ class _Windows(Call):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return dict(zip(_OPTIONS[self.mode], self.options))
+        return dict(zip(PYTORCH_OPTIONS[self.mode], self.options))
 
     def workload(self, site: Site) -> PoolWorkload:
         (_, dtype, layout), shape = self.slot("data"), site.shape("data")
@@ -61,7 +56,7 @@ class _Windows(Call):
         """The sizes may be symbolic."""
         given = {"dilation": 1, **self.keywords}
         given["stride"] = given["stride"] or given["kernel_size"]
-        lists = (arguments.per_axis(name, given[name], self.rank, 0) for name in _OPTIONS[MAX][:4])
+        lists = (arguments.per_axis(name, given[name], self.rank, 0) for name in PYTORCH_OPTIONS[MAX][:4])
         axes = [WindowAxis(n, 0, taps, step, gap, pad, pad) for n, taps, step, pad, gap in zip(size, *lists)]
         counts = (window_count(a.length, a.reach, a.stride, (a.before, a.after), given["ceil_mode"]) for a in axes)
         return [axis._replace(windows=count) for axis, count in zip(axes, counts)]
