@@ -99,6 +99,14 @@ def test_by_rows_copies_only_the_channels_first_image(site, seed):
 
 
 @each_site
+@pytest.mark.parametrize(("direction", "seed"), [("forward", 1), ("backward_data", 2)])
+def test_by_rows_writes_the_result_in_its_own_layout(site, direction, seed):
+    workload = ConvWorkload.create([2, 24, 7, 9], [40, 24, 3, 3], seed, 1, direction=direction, dtype="float16")
+    task = on_hopper(site, fused(workload, seed), "by_rows.conv_wgmma.cuda")
+    check(site, task, default_config(task, "by_rows.conv_wgmma.cuda"))
+
+
+@each_site
 @pytest.mark.parametrize(
     ("family", "direction"),
     [*itertools.product(["direct", "mma"], ["forward", "backward_weight"]), ("wgmma", "backward_weight")],

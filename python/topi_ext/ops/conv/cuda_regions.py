@@ -40,7 +40,9 @@ class Regions(Template):
         regions.define_knobs(cfg, gather, target)
         tiles = gather.result.batch * math.prod(gather.result.size) * gather.result_width / 128**2
         is_large = tiles >= 4 * MULTIPROCESSORS and gather.result_width % 256 == 0
-        first = {"rows": 128, "columns": 256, "slots": 4} if is_large else {"rows": 128, "columns": 128, "slots": 3}
+        # With few tiles, many slots keep two of the longest blocks from sharing a multiprocessor.
+        slots = 4 if is_large else 6 if tiles < 1.5 * MULTIPROCESSORS else 3
+        first = {"rows": 128, "columns": 256 if is_large else 128, "slots": slots}
         set_default(self, cfg, workload, target, [first, {"columns": 128, "slots": 3}, {"rows": 64}])
 
     def features(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> dict[str, float]:

@@ -135,12 +135,21 @@ class _Kernel:
 
     def finish(self, partial: Array, result: Array) -> None:
         """A thread has all the taps of one pair of channels."""
-        count = math.prod(self.partial.shape[1:])
+        count, taps = math.prod(self.partial.shape[1:]), self.gather.taps
         with k.launch(k.ceil_div(count, _FINISHING_THREADS), _FINISHING_THREADS) as (block, thread):
             pair = k.let(block * _FINISHING_THREADS + thread)
             channel, source = k.unravel(pair, self.partial.shape[1:])
+            # Where a pair's taps lie side by side, the block's results are one run, which shared memory puts in order.
+            is_staged, first = self.gather.workload.kernel_layout == "OIK", block * _FINISHING_THREADS * taps
+            (to,) = k.shared((_FINISHING_THREADS * taps, result.dtype)) if is_staged else [result]
             with k.when(pair < count):
                 values = [k.held(partial[part * count + pair]) for part in range(len(self.parts))]
                 for tap in self.pixels:
                     own = (value for value, part in zip(values, self.parts) if part[0] == tap)
-                    result[self.gather.weight_offset(source, channel, list(tap))] = sum(own, k.cast(0, "float32"))
+                    index = self.gather.weight_offset(source, channel, list(tap)) - (first if is_staged else 0)
+                    to[index] = sum(own, k.cast(0, "float32"))
+            if is_staged:
+                k.barrier()
+                for item in k.shared_out(to.size, thread, _FINISHING_THREADS, unroll=True):
+                    with k.when(first + item < result.size):
+                        result[first + item] = to[item]

@@ -44,8 +44,7 @@ def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> No
     banded = BandedWeight() if workload.direction == BACKWARD_WEIGHT else Banded()
     for template in (banded, ByPlanes(banded)):
         strategy.add_template(template, plevel=6 if math.prod(workload.kernel) >= _LONG_FILTER else 3)
-    if workload.direction == BACKWARD_WEIGHT:
-        strategy.add_template(ByRows(wgmma), plevel=4)
+    strategy.add_template(ByRows(wgmma), plevel=4)
     if workload.groups > 1:
         strategy.add_template(ByGroup(Cudnn()), plevel=3)
         strategy.add_template(ByGroup(mma), plevel=2)
