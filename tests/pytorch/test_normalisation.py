@@ -141,7 +141,7 @@ BAD_CALLS = {
     "normalized_shape must be the last axes": lambda: ours.layer_norm(X, [6]),
     "residual must have shape": lambda: ours.group_norm(X, 2, residual=X[:1]),
     "activation must be one of relu": lambda: ours.group_norm(X, 2, activation="tanh"),
-    "eps must not be negative": lambda: ours.layer_norm(X, [3], eps=-1.0),
+    "eps must be a number": lambda: ours.layer_norm(X, [3], eps="small"),
     "momentum must be a number": lambda: ours.batch_norm(X, VECTOR, VECTOR, training=True, momentum=None),
 }
 

@@ -127,6 +127,7 @@ class _Slices(Template):
         yield {"threads": min(threads, 512), "resident": 512 // min(threads, 512), "loads": 2 * loads}
         yield {"loads": loads}
         yield {"threads": 256, "resident": 1, "loads": 1}
+        yield {"lanes": 1}
 
     @contextlib.contextmanager
     def _launch(self, cfg: ConfigEntity, plan: Plan) -> Iterator[tuple[Expr, Expr]]:

@@ -79,8 +79,6 @@ class NormWorkload(PassWorkload):
             raise ValueError("running_mean and running_var must be given in evaluation")
         if training and kind in (BATCH, INSTANCE) and math.prod(size) * (batch if kind == BATCH else 1) == 1:
             raise ValueError(f"input must have more than 1 value per channel in training, got shape {shape}")
-        if (eps := arguments.real("eps", eps)) < 0:
-            raise ValueError(f"eps must not be negative, got {eps}")
         if weight_dtype and bias_dtype not in (None, weight_dtype):
             raise TypeError(f"bias must be {weight_dtype}, as weight is, got {bias_dtype}")
         return cls(
@@ -92,7 +90,7 @@ class NormWorkload(PassWorkload):
             parameter_dtype=_wider("weight" if weight_dtype else "bias", weight_dtype or bias_dtype, dtype),
             momentum=arguments.real("momentum", momentum) if training and running_dtype else None,
             running_dtype=_wider("running_mean", running_dtype, dtype),
-            eps=eps,
+            eps=arguments.real("eps", eps),
             residual=arguments.flag("residual", residual),
             activation=None if activation is None else arguments.one_of("activation", activation, ACTIVATIONS),
             out_dtype=arguments.other_dtype(out_dtype, dtype),

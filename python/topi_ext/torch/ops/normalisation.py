@@ -152,6 +152,8 @@ def _normalise(given: Arguments) -> Tensor:
         given.residual = given.residual.to(out_dtype)
     if given.training and given.running_mean is not None:
         given.momentum = arguments.real("momentum", given.momentum)
+    if 0 in (input.shape[1:] or input.shape):  # No workload has that shape.
+        return formulas.by_stock_functions(given, out_dtype)
     forward, tensors = given.forward((layout, layout), out_dtype, rerouted=False)
     if private.has_tangents():
         forward.signature(tensors, (), forward.site(tensors, ()))
@@ -249,7 +251,7 @@ def layer_norm(
     The result is contiguous, unless the input is a contiguous image with its channels moved last. Then it is one too.
     """
     check_tensors(input=input, weight=weight, bias=bias, residual=residual)
-    shape = arguments.integers("normalized_shape", constant(normalized_shape), 1)
+    shape = arguments.integers("normalized_shape", constant(normalized_shape), 0)
     if not shape or input.shape[-len(shape) :] != shape:
         raise ValueError(f"normalized_shape must be the last axes of the input's {tuple(input.shape)}, got {shape}")
     for name, tensor, wanted in (("weight", weight, shape), ("bias", bias, shape), ("residual", residual, input.shape)):

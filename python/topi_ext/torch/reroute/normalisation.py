@@ -5,6 +5,7 @@ it, before PyTorch copies their input to channels first or, under autocast, to f
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from .overrides import Overrides, is_exporting, stock, stock_kernel
 
 aten = torch.ops.aten
 _NATIVE, _CUDNN = "aten::native_batch_norm", "aten::cudnn_batch_norm"
+_LONGEST_ROW = 8192  # A longer one may not fit a block's registers, and our general schedule is slower than stock.
 
 
 def install(overrides: Overrides) -> None:
@@ -176,6 +178,8 @@ def _layer_norm(
         or input.shape[-len(shape) :] != shape
         or any(one.shape != shape for one in (weight, bias) if one is not None)
     ):
+        return None
+    if math.prod(shape) > _LONGEST_ROW:
         return None
     to_axis_1, back = layer_views(input, len(shape))
     given = Arguments(LAYER, to_axis_1(input), flat(weight), flat(bias), eps)
