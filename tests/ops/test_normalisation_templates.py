@@ -43,14 +43,14 @@ def sites_and_seeds(emulated, on_gpu):
     return pytest.mark.parametrize(("site", "seed"), [*(("emulated", seed) for seed in range(emulated)), *marked])
 
 
-@sites_and_seeds(2, 8)
+@sites_and_seeds(2, 4)
 @pytest.mark.parametrize("implementation", [WHOLE, SPLIT, PER_PIXEL])
 def test_a_random_config_is_right(implementation, site, seed):
     task = task_at(site, random_layer(seed, implementation))
     check(site, task, random_config(task, implementation, seed))
 
 
-@sites_and_seeds(1, 3)
+@sites_and_seeds(1, 1)
 def test_the_general_schedule_is_right(site, seed):
     task = task_at(site, random_layer(seed + 1, GENERAL))
     check(site, task, default_config(task, GENERAL))

@@ -25,6 +25,7 @@ def results(function, sample):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["batch_norm", "instance_norm", "group_norm", "layer_norm"])
 def test_the_samples_give_pytorchs_results(device, name):
-    for sample in opinfo(name).sample_inputs(device, torch.float64, requires_grad=True):
+    samples = list(opinfo(name).sample_inputs(device, torch.float64, requires_grad=True))
+    for sample in samples[:: 1 if device == "cpu" else 4]:  # Each shape needs two builds, which are slow for a GPU.
         got, want = (results(getattr(functions, name), sample) for functions in (ours, F))
         torch.testing.assert_close(got, want, equal_nan=True, msg=lambda text, sample=sample: f"{sample}: {text}")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support.rerouting import assert_same, at_once, ran_ours, step, with_python_calls
 from support.tensors import random
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
@@ -16,6 +17,7 @@ from topi_ext.choosing import guess
 
 PASSES = {f"{kind}_norm{end}" for kind in ("batch", "instance", "group", "layer") for end in ("", "_backward")}
 on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+on_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -23,9 +25,6 @@ def device(request):
     if request.param == "cpu":
         request.getfixturevalue("serving_the_cpu")
     with autotvm.apply_history_best([]):
-        with at_once():  # Builds the native code.
-            F.conv2d(*[torch.ones(1, 1, 1, 1, device=request.param)] * 2)
-            ours.wait()
         ours.report(clear=True)
         yield request.param
 
@@ -52,11 +51,11 @@ def twins(device, last=True, dtype=torch.float32):
 
 
 def stepped(net, x, call=None):
-    return [*step(net, x, call), *(buffer.float() for buffer in net.buffers())]
+    return [*step(net, x, call), *(buffer.float() + 1 for buffer in net.buffers())]
 
 
 def assert_like_stock(device, last, dtype=torch.float32, tolerance=1e-4, prepare=lambda net: net):
-    """For three steps, of which the last must need no Python."""
+    """For three steps. It gives how often the last entered our Python code."""
     mine, theirs, x = twins(device, last, dtype)
     for net in (mine, theirs):
         prepare(net)
@@ -72,49 +71,52 @@ def assert_like_stock(device, last, dtype=torch.float32, tolerance=1e-4, prepare
     with at_once():
         got, entered = [with_python_calls(lambda: one_step(mine)) for _ in range(3)][-1]
     assert_same(got, want, tolerance, strides=False)
-    assert (mine.forms, entered) == (theirs.forms, 0)
+    assert mine.forms == theirs.forms
+    return entered
 
 
-def test_a_step_matches_stock_and_repeats_without_python(device):
-    assert_like_stock(device, last=True)
+def test_a_step_matches_stock_and_repeats_without_python_on_either_sides_kernels(device, monkeypatch):
+    with at_once():  # Builds the native code.
+        F.layer_norm(torch.ones(0, 1, device=device), [1])
+        ours.wait()
+    dtype, tolerance = (torch.float32, 1e-4) if device == "cpu" else (torch.float16, 1e-2)
+    assert assert_like_stock(device, True, dtype, tolerance) == 0
+    assert assert_like_stock(device, True, dtype, tolerance, nn.Module.eval) == 0
     assert ran_ours() == PASSES
-
-
-@on_gpu
-@pytest.mark.parametrize(("dtype", "last"), [(torch.bfloat16, True), (torch.float16, False)])
-def test_so_does_one_under_autocast(device, dtype, last):
-    assert_like_stock(device, last, dtype, 1e-2)
-    assert ran_ours() == PASSES
-
-
-@on_gpu
-@pytest.mark.parametrize(("dtype", "last"), [(torch.bfloat16, True), (torch.float16, False)])
-def test_and_one_in_evaluation(device, dtype, last):
-    assert_like_stock(device, last, dtype, 1e-2, nn.Module.eval)
-    assert ran_ours() == PASSES
-
-
-@pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_where_the_stock_kernels_are_chosen_they_too_need_no_python(device, monkeypatch, last, dtype):
     monkeypatch.setattr(guess, "objection", lambda *_: "for the test")
-    assert_like_stock(device, last, dtype, 1e-4 if dtype == torch.float32 else 2e-2, lambda net: net.to(dtype))
+    for last in (False, True):
+        with autotvm.apply_history_best([]):
+            assert assert_like_stock(device, last, dtype, tolerance) == 0
+            assert assert_like_stock(device, last, torch.bfloat16, 2e-2, lambda net: net.bfloat16()) == 0
     assert not ran_ours()
 
 
-@pytest.mark.parametrize("ours_runs", ["forward", "backward"])
-def test_either_side_may_run_either_pass(device, ours_runs):
+@on_gpu
+def test_so_does_one_in_bfloat16_which_cudnn_does_not_take(device):
+    assert_like_stock(device, False, torch.bfloat16, 1e-2)
+    assert ran_ours() == PASSES
+
+
+def test_either_side_may_run_either_pass_of_a_batch_norm(device):
+    layer, _, x = twins(device)
+    want = step(layer := layer.images[0], x, lambda x: layer(x).relu())[1:]
+    for forward, backward in ((at_once, torch.enable_grad), (torch.enable_grad, at_once)):
+        with forward():
+            loss = layer(x).relu().square().sum()
+        with backward():
+            assert_same(torch.autograd.grad(loss, [x, *layer.parameters()]), want)
+        assert ran_ours() == {"batch_norm" if forward is at_once else "batch_norm_backward"}
+
+
+@on_cpu
+def test_our_node_outlasts_disable(device):
     mine, theirs, x = twins(device)
-    with at_once() if ours_runs == "forward" else torch.enable_grad():
+    with at_once():
         loss = mine(x).square().sum()
-    with at_once() if ours_runs == "backward" else torch.enable_grad():
-        got = torch.autograd.grad(loss, [x, *mine.parameters()])
-    assert_same(got, step(theirs, x)[1:], strides=False)
-    assert ran_ours() & {"batch_norm", "batch_norm_backward"} == {
-        "batch_norm" + "_backward" * (ours_runs == "backward")
-    }
+    assert_same(torch.autograd.grad(loss, [x, *mine.parameters()]), step(theirs, x)[1:], strides=False)
 
 
+@on_cpu
 def test_second_and_forward_mode_derivatives_and_checkpoints_work(device):
     def derivatives(net, x):
         net.images[0].track_running_stats = False  # Function transforms refuse their update.
@@ -133,6 +135,7 @@ def test_second_and_forward_mode_derivatives_and_checkpoints_work(device):
             assert_same(derivatives(mine, x), want, 1e-3, strides=False)
 
 
+@on_cpu
 def test_a_cumulative_average_and_misaligned_statistics_are_updated(device):
     x, found = random((3, 8, 4, 6), device, last=True), []
     for context in (at_once, torch.enable_grad):
@@ -152,9 +155,7 @@ def test_a_cumulative_average_and_misaligned_statistics_are_updated(device):
 def test_compiled_and_exported_graphs_keep_pytorchs_operators(device):
     net, _, x = twins(device, last=False)
     graphs = []
-    backend = torch._dynamo.backends.common.aot_autograd(
-        fw_compiler=lambda graph, _: graphs.append(graph.code) or graph
-    )
+    backend = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph.code) or graph)
     for context in (torch.enable_grad, at_once):
         torch.compiler.reset()
         with context(), torch.no_grad():

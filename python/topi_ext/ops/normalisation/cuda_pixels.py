@@ -42,8 +42,10 @@ class PerPixel(Template):
         share = 3 if patch.any_last and not patch.any_first else max(1, 24 // patch.registers(w))
         lanes = min(1024, 2 * power_of_two_below(k.ceil_div(vectors, share) - 1)) if vectors > share else 1
         in_flight = k.ceil_div(vectors, lanes) * patch.registers(w)
-        threads = max(256, lanes * (4 if patch.any_first else 1))
-        yield {"lanes": lanes, "threads": threads, "loads": max(1, 24 // in_flight)}
+        # Each thread reads every warp's sums, so few warps should share a pixel.
+        threads = max(128, lanes * (2 if patch.any_first else 1))
+        room = 32 if lanes > LANES and w.direction == FORWARD and not patch.any_first else 24
+        yield {"lanes": lanes, "threads": threads, "loads": max(1, room // in_flight)}
         yield {"loads": 1}
         for more in (2, 4):
             yield {"lanes": lanes * more, "threads": threads}

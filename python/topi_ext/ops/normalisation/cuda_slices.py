@@ -9,7 +9,6 @@ from tvm.target import Target
 from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
-from ...kernels import hopper
 from ...kernels.builder import Array, Expr
 from ...kernels.resources import MULTIPROCESSORS, REGISTER_FILE, launch_features, set_default
 from ...kernels.warp import LANES
@@ -24,6 +23,8 @@ from .slice_block import Block, Plan
 from .workload import NormWorkload
 
 _MOST_LANES = 256
+_LINE_BYTES = 128
+_LARGE_BYTES = 150 << 20  # The traffic of a pass past which the L2 spares it little.
 _SPARE_REGISTERS = 26  # For indices, addresses and the values on their way.
 
 
@@ -44,19 +45,29 @@ def _positions(w: NormWorkload, patch: Patch) -> int:
     return w.pixels // patch.pixels * (w.batch if w.spans_batch else 1)
 
 
-def _wanted_lanes(w: NormWorkload, patch: Patch, line_bytes: int) -> int:
+def _run_bytes(w: NormWorkload, patch: Patch, lanes: int) -> int:
+    """What so many lanes read of one pixel."""
+    return lanes * patch.channels * itemsize(w.dtype)
+
+
+def _wanted_lanes(w: NormWorkload, patch: Patch, run_bytes: int) -> int:
     """Enough for a run of so many bytes, and for 256 threads to have a few patches each."""
-    for_runs = line_bytes // (patch.channels * itemsize(w.dtype)) if patch.any_last else 1
+    for_runs = run_bytes // _run_bytes(w, patch, 1) if patch.any_last else 1
     return max(for_runs, 256 * 4 // max(4, _positions(w, patch)), 1)
 
 
-def _whole_lanes(w: NormWorkload, patch: Patch) -> int | None:
-    """The widest tile, up to a cache line, that still gives most multiprocessors a block."""
-    least, most = _wanted_lanes(w, patch, 32), _wanted_lanes(w, patch, 128)
-    counts = _lane_counts(w, patch, True)
-    counts = [lanes for lanes in counts if lanes >= least] or counts[-1:]
-    vectors = w.channels // patch.channels * (1 if w.spans_batch else w.batch)
-    return max((n for n in counts if n <= most and vectors >= n * 120), default=next(iter(counts), None))
+def _whole_lanes(w: NormWorkload, patch: Patch) -> int:
+    """The narrowest tile that reads whole cache lines. 0 if none holds whole slices."""
+    counts, least = _lane_counts(w, patch, True), _wanted_lanes(w, patch, _LINE_BYTES)
+    return next((lanes for lanes in counts if lanes >= least), max(counts, default=0))
+
+
+def _block_bytes(w: NormWorkload, patch: Patch, lanes: int) -> int:
+    return _positions(w, patch) * lanes * patch.size * itemsize(w.dtype)
+
+
+def _leaves_many_idle(blocks: int, at_once: int) -> bool:
+    return blocks < 0.7 * k.round_up(blocks, at_once)
 
 
 def whole_slices_pay(w: NormWorkload) -> bool:
@@ -64,8 +75,16 @@ def whole_slices_pay(w: NormWorkload) -> bool:
     patch = Patch.of(w)
     if not (w.batch and (lanes := _whole_lanes(w, patch))):
         return False
-    block_bytes = _positions(w, patch) * lanes * patch.size * itemsize(w.dtype)
-    return w.spec("data").nbytes >= 96 * block_bytes or block_bytes <= 64 << 10
+    size = _block_bytes(w, patch, lanes)
+    blocks = w.spec("data").nbytes // size
+    if size <= 256 << 10:
+        return blocks >= 96 or size <= 64 << 10
+    return not _leaves_many_idle(blocks, MULTIPROCESSORS) and (size <= 512 << 10 or not patch.any_last)
+
+
+def _streams(w: NormWorkload, patch: Patch) -> int:
+    """Giving lines up early pays while the L2 holds much of the tensors, and a warp uses its lines whole."""
+    return int(w.nbytes < _LARGE_BYTES and not (patch.any_last and patch.any_first))
 
 
 class _Slices(Template):
@@ -81,7 +100,6 @@ class _Slices(Template):
         cfg.define_knob("loads", [4, 1, 2, 8, 16])
         cfg.define_knob("resident", [2, 1, 3, 4, 8])  # Blocks on a multiprocessor.
         cfg.define_knob("streams", [1, 0, 2])
-        cfg.define_knob("kept", [0, 20, 32])
         return patch
 
     def _plan(self, cfg: ConfigEntity, w: NormWorkload) -> Plan:
@@ -91,13 +109,14 @@ class _Slices(Template):
         if not patch.any_last:  # Replicas exchange sums within their warp, which must be whole.
             replicas = power_of_two_below(replicas)
             replicas *= 1 if lanes * replicas % LANES == 0 else LANES // min(LANES, replicas)
-        plan = Plan(
-            w, patch, Team(lanes, replicas, patch.any_last), cfg["loads"].val, 1, cfg["streams"].val, cfg["kept"].val
-        )
+        plan = Plan(w, patch, Team(lanes, replicas, patch.any_last), cfg["loads"].val, 1, cfg["streams"].val)
         if self.is_whole:
             return plan
-        room = MULTIPROCESSORS * cfg["resident"].val // plan.blocks
-        return plan._replace(splits=k.maximum(1, k.minimum(room, plan.turns)))
+        at_once = MULTIPROCESSORS * cfg["resident"].val
+        splits = k.maximum(1, k.minimum(at_once // plan.blocks, plan.turns))
+        if _leaves_many_idle(typical(plan.blocks * splits), at_once):  # Several waves even that out.
+            splits = k.maximum(splits, k.minimum(4 * at_once // plan.blocks, plan.turns // 8))
+        return plan._replace(splits=splits)
 
     def _registers(self, plan: Plan) -> int:
         w, patch = plan.w, plan.patch
@@ -120,19 +139,17 @@ class _Slices(Template):
         found = launch_features(target, plan.blocks, threads, shared, registers, resident)
         return found | {"turns": plan.turns, "splits": plan.splits}
 
-    def _wishes(self, w: NormWorkload, patch: Patch, threads: int) -> Iterator[dict[str, int]]:
-        """About 64 bytes in flight for each of 1024 threads, or failing that twice as many for 512."""
-        loads = max(1, 16 // patch.registers(w))
-        yield {"threads": threads, "resident": 1024 // threads, "loads": loads}
-        yield {"threads": min(threads, 512), "resident": 512 // min(threads, 512), "loads": 2 * loads}
+    def _wishes(self, w: NormWorkload, patch: Patch, threads: int, **fixed: int) -> Iterator[dict[str, int]]:
+        """About 64 bytes in flight for each of 1024 threads, or where registers are short, more for each of 512."""
+        loads = max(1, 64 // patch.nbytes(w))
+        yield {"streams": _streams(w, patch), "threads": threads, "resident": 1024 // threads, "loads": loads} | fixed
+        yield {"threads": min(threads, 512), "resident": 512 // min(threads, 512), "loads": min(2 * loads, 4)}
         yield {"loads": loads}
         yield {"threads": 256, "resident": 1, "loads": 1}
         yield {"lanes": 1}
 
-    @contextlib.contextmanager
-    def _launch(self, cfg: ConfigEntity, plan: Plan) -> Iterator[tuple[Expr, Expr]]:
-        with k.launch(plan.blocks, plan.team.threads, cfg["resident"].val) as indices:
-            yield indices
+    def _launch(self, cfg: ConfigEntity, plan: Plan) -> contextlib.AbstractContextManager[tuple[Expr, Expr]]:
+        return k.launch(plan.blocks, plan.team.threads, cfg["resident"].val)
 
     def _finished(self, w: NormWorkload, inputs: Tensors, made: Tensors, rows: Expr) -> list[te.Tensor]:
         if TERMS in made:
@@ -159,12 +176,18 @@ class Whole(_Slices):
     def define_knobs(self, cfg: ConfigEntity, workload: NormWorkload, target: Target) -> None:
         require(workload.training, "is for training")
         patch = self._define(cfg, workload)
-        lanes = _whole_lanes(workload, patch) or 1
-        patches = _positions(workload, patch) * lanes
-        threads = min(1024, max(128, power_of_two_below(patches // 8)))
-        set_default(
-            self, cfg, workload, target, [{"lanes": lanes} | wish for wish in self._wishes(workload, patch, threads)]
-        )
+        w, lanes = workload, _whole_lanes(workload, patch)
+        size = _block_bytes(w, patch, lanes)
+        blocks = w.spec("data").nbytes // size
+        threads = min(1024, max(128, power_of_two_below(_positions(w, patch) * lanes // 8)))
+        if MULTIPROCESSORS < blocks <= 2 * MULTIPROCESSORS and size <= 256 << 10:  # They all run at once.
+            threads = min(threads, 512)
+        fixed = {"lanes": lanes}
+        if w.direction == FORWARD and not patch.any_last and w.nbytes >= _LARGE_BYTES:
+            fixed["streams"] = 2  # Its results would push the slices that are under way out of the L2.
+        if not patch.any_last and lanes * power_of_two_below(threads // lanes) < threads * 0.7:
+            fixed["loads"] = 128 // patch.nbytes(w)  # The block has fewer threads than that.
+        set_default(self, cfg, w, target, self._wishes(w, patch, threads, **fixed))
 
     def compute(self, cfg: ConfigEntity, workload: NormWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         plan, tensors = self._plan(cfg, workload), {spec.name: one for spec, one in zip(workload.inputs, inputs)}
@@ -191,14 +214,15 @@ class Split(_Slices):
 
     def define_knobs(self, cfg: ConfigEntity, workload: NormWorkload, target: Target) -> None:
         patch = self._define(cfg, workload)
-        cfg.define_knob("early", [1, 0] if capability(target) >= 90 and workload.training else [0])
-        lanes = _wanted_lanes(workload, patch, 64 if patch.any_first else 128)
-        set_default(
-            self, cfg, workload, target, [{"lanes": lanes} | wish for wish in self._wishes(workload, patch, 512)]
-        )
+        w, is_mixed = workload, patch.any_first and patch.any_last
+        # Wide tiles read memory best, but each block then has more sums to add.
+        lanes = _wanted_lanes(w, patch, _LINE_BYTES // 2 if is_mixed and w.direction != FORWARD else _LINE_BYTES)
+        if patch.any_last and not is_mixed and w.nbytes >= _LARGE_BYTES and 2 * lanes in cfg.knobs["lanes"]:
+            lanes *= 2
+        set_default(self, cfg, w, target, self._wishes(w, patch, 512, lanes=lanes))
 
     def compute(self, cfg: ConfigEntity, workload: NormWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        w, plan, starts_early = workload, self._plan(cfg, workload), cfg["early"].val
+        w, plan = workload, self._plan(cfg, workload)
         tensors, rows = {spec.name: one for spec, one in zip(w.inputs, inputs)}, plan.grid[0] * plan.splits
 
         def sums(arrays: dict[str, Array]) -> None:
@@ -216,8 +240,6 @@ class Split(_Slices):
                 block = Block(plan, arrays, index if in_one_wave else plan.blocks - 1 - index, thread, spans=True)
                 block.load(plan.turns - 1, is_last_use=True)
                 block.stage_constants()
-                if starts_early:
-                    hopper.wait_for_earlier_kernels(arrays["partial"])
                 block.read_partial(arrays["partial"])
                 block.finish_sums()
                 block.apply()
@@ -239,7 +261,6 @@ class Split(_Slices):
                 w, tensors, kernel_stage(w, "apply", tensors, self._outputs(w, rows), evaluation), rows
             )
         summed = {"data": tensors["data"]} if w.direction == FORWARD else tensors
-        with k.side_by_side() if starts_early else contextlib.nullcontext():
-            partial = kernel_stage(w, "sums", summed, [TensorSpec("partial", (rows, w.channels, 2), w.wide)], sums)
-            made = kernel_stage(w, "apply", tensors | partial, self._outputs(w, w.batch), results)
+        partial = kernel_stage(w, "sums", summed, [TensorSpec("partial", (rows, w.channels, 2), w.wide)], sums)
+        made = kernel_stage(w, "apply", tensors | partial, self._outputs(w, w.batch), results)
         return self._finished(w, tensors, made, w.batch)

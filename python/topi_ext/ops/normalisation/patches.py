@@ -46,8 +46,12 @@ class Patch(NamedTuple):
     def size(self) -> int:
         return self.channels * self.pixels
 
+    def nbytes(self, w: NormWorkload) -> int:
+        """Of one patch of every image that the pass reads."""
+        return sum(self.size * itemsize(spec.dtype) for spec in w.inputs if spec.name in _IMAGES)
+
     def registers(self, w: NormWorkload) -> int:
-        """That hold one patch of every image that the pass reads."""
+        """That hold those."""
         return sum(k.ceil_div(self.size * itemsize(spec.dtype), 4) for spec in w.inputs if spec.name in _IMAGES)
 
 

@@ -12,7 +12,6 @@ from ...kernels.builder import Array, Expr
 from ...kernels.butterfly import across_lanes
 from ...kernels.column_sums import column_sums
 from ...kernels.warp import LANES
-from ...runtime.lengths import typical
 from ..operator import FORWARD, RESULT
 from .channel_results import ChannelResults
 from .patches import Corner, Images, Patch, Team, batch_corner, reciprocal_root
@@ -28,7 +27,6 @@ class Plan(NamedTuple):
     loads: int  # The patches that a thread has in flight.
     splits: Expr  # The blocks that share a tile's pixels.
     streams: int  # From 1 on, the caches give up what was read for the last time. From 2 on, what was written.
-    kept: int  # If not 0, the caches also give up all that the first walk reads, but for its last so many MiB.
 
     @property
     def tile(self) -> int:
@@ -56,13 +54,6 @@ class Plan(NamedTuple):
     @property
     def turns(self) -> Expr:
         return k.ceil_div(self.positions, self.splits * (self.team.replicas * self.loads))
-
-    @property
-    def kept_turns(self) -> int:
-        a_turn = (
-            min(typical(self.blocks) * self.team.threads, 132 * 1024) * self.loads * self.patch.registers(self.w) * 4
-        )
-        return k.ceil_div(self.kept << 20, a_turn)
 
     @property
     def shuffled(self) -> int:
@@ -119,13 +110,7 @@ class Block:
                 yield slot, self.corner(turn, slot)
             if turns != 1:
                 with k.when(count + 1 < turns):
-                    if is_last_use or not self.plan.kept:
-                        self.load(turn - 1 if backwards else turn + 1, is_last_use)
-                        continue
-                    with k.when(turn + 1 < turns - self.plan.kept_turns):
-                        self.load(turn + 1, True)
-                    with k.when(turn + 1 >= turns - self.plan.kept_turns):
-                        self.load(turn + 1)
+                    self.load(turn - 1 if backwards else turn + 1, is_last_use)
 
     def _number(self, value: Expr) -> Expr:
         return k.cast(value, self.w.wide)
