@@ -38,8 +38,8 @@ def result_and_gradient(function, x):
 def test_values_and_gradients_are_pytorchs_and_the_memory_format_is_kept(device, name):
     x = torch.randint(4, CALLS[name][0], device=device).float()  # With many ties.
     x = x.contiguous(memory_format=torch.channels_last) if "2d" in name or name == "pad reflect" else x
-    got, want = (result_and_gradient(function_of(module, name), x) for module in (ours, F))
-    torch.testing.assert_close(got, want)
+    got, want = result_and_gradient(function_of(ours, name), x), result_and_gradient(function_of(F, name), x.cpu())
+    torch.testing.assert_close(got, want, check_device=False)
     assert x.is_contiguous() or all(one.is_contiguous(memory_format=torch.channels_last) for one in got)
 
 

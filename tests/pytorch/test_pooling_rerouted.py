@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.rerouting import assert_same, at_once, deterministic_algorithms, ran_ours
+from torch import nn
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -23,7 +24,7 @@ LAYERS = {
     "indices 2": (2, lambda x: sum(F.max_pool2d(x, 2, dilation=2, return_indices=True))),
     "indices 3": (3, lambda x: sum(F.max_pool3d(x, 3, 1, 1, return_indices=True))),
     "avg 1": (1, lambda x: F.avg_pool1d(x, 2)),
-    "avg 2": (2, lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False)),
+    "avg 2": (2, lambda x: F.avg_pool2d(x, 3, 1, ceil_mode=True)),
     "avg 3": (3, lambda x: F.avg_pool3d(x, 3, 2, 1)),
     **{
         f"{mode} {rank}": (rank, lambda x, mode=mode, rank=rank: F.pad(x, (2, 1) * rank, mode))
@@ -75,6 +76,16 @@ def test_results_have_stocks_values_and_strides(device, name):
         with at_once():
             assert_same(step(function, x), want, 1e-6)
         assert len(ran_ours()) == 2
+
+
+def test_a_padded_channels_last_average_has_the_right_gradient_whichever_kernel_runs(device):
+    """PyTorch 2.11's own on CUDA is wrong. The first call runs before ours is built."""
+    x, function = image(device).contiguous(memory_format=torch.channels_last), nn.AvgPool2d(3, 1, 1)
+    want = [one.to(device) for one in step(function, x.cpu())]
+    with ours.enable():
+        assert_same(step(function, x), want, 1e-6)
+    with at_once():
+        assert_same(step(function, x), want, 1e-6)
 
 
 def test_a_repeated_step_needs_no_python_and_keeps_one_byte_for_each_winner(device):

@@ -20,7 +20,7 @@ from ..operator import FORWARD
 from .tile_backward import Backward
 from .tile_forward import Forward
 from .tiling import channels_of_a_pixel, three_window_axes
-from .workload import MAX, PoolWorkload
+from .workload import MAX, PIXEL, PoolWorkload
 
 # All of a tile's loops are unrolled, so these limit its code.
 _LONGEST_REACH, _MOST_LOADS, _MOST_TERMS = 32, 400, 4096
@@ -51,9 +51,8 @@ class Tiles(Template):
                 name, [step * n for n in (1, 2, 4, 8) if step * n < 2 * length or n <= 1 + (name == "width")]
             )
         cfg.define_knob("channels", [n for n in (8, 4, 2, 1) if n <= full and channels % n == 0])
-        cfg.define_knob("lanes", [32, 8] if channels >= 64 else [32])
         cfg.define_knob("threads", [128, 256])
-        cfg.define_knob("fence", [0] if is_forward else [0, 1, 2])
+        cfg.define_knob("skips_rows", [0] if is_forward else [0, 1])
         set_default(self, cfg, w, target, _wishes(w))
 
     def features(self, cfg: ConfigEntity, workload: PoolWorkload, target: Target) -> dict[str, float]:
@@ -83,23 +82,29 @@ class Tiles(Template):
 
 
 def _wishes(w: PoolWorkload) -> list[dict[str, int]]:
-    """Wide accesses first. Windows that overlap get a larger tile, which shares their work."""
-    is_forward, channels = w.direction == FORWARD, channels_of_a_pixel(w)
+    """A thread stores at most one vector of a row, or its warp's stores would leave gaps. Windows that overlap much
+    get a larger tile, which shares their work, but past some 1,500 instructions a kernel waits for its own code."""
+    is_forward, is_narrow = w.direction == FORWARD, itemsize(w.dtype) == 2
     deep, high, wide = (axis.reach > 2 * axis.stride for axis in three_window_axes(w))
+    channels, pair = channels_of_a_pixel(w), 2 if w.op == "max_pool" and is_narrow else 1
+    widest = "int64" if w.index == PIXEL and (is_forward or channels > 1) else w.dtype
     if channels == 1:
-        width = max(vector_width(w.dtype, (w.out_size if is_forward else w.size)[-1]), 4 if wide else 2)
-        first = {"width": width, "height": 4 if high else 2, "depth": 2 if deep else 1}
+        width = max(vector_width(widest, (w.out_size if is_forward else w.size)[-1]), pair)
+        width = min(width, 4) if high else width
+        first = {"height": (8 if width == 1 else 4) if high else 1 if width == 8 else 2}
+        if deep:
+            depth = 4 if not is_forward else 2 if not is_narrow else 8 if w.out_size[0] <= 8 else 4
+            first = {"depth": depth, "height": 1 + is_forward, "skips_rows": int(not is_forward)}
+        first["width"] = width
     else:
-        vector = vector_width(w.dtype, channels)
-        first = {"channels": 2 if high else vector, "width": 4 if wide else 2, "height": 4 if high else 1}
-        first["depth"] = 2 if deep else 1
-    return [
-        first,
-        {"depth": 1},
-        {"height": 2},
-        {"height": 1},
-        {"channels": 2},
-        {"width": 2},
-        {"width": 1},
-        {"channels": 1},
-    ]
+        vector = vector_width(widest, channels)
+        if deep:
+            own = min(vector, 4) if not is_forward else vector if is_narrow else min(vector, 2)
+            first = {"depth": 1 + is_forward, "height": 2, "width": 2 if is_forward else 4, "channels": own}
+        elif high or wide:
+            own = min(vector, 2 if is_forward and not is_narrow else 4)
+            first = {"height": 4, "width": 8 // max(own, 2), "channels": own}
+        else:
+            first = {"height": 2, "width": pair if vector == 1 else 1, "channels": vector}
+    smaller = [(name, n) for n in (2, 1) for name in ("depth", "channels", "height", "width")]
+    return [first, *({name: n} for name, n in smaller if n < first.get(name, 1))]

@@ -29,7 +29,8 @@ class Backward(Tiling):
             starts = [start + found[0] for start, found in zip(self.source_origin, self.sources)]
             shares = [] if indices else [self.shares(axis, starts[axis], self.spans[axis]) for axis in range(3)]
             for depth in k.unrolled(self.spans[0]):
-                with k.when(self.fence < 1 or self.source_exists(0, depth)):
+                # A branch around absent windows saves their work, and keeps the compiler from delaying the loads.
+                with k.when(not self.skips_rows or self.source_exists(0, depth)):
                     self._add_plane(self.load_planes([grad, *indices], depth), depth, shares)
             self.store(result, self._fill)
 
@@ -39,7 +40,7 @@ class Backward(Tiling):
 
     def _add_plane(self, planes: list[Array], depth: Expr, shares: list[Array]) -> None:
         for height in k.unrolled(self.spans[1]):
-            with k.when(self.fence < 2 or self.source_exists(1, height)):
+            with k.when(not self.skips_rows or self.source_exists(1, height)):
                 terms = k.local("terms", self.spans[2] * self.channels, "float32")
                 for i in k.unrolled(terms.size):
                     terms[i] = planes[0][self._in_plane(planes[0], height, i)]

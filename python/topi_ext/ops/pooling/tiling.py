@@ -7,6 +7,7 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.images import Image, RegisterRow, three_axes
+from ...kernels.warp import LANES
 from ...runtime.workload import CHANNELS_FIRST
 from ..operator import FORWARD
 from .geometry import WindowAxis
@@ -37,7 +38,7 @@ class Tiling:
         self.w, self.axes, is_forward = w, three_window_axes(w), w.direction == FORWARD
         self.tile = [cfg[name].val for name in ("depth", "height", "width")]
         self.channels, self.threads = cfg["channels"].val, cfg["threads"].val
-        self.fence = cfg["fence"].val
+        self.skips_rows = bool(cfg["skips_rows"].val)
         all_channels = channels_of_a_pixel(w)
         sizes = (w.size, w.out_size) if is_forward else (w.out_size, w.size)
         self.source, self.result = (
@@ -54,7 +55,7 @@ class Tiling:
         # Adjacent threads take a slice of the channels. The rest of a block takes neighbouring tiles, whose halos
         # then come from the L1 cache.
         groups = all_channels // self.channels
-        self.lanes = cfg["lanes"].val if groups % cfg["lanes"].val == 0 else groups
+        self.lanes = LANES if groups % LANES == 0 else groups
         self.slices, self.tiles = groups // self.lanes, self.result.batch * math.prod(self.counts)
         self.blocks = k.ceil_div(self.tiles * self.lanes, self.threads) * self.slices
 

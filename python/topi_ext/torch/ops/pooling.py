@@ -87,10 +87,18 @@ class _Windows(Call):
         axes = enumerate(reversed(self.axes(size)))
         return [(one, torch.arange(one.windows, device=like.device).view(-1, *[1] * later)) for later, one in axes]
 
+    @property
+    def stock_misplaces_gradient(self) -> bool:
+        """PyTorch 2.11's CUDA kernel for the gradient of a channels-last 2-D average ignores the padding."""
+        is_channels_last = self.slot("data").layout != CHANNELS_FIRST
+        return (self.mode, self.rank) == (AVERAGE, 2) and is_channels_last and any(self.keywords["padding"])
+
     def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         (image, *indices), shape, options = tensors, site.shape("data"), self.options
         indices = [self.pixels(index, shape[2:]) for index in indices]
-        operands = [image] if site.pass_name == FORWARD else [image, empty(shape, *self.slots[0][:0:-1], image.device)]
+        _, dtype, layout = self.slot("data")
+        layout = CHANNELS_FIRST if self.stock_misplaces_gradient else layout
+        operands = [image] if site.pass_name == FORWARD else [image, empty(shape, layout, dtype, image.device)]
         if self.rank == 1:  # There are no 1-D kernels.
             operands, indices = ([one.unsqueeze(2) for one in some] for some in (operands, indices))
             rows = zip(options, (1, 1, 0, 1 if self.mode == MAX else None, None))
@@ -260,9 +268,11 @@ def _override_kernels(overrides: Overrides, mode: str, rank: int) -> None:
 
     def backward(grad: Tensor, input: Tensor, *others: Any) -> Tensor:
         options, tensors = (others[:-1], [grad, others[-1]]) if index else (others, [grad])
-        one = _rerouted(mode, rank, index, input, options).passes[BACKWARD]
+        one = (call := _rerouted(mode, rank, index, input, options)).passes[BACKWARD]
         if kernel := one.kernel(tensors, [input.shape]):
             return tape.launch(kernel, tensors)[0]
+        if call.stock_misplaces_gradient:
+            return one.without_kernel(tensors, [input.shape])[0]
         return tape.call_stock(stock(f"{name}_backward", overrides.device), grad, input, *others)
 
     overrides.kernel(name, forward)
