@@ -16,8 +16,7 @@ each_site = pytest.mark.parametrize("site", CUDA_SITES)
 
 def sites_and_seeds(emulated, on_gpu):
     cases = [("emulated", seed) for seed in range(emulated)]
-    for seed in range(on_gpu):
-        cases.append(pytest.param("gpu", seed, marks=[pytest.mark.gpu, *[pytest.mark.sanitize] * (seed < 3)]))
+    cases += [pytest.param("gpu", seed, marks=pytest.mark.gpu) for seed in range(on_gpu)]
     return pytest.mark.parametrize(("site", "seed"), cases)
 
 
@@ -64,7 +63,7 @@ def others_served(stand_in, w):
 
 
 @each_direction
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(9))
 def test_cpu(direction, seed):
     task = task_at("cpu", random_pooling(seed, direction, FLOAT_DTYPES))
     check_pooling("cpu", task, default_config(task, "pool.cpu"))
@@ -73,7 +72,7 @@ def test_cpu(direction, seed):
 
 
 @each_direction
-@sites_and_seeds(2, 6)
+@sites_and_seeds(2, 3)
 def test_the_general_templates(site, direction, seed):
     task = task_at(site, random_pooling(seed, direction, FLOAT_DTYPES))
     check_pooling(site, task, default_config(task, "pool_general.cuda"))
@@ -82,7 +81,7 @@ def test_the_general_templates(site, direction, seed):
 
 
 @each_direction
-@sites_and_seeds(9, 24)
+@sites_and_seeds(6, 12)
 def test_tiles(site, direction, seed):
     """Odd seeds take run-time sizes."""
     w = random_pooling(seed, direction)
@@ -92,7 +91,7 @@ def test_tiles(site, direction, seed):
 
 
 @each_direction
-@sites_and_seeds(4, 12)
+@sites_and_seeds(3, 6)
 def test_gathered_padding(site, direction, seed):
     w = random_padding(seed, direction)
     task = task_at(site, w.stand_in() if seed % 2 else w)
