@@ -1,5 +1,7 @@
 """PyTorch's own pooling and padding under `enable()`."""
 
+import json
+import re
 import sys
 
 import pytest
@@ -7,11 +9,15 @@ import torch
 import torch.nn.functional as F
 from support.rerouting import assert_same, at_once, deterministic_algorithms, ran_ours
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
+from topi_ext.cli.calls import call_of
+from topi_ext.cli.workload_file import Selection, read_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 PASSES = {f"{op}{end}" for op in ("max_pool", "avg_pool", "pad") for end in ("", "_backward")}
@@ -110,6 +116,20 @@ def test_a_repeated_step_needs_no_python_and_keeps_one_byte_for_each_winner(devi
             assert_same([net(x), net(x)], want[:1] * 2, 1e-6)
 
 
+def test_a_first_step_records_the_passes_that_will_run_and_they_can_be_timed(device, tmp_path):
+    x, path = image(device), tmp_path / "step.json"
+    want = step(net, x)
+    with ours.record(path):
+        assert_same(step(net, x), want, 1e-6)
+    layers = json.loads(path.read_text())
+    assert [layer["op"] for layer in layers] == ["pad", "pad", "max_pool2d", "avg_pool2d"]
+    assert all(layer["passes"] == ["forward", "backward"] and "return_indices" not in layer for layer in layers)
+    path.write_text(json.dumps([layers[2] | {"return_indices": True, "passes": ["backward"]}]))
+    (row,) = read_rows(path, Selection(re.compile(""), [], [], None, device == "cuda"))
+    call = call_of(row.layer, row.variant, x.device)
+    assert_same([call.ours(**call.tensors)], [call.peer(**call.tensors)], 0)
+
+
 def test_other_derivatives_keep_working_after_a_call_has_settled(device):
     x = image(device)
 
@@ -135,13 +155,13 @@ def test_exported_and_compiled_graphs_hold_only_stock_operators(device):
 
     def backend(graph, _):
         graphs.append(graph)
-        return torch._functorch.aot_autograd.make_boxed_func(graph)
+        return make_boxed_func(graph)
 
     x, graphs = image(device), []
     with at_once():
         graphs += [torch.export.export(Net(), (x,)).run_decompositions().graph_module]
         graphs += [torch.jit.trace(net, x), make_fx(net)(x)]
-        compiled = torch.compile(net, backend=torch._dynamo.backends.common.aot_autograd(fw_compiler=backend))
+        compiled = torch.compile(net, backend=aot_autograd(fw_compiler=backend))
         got = step(compiled, x)
     assert_same(got, step(net, x), 1e-6)
     assert len(graphs) == 5 and not any("topi_ext" in graph.code for graph in graphs)

@@ -1,7 +1,7 @@
 """Max and average pooling in a workload file."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...runtime.workload import Workload
@@ -26,6 +26,18 @@ def _workloads(mode: str, rank: int, layer: Mapping[str, Any], variant: Variant)
         options["index"] = PIXEL if shown else smallest_index(kernel) if needed else None
     options |= dict(dtype=variant.dtype, direction=variant.pass_name, layout=variant.layout)
     return [PoolWorkload.from_pytorch(mode, arguments.layer_input(layer, rank), **options)]
+
+
+def _values_of(mode: str, rank: int, functions: Any, layer: Mapping[str, Any]) -> Callable[..., Any]:
+    """On PyTorch's tensors, and without any indices."""
+    options = {field: layer[field] for field in ("kernel_size", *_OPTIONS[mode]) if layer[field] is not None}
+    pool = functools.partial(getattr(functions, f"{mode}_pool{rank}d"), **options)
+
+    def maxima(input: Any) -> Any:
+        input = input if input.requires_grad else input.detach().requires_grad_(layer["requires_grad"])
+        return pool(input, return_indices=True)[0] if layer["return_indices"] else pool(input)
+
+    return maxima if mode == MAX else pool
 
 
 def entry(w: PoolWorkload) -> tuple[str, dict[str, Any]]:
@@ -54,6 +66,7 @@ LAYERS = {
         {FORWARD: (), BACKWARD: ("input",)},
         functools.partial(_workloads, mode, rank),
         autocast_widens=False,
+        caller=functools.partial(_values_of, mode, rank),
     )
     for mode, options in _OPTIONS.items()
     for rank in (1, 2, 3)
