@@ -122,7 +122,9 @@ def test_an_exported_direct_call_keeps_its_epilogue():
     arrays = normal(IMAGE, VECTOR, IMAGE)
     mod = imported(lambda x, bias, other: ours.group_norm(x, 2, None, bias, residual=other, activation="relu"), arrays)
     compare(
-        compiled(differentiated(mod)), lambda x, bias, other: (F.group_norm(x, 2, None, bias) + other).relu(), arrays
+        compiled(differentiated(mod)),
+        lambda x, bias, other: (F.group_norm(x, 2) + bias[:, None, None] + other).relu(),
+        arrays,
     )
 
 
