@@ -33,6 +33,6 @@ def test_a_torchvision_model_is_recorded_tuned_and_trained(tmp_path):
     *_, first_loss, _, last_loss = done.stdout.split()
     assert float(last_loss) < float(first_loss)
     layers = json.loads((tmp_path / "step.json").read_bytes())
-    assert sum(layer["count"] for layer in layers if "forward" in layer["passes"]) == 52
+    assert sum(layer["count"] for layer in layers if layer["op"] == "conv2d" and "forward" in layer["passes"]) == 52
     trials = autotvm.record.load_from_file(tmp_path / "step.jsonl")
     assert {(inp.workload["groups"], result.error_no) for inp, result in trials} == {(16, 0)}
