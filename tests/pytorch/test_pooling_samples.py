@@ -19,12 +19,13 @@ def results(function, sample):
     return values, *indices, *torch.autograd.grad(values.sin().sum(), sample.input)
 
 
-@pytest.mark.parametrize(("device", "count"), [("cpu", 1), pytest.param("cuda", 2, marks=pytest.mark.gpu)])
-def test_samples(device, count):
-    for name, variant in POOLS + PADS:
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("functions", [POOLS[:3], POOLS[3:6], POOLS[6:], PADS], ids=["max", "avg", "adaptive", "pad"])
+def test_samples(device, functions):
+    for name, variant in functions:
         info = opinfo(name, variant)
         samples = list(info.sample_inputs(device, torch.float32, requires_grad=True))
-        for sample in random.Random(0).sample(samples, count):
+        for sample in random.Random(0).sample(samples, 1 if device == "cpu" else 2):
             want = results(info.op, sample)
             with at_once():
                 for function in (getattr(ours, name), info.op):
