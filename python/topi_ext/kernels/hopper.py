@@ -33,6 +33,11 @@ class Barriers(NamedTuple):
             ptx("mbarrier.init.shared.b64", self.words.at(index), cast(count, "uint32"))
         fence_shared_memory()
 
+    def end(self) -> None:
+        """One thread does this between two barriers of the whole block, if the words are then to hold other data."""
+        for index in range(self.words.size):
+            ptx("mbarrier.inval.shared.b64", self.words.at(index))
+
     def arrive(self, index: Expr) -> None:
         ptx("mbarrier.arrive.shared.b64", self.words.at(index))
 

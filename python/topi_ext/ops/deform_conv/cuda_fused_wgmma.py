@@ -98,6 +98,10 @@ class _Kernel(FusedKernel):
             warp.sync()
             with k.when(k.equal(lane, 0)):
                 barriers.arrive(_SLOTS + slot)
+        if self.is_staged:  # The results are staged over the barriers.
+            k.barrier()
+            with k.when(is_first):
+                barriers.end()
 
     def _fragments(self, fragments: Array, step: Expr, lane: Expr) -> None:
         """A lane samples vectors `lane % 4` and 4 more, of its quad's two pixels. Each `wgmma` takes half of one.
