@@ -29,7 +29,7 @@ _LEAST_CHANNELS = 64
 _MOST_TAPS = 27
 # The other templates stage a pixel once for all its taps, so they lose only where this little is left to multiply.
 _MOST_LEFT = 0.8
-_WARPS = {(128, 256): (2, 4), (256, 128): (4, 2), (128, 128): (2, 2), (64, 128): (2, 2)}  # For each tile.
+_WARPS = {(128, 256): (2, 4), (128, 128): (2, 2), (64, 128): (2, 2)}  # For each tile.
 
 
 @functools.lru_cache(4096)
@@ -69,7 +69,7 @@ def define_knobs(cfg: ConfigEntity, gather: Gather, target: Target) -> None:
     is_wide = min(widths) >= _LEAST_CHANNELS and math.gcd(*widths) * itemsize(gather.dtype) % VECTOR_BYTES == 0
     require(is_wide, f"takes {_LEAST_CHANNELS} channels or more, in multiples of {VECTOR_BYTES} bytes")
     require(max(spec.size for spec in (*w.inputs, *w.outputs)) < INT32_ELEMENTS, "takes under 2^30 elements")
-    cfg.define_knob("rows", [128, 64, 256])
+    cfg.define_knob("rows", [128, 64])
     cfg.define_knob("columns", [128, 256])
     cfg.define_knob("slots", [3, 4, 6])
 
