@@ -1,90 +1,152 @@
-"""Whole models with random weights and data, written with no knowledge of topi_ext."""
+"""The models that measure_models.py times. Each entry takes `channels_last`, and gives a network and its loss.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+Weights and data are random, and nothing is downloaded. Two of the models need transformers.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torchvision
-from torch import nn
-from torchvision import models
+from torch import Tensor, nn
+
+DEVICE = "cuda"
+Loss = Callable[[], Tensor]
+Model = Callable[[bool], tuple[nn.Module, Loss]]
 
 
-class Case(NamedTuple):
-    build: Callable[[], nn.Module]
-    input_shape: tuple[int, ...]
+def laid_out(thing: Any, rank: int, channels_last: bool) -> Any:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return thing.to(DEVICE, memory_format=formats[rank]) if channels_last else thing.to(DEVICE)
 
 
-class ModulatedDeformable(nn.Module):
-    """DCNv2: a plain convolution predicts nine offsets and nine weights for each pixel."""
+def step_of(build: Callable[[], nn.Module], *shapes: Sequence[int], pick: Callable = lambda out: out) -> Model:
+    """The loss is the mean square of each tensor that `pick` takes from the network's output."""
 
-    def __init__(self, channels: int, stride: Any) -> None:
+    def model(channels_last: bool) -> tuple[nn.Module, Loss]:
+        net = laid_out(build().train(), len(shapes[0]), channels_last)
+        inputs = [laid_out(torch.randn(shape, device=DEVICE), len(shape), channels_last) for shape in shapes]
+
+        def loss() -> Any:
+            out = pick(net(*inputs))
+            return sum(one.float().square().mean() for one in (out if isinstance(out, list | tuple) else [out]))
+
+        return net, loss
+
+    return model
+
+
+def segformer_b2() -> nn.Module:
+    import transformers
+
+    sizes = dict(depths=[3, 4, 6, 3], hidden_sizes=[64, 128, 320, 512], decoder_hidden_size=768, num_labels=150)
+    return transformers.SegformerForSemanticSegmentation(transformers.SegformerConfig(**sizes))
+
+
+def deformable_detr() -> nn.Module:
+    import transformers
+
+    backbone = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
+    return transformers.DeformableDetrForObjectDetection(transformers.DeformableDetrConfig(backbone_config=backbone))
+
+
+class Deformable(nn.Module):
+    """A DCNv2 layer in place of a 3x3 convolution."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
         super().__init__()
-        self.offsets_and_mask = nn.Conv2d(channels, 3 * 9, 3, stride, padding=1)
-        self.deform = torchvision.ops.DeformConv2d(channels, channels, 3, stride, padding=1)
+        self.predict = nn.Conv2d(conv.in_channels, 27, 3, conv.stride, 1)
+        self.conv = torchvision.ops.DeformConv2d(conv.in_channels, conv.out_channels, 3, conv.stride, 1)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        offsets, logits = self.offsets_and_mask(x).split(18, dim=1)
-        return self.deform(x, offsets, torch.sigmoid(logits))
+    def forward(self, x: Tensor) -> Tensor:
+        offset, mask = self.predict(x).split([18, 9], 1)
+        return self.conv(x, offset, mask.sigmoid())
 
 
-def deformable_resnet50() -> nn.Module:
-    net = models.resnet50()
-    for stage in (net.layer2, net.layer3, net.layer4):
-        for block in stage:
-            block.conv2 = ModulatedDeformable(block.conv2.in_channels, block.conv2.stride)
+def resnet50_dcn() -> nn.Module:
+    net = torchvision.models.resnet50()
+    for block in (*net.layer2, *net.layer3, *net.layer4):
+        block.conv2 = Deformable(block.conv2)
     return net
 
 
-def inverted_block(channels: int, out_channels: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(
-        nn.Conv3d(channels, channels, 5, stride, padding=2, groups=channels),
-        nn.Conv3d(channels, 2 * channels, 1),
-        nn.GELU(),
-        nn.Conv3d(2 * channels, out_channels, 1),
-    )
-
-
-class UNetLevel(nn.Module):
-    """Halves the volume and doubles the channels, for `inner`, and comes back."""
-
-    def __init__(self, channels: int, inner: nn.Module) -> None:
+class UNet3d(nn.Module):
+    def __init__(self, block: Callable[..., nn.Module], widths: Sequence[int]) -> None:
         super().__init__()
-        down = inverted_block(channels, channels), inverted_block(channels, 2 * channels, stride=2)
-        self.path = nn.Sequential(*down, inner, inverted_block(2 * channels, channels))
+        steps = list(itertools.pairwise(widths))
+        self.stem, self.head = nn.Conv3d(1, widths[0], 1), nn.Conv3d(widths[0], 8, 1)
+        self.encode = nn.ModuleList(nn.Sequential(block(a, a), block(a, b, 2)) for a, b in steps)
+        self.decode = nn.ModuleList(block(b, a) for a, b in reversed(steps))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return F.interpolate(self.path(x), scale_factor=2, mode="trilinear") + x
+    def forward(self, x: Tensor) -> Tensor:
+        x, skips = self.stem(x), []
+        for stage in self.encode:
+            skips.append(x)
+            x = stage(x)
+        for stage in self.decode:
+            x = F.interpolate(stage(x), scale_factor=2, mode="trilinear") + skips.pop()
+        return self.head(x)
 
 
-def depthwise_unet3d() -> nn.Module:
-    return nn.Sequential(nn.Conv3d(1, 32, 1), UNetLevel(32, UNetLevel(64, nn.Identity())), nn.Conv3d(32, 8, 1))
+def mednext_block(a: int, b: int, stride: int = 1) -> nn.Module:
+    depthwise = nn.Conv3d(a, a, 5, stride, 2, groups=a)
+    return nn.Sequential(depthwise, nn.GroupNorm(a, a), nn.Conv3d(a, 2 * a, 1), nn.GELU(), nn.Conv3d(2 * a, b, 1))
 
 
-class MaskRCNN(nn.Module):
-    """Gives the sum of its losses on a dozen fixed objects."""
+def nnunet_block(a: int, b: int, stride: int = 1) -> nn.Module:
+    return nn.Sequential(nn.Conv3d(a, b, 3, stride, 1), nn.InstanceNorm3d(b, affine=True), nn.LeakyReLU(inplace=True))
 
-    def __init__(self) -> None:
+
+class VaeBlock(nn.Module):
+    def __init__(self, a: int, b: int) -> None:
         super().__init__()
-        self.detector = models.detection.maskrcnn_resnet50_fpn(weights_backbone=None)
-        starts, sides = 500 * torch.rand(12, 2), 30 + 250 * torch.rand(12, 2)
-        self.register_buffer("boxes", torch.hstack([starts, starts + sides]))
-        self.register_buffer("labels", torch.ones(12, dtype=torch.int64))
-        self.register_buffer("masks", torch.ones(12, 800, 1200, dtype=torch.uint8))
+        halves = [(nn.GroupNorm(32, c, eps=1e-6), nn.SiLU(), nn.Conv2d(c, b, 3, padding=1)) for c in (a, b)]
+        self.body, self.skip = nn.Sequential(*halves[0], *halves[1]), nn.Conv2d(a, b, 1) if a != b else nn.Identity()
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        targets = [dict(self.named_buffers(recurse=False)) for _ in images]
-        return sum(self.detector(list(images.contiguous()), targets).values())
+    def forward(self, x: Tensor) -> Tensor:
+        return self.skip(x) + self.body(x)
 
 
-CASES = {
-    "resnet50": Case(models.resnet50, (128, 3, 224, 224)),
-    "convnext-tiny": Case(models.convnext_tiny, (128, 3, 224, 224)),
-    "efficientnet-b3": Case(models.efficientnet_b3, (64, 3, 300, 300)),
-    "deeplabv3-mobilenet": Case(
-        lambda: models.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None), (32, 3, 512, 512)
+def vae_decoder(widths: Sequence[int] = (512, 512, 256, 128)) -> nn.Module:
+    """In the style of a latent diffusion model's."""
+    layers: list[nn.Module] = [nn.Conv2d(4, widths[0], 3, padding=1)]
+    for level, (a, b) in enumerate(zip((widths[0], *widths), widths)):
+        layers += [VaeBlock(a, b), VaeBlock(b, b), VaeBlock(b, b)]
+        layers += [nn.Upsample(scale_factor=2), nn.Conv2d(b, b, 3, padding=1)] * (level < 3)
+    return nn.Sequential(*layers, nn.GroupNorm(32, widths[-1]), nn.SiLU(), nn.Conv2d(widths[-1], 3, 3, padding=1))
+
+
+def mask_rcnn(channels_last: bool) -> tuple[nn.Module, Loss]:
+    net = laid_out(torchvision.models.detection.maskrcnn_resnet50_fpn(weights_backbone=None), 4, channels_last)
+    images, corner = list(torch.rand(4, 3, 800, 1200, device=DEVICE)), torch.rand(12, 2, device=DEVICE) * 500
+    target = {
+        "boxes": torch.cat([corner, corner + 30 + torch.rand_like(corner) * 250], 1),
+        "labels": torch.ones(12, dtype=torch.long, device=DEVICE),
+        "masks": torch.ones(12, 800, 1200, dtype=torch.uint8, device=DEVICE),
+    }
+    return net, lambda: sum(net(images, [target] * 4).values())
+
+
+ZOO, IMAGES = torchvision.models, (128, 3, 224, 224)
+MODELS: dict[str, Model] = {
+    "resnet50": step_of(ZOO.resnet50, IMAGES),
+    "convnext-tiny": step_of(ZOO.convnext_tiny, IMAGES),
+    "efficientnet-b3": step_of(ZOO.efficientnet_b3, (64, 3, 300, 300)),
+    "deeplabv3-mobilenet": step_of(
+        lambda: ZOO.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None),
+        (32, 3, 512, 512),
+        pick=lambda out: out["out"],
     ),
-    "resnet50-dcnv2": Case(deformable_resnet50, (4, 3, 800, 1344)),
-    "mask-rcnn": Case(MaskRCNN, (4, 3, 800, 1200)),
-    "depthwise-unet3d": Case(depthwise_unet3d, (2, 1, 96, 96, 96)),
+    "segformer-b2": step_of(
+        segformer_b2, (16, 3, 512, 512), pick=lambda out: F.interpolate(out.logits, size=512, mode="bilinear")
+    ),
+    "resnet50-dcnv2": step_of(resnet50_dcn, (4, 3, 800, 1344)),
+    "mask-rcnn": mask_rcnn,
+    "deformable-detr": step_of(deformable_detr, (4, 3, 800, 1216), pick=lambda out: (out.pred_boxes, out.logits)),
+    "raft": step_of(ZOO.optical_flow.raft_large, (10, 3, 368, 496), (10, 3, 368, 496)),
+    "mednext": step_of(lambda: UNet3d(mednext_block, (32, 64, 128)), (2, 1, 96, 96, 96)),
+    "nnunet": step_of(lambda: UNet3d(nnunet_block, (32, 64, 128, 256)), (2, 1, 128, 128, 128)),
+    "vae-decoder": step_of(vae_decoder, (8, 4, 32, 32)),
 }

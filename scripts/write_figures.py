@@ -2,11 +2,13 @@
 
 import csv
 import functools
+import json
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -31,11 +33,6 @@ FAMILIES = {
 DEVICE = "NVIDIA H100 80GB HBM3"
 DENSE = ("dense2d", "dense3d")
 BESIDE_CUDNN = (*DENSE, "transposed")
-STEP_VARIANTS = {
-    "float16, channels last": ("float16", "channels_last"),
-    "float16, channels first": ("float16", "channels_first"),
-    "bfloat16, channels last": ("bfloat16", "channels_last"),
-}
 Measurement = dict[str, str]
 
 
@@ -137,46 +134,24 @@ def details(rows: list[Measurement]) -> str:
     )
 
 
-def step_tables(rows: list[Measurement]) -> dict[str, str]:
-    """From what `measure_models.py` stored. All but the times are those of the first variant."""
-    eager = [row for row in rows if row["compiled"] == "False"]
-    found = {(row["name"], row["measure"], row["dtype"], row["layout"]): row for row in eager}
-    models, calls = (
-        [name for name, measure, *variant in found if (measure, *variant) == (wanted, *VARIANTS[1])]
-        for wanted in ("step_ms", "forward_us")
-    )
+def step_tables(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """From what `measure_models.py` stored."""
 
-    def pair(name: str, measure: str, variant: tuple[str, str] = VARIANTS[1]) -> tuple[float, float]:
-        row = found[name, measure, *variant]
-        return float(row["ours"]), float(row["stock"])
+    def of_stage(stage: str, titles: list[str], cells: Callable[[dict[str, Any]], list[str]]) -> str:
+        eager = (row for row in rows if row["stage"] == stage and not row["compile"])
+        lines = ([row["model"], "first" if row["channels_first"] else "last", *cells(row)] for row in eager)
+        return table(["Model", "Channels", *titles], lines)
 
-    def by_variant(text: Callable[[float, float], str]) -> str:
-        lines = ([name, *(text(*pair(name, "step_ms", one)) for one in STEP_VARIANTS.values())] for name in models)
-        return table(["Model", *STEP_VARIANTS], lines)
+    def pair(sides: dict[str, float]) -> str:
+        return f"{sides['ours']} / {sides['stock']}"
 
-    def by_measure(title: str, names: list[str], columns: dict[str, tuple[str, str]]) -> str:
-        lines = (
-            [
-                name.removeprefix("host-"),
-                *(
-                    " / ".join(format(value, spec) for value in pair(name, measure))
-                    for measure, spec in columns.values()
-                ),
-            ]
-            for name in names
-        )
-        return table([title, *columns], lines)
+    def by_kind(row: dict[str, Any]) -> list[str]:
+        return [pair({side: row[side][kind] for side in ("ours", "stock")}) for kind in ("busy", "conv", "norm")]
 
-    costs = {
-        "Peak MiB": ("peak_mib", ".0f"),
-        "First step, s": ("first_step_s", ".2f"),
-        "Gradients' error": ("gradient_error", ".3g"),
-    }
     return {
-        "models": by_variant(lambda ours, stock: f"{stock / ours:.2f}x"),
-        "steps": by_variant(lambda ours, stock: f"{ours:.1f} / {stock:.1f}"),
-        "costs": by_measure("Model", models, costs),
-        "calls": by_measure("Call", calls, {"Forward": ("forward_us", ".0f"), "Backward": ("backward_us", ".0f")}),
+        "models": of_stage("time", ["Speed-up"], lambda row: [f"{row['speed_up']:.2f}x"]),
+        "steps": of_stage("time", ["Milliseconds", "Peak MiB"], lambda row: [pair(row["ms"]), pair(row["peak_mib"])]),
+        "kinds": of_stage("profile", ["All kernels", "Convolution", "Normalisation"], by_kind),
     }
 
 
@@ -189,7 +164,7 @@ def main() -> None:
     families = {family: measured[family] for family in FAMILIES if family in measured}
     draw(families, ROOT / "docs/families.svg")
     parts = {
-        **step_tables(stored("h100_steps.csv")),
+        **step_tables([*map(json.loads, (ROOT / "benchmarks/h100_steps.jsonl").read_text().splitlines())]),
         "summary": summary(families),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
     }
