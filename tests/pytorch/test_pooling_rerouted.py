@@ -13,9 +13,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
+from topi_ext.choosing import guess
 from topi_ext.cli.calls import call_of
 from topi_ext.cli.workload_file import Selection, read_rows
 
@@ -95,7 +97,7 @@ def test_a_padded_channels_last_average_has_the_right_gradient_whichever_kernel_
 
 
 def test_a_repeated_step_needs_no_python_and_keeps_one_byte_for_each_winner(device):
-    x, entered, saved = image(device), [], []
+    x, entered = image(device), []
     want = step(net, x)
     with at_once(), torch.autograd.set_multithreading_enabled(False):
         for _ in range(3):
@@ -109,9 +111,8 @@ def test_a_repeated_step_needs_no_python_and_keeps_one_byte_for_each_winner(devi
             sys.setprofile(None)
         assert not entered and ran_ours() == PASSES
         assert_same(got, want, 1e-6)
-        with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one.dtype) or one, lambda one: one):
-            net(x)
-        assert torch.uint8 in saved and torch.int64 not in saved
+        pooled = F.max_pool2d(x, 3, 2, 1)
+        assert [one.dtype for one in pooled.grad_fn.saved_tensors if one is not None] == [torch.uint8]
         with torch.inference_mode():
             assert_same([net(x), net(x)], want[:1] * 2, 1e-6)
 
@@ -208,3 +209,17 @@ def test_autocast_keeps_the_dtype():
         want = step(net, x)
         with at_once():
             assert_same(step(net, x), want, 2e-2)
+
+
+def test_a_checkpoint_survives_a_verdict_between_its_two_runs(serving_the_cpu, monkeypatch):
+    x = image("cpu")
+    want = step(net, x)
+    with at_once():
+        for _ in range(2):  # Native code then knows the layer, from calls outside a checkpoint.
+            step(net, x)
+            ours.wait()
+        out = checkpoint(net, x, use_reentrant=False)
+        monkeypatch.setattr(guess, "objection", lambda *_: "stock has won meanwhile")
+        with autotvm.apply_history_best([]):
+            net(x)
+            assert_same([out.detach(), *torch.autograd.grad(out.sin().sum(), x)], want)

@@ -16,7 +16,7 @@ from . import builds, contest, guess, verdicts
 from .contest import Contest
 from .layers import layer_of
 from .pending import Pending
-from .request import Bench, Request, Running
+from .request import BEING_BUILT, Bench, Request, Running
 
 _RECURRING_CALLS = 3  # After this many calls a shape is worth measuring, and a kernel of its own.
 _lock = threading.RLock()
@@ -34,7 +34,7 @@ class Chooser:
 
     def __init__(self, request: Request) -> None:
         self._request, self._workload, self._calls = request, request.workload, 0
-        self._running = Running.stock("ours is being built")
+        self._running = BEING_BUILT
         self._pending: Pending | None = None
         self._contest: Contest | None = None
         self._verdict: verdicts.Verdict | None = None

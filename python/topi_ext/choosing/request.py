@@ -44,6 +44,9 @@ class Running(NamedTuple):
         return cls(None, STOCK, reason)
 
 
+BEING_BUILT = Running.stock("ours is being built")
+
+
 class Bench(Protocol):
     """The tensors of one call."""
 

@@ -18,6 +18,7 @@ _NAMES = {
     "is_tracing": "torch._C:_is_tracing",
     "sleep": "torch.cuda:_sleep",
     "current_device": "torch._C:_cuda_getDevice",
+    "saved_tensor_hooks": "torch._C._autograd:_top_saved_tensors_default_hooks",
     # The dispatcher.
     "DispatchKey": "torch._C:DispatchKey",
     "DispatchKeySet": "torch._C:DispatchKeySet",

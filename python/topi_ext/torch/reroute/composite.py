@@ -6,14 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ...choosing.request import Running
+from ...choosing.request import BEING_BUILT
 from ...ops.operator import FORWARD, Operator
 from .. import autograd, private, tape
 from ..call import Call
 from ..routes import SERVED_DEVICES, Route
 from .overrides import Overrides, stock_kernel
-
-_BEING_BUILT = Running.stock("ours is being built")
 
 
 def override_composites(overrides: Overrides, operator: Operator, calls: dict[str, Callable[..., Call | None]]) -> None:
@@ -37,13 +35,14 @@ def _run(as_ours: Callable[..., Call | None], parts: Callable[..., Tensor], inpu
     if not (Route.enabled and private.is_plain([input])) or private.has_tangents():
         tape.abandon()
         return by_stock()
-    if not (call := as_ours(input, *others)):
+    # A checkpoint must save like tensors when it runs again, though a verdict may come in between.
+    if private.saved_tensor_hooks(True) or not (call := as_ours(input, *others)):
         return by_stock()
     forward = call.passes[FORWARD]
     route = forward.route([input], ())
     # Our node also runs on stock kernels, so that the layer's passes are the same ones before its build has ended.
     is_only_recorded = route.signature and input.device.type not in SERVED_DEVICES
-    if not ((running := route.running()).kernel or running == _BEING_BUILT or is_only_recorded):
+    if not ((running := route.running()).kernel or running == BEING_BUILT or is_only_recorded):
         if not forward.kernel([input], (), None, lambda: [parts(input.detach(), *others)]):
             return by_stock()
         tape.abandon()  # This call is counted twice.

@@ -2,6 +2,7 @@
 // shortcuts.py builds this file, and is its only caller.
 
 #include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TracerMode.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/hash.h>
@@ -93,6 +94,7 @@ class Shortcut : public c10::OperatorKernel {
                 static_cast<int64_t>(overridden_.keys.raw_repr()),
                 at::tracer::impl::is_dispatch_enabled(),
                 at::GradMode::is_enabled(),
+                at::SavedTensorDefaultHooks::get_tls_state().stack.empty(),
                 context.deterministicAlgorithms(),
                 context.deterministicCuDNN(),
                 context.userEnabledCuDNN(),
