@@ -26,7 +26,7 @@ def test_example_tunes_and_computes(name, last_line, tmp_path):
 
 
 def test_a_torchvision_model_is_recorded_tuned_and_trained(tmp_path):
-    small = ["--batch=8", "--size=32", "--steps=5", "--only=^2-", "--passes=forward", "--trials=2"]
+    small = ["--batch=8", "--size=32", "--steps=5", "--only=^3-conv2d", "--passes=forward", "--trials=2"]
     command = [sys.executable, EXAMPLES / "train_torchvision.py", *small]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
