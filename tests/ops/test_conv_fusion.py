@@ -148,6 +148,18 @@ def test_a_bias_gradient_that_blocks_of_the_weight_gradient_share(site, family, 
     check(site, task, default_config(task, name(family, "backward_weight")))
 
 
+@each_site
+@pytest.mark.parametrize(
+    ("family", "activation"), [("direct", "hardswish"), ("mma", "silu"), ("wgmma", "relu6"), ("wgmma", "leaky_relu")]
+)
+def test_float32_vectors_and_activations_on_a_16_bit_result(site, family, activation):
+    options = dict(layout=LAYOUTS[len(activation) % 2], dtype="bfloat16")
+    steps = "wide_scale", "wide_bias", "add", f"{activation}_activation", "relu_gradient"
+    workload = dataclasses.replace(ConvWorkload.create([2, 24, 5, 6], [40, 24, 3, 3], 1, 1, **options), epilogue=steps)
+    task = on_hopper(site, workload, name(family, "forward"))
+    check(site, task, default_config(task, name(family, "forward")))
+
+
 def test_the_steps_by_hand():
     workload = ConvWorkload.create([1, 1, 4], [1, 1, 1], dtype="float32")
     task = task_at("emulated", dataclasses.replace(workload, epilogue=("scale", "bias", "relu", "mask")))

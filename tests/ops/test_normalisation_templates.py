@@ -82,6 +82,13 @@ def test_one_kernel_takes_any_size(site, implementation, kind, layout, direction
 
 
 @pytest.mark.parametrize("site", CUDA_SITES)
+@pytest.mark.parametrize(("activation", "direction"), [("hardswish", "backward"), ("relu6", "forward")])
+def test_the_activations_of_mobile_networks(site, activation, direction):
+    task = task_at(site, plain("batch", (3, 8, 5, 12), LAST, activation=activation).for_pass(direction))
+    check(site, task, default_config(task, SPLIT))
+
+
+@pytest.mark.parametrize("site", CUDA_SITES)
 @pytest.mark.parametrize(("implementation", "kind"), [(SPLIT, "group"), (PER_PIXEL, "layer")])
 def test_a_large_mean_keeps_its_variance_and_a_nan_its_slice(site, implementation, kind):
     workload = plain(kind, (3, 64, 20, 20), LAST)

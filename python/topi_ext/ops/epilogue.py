@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import te, tirx
 
-from ..runtime.workload import TensorSpec
+from ..runtime.workload import TensorSpec, accumulator
+from .activations import ACTIVATIONS
 from .arguments import lay_out, take_apart
 
 Epilogue = tuple[str, ...]
@@ -25,6 +26,7 @@ class Step(NamedTuple):
     reads: Reads
     expression: Callable[..., Any]
     reference: Callable[..., np.ndarray]
+    is_wide: bool = False  # Its operand has the dtype of the sums, and not the result's.
 
 
 def _zero_like(value: Any) -> Any:
@@ -42,7 +44,15 @@ STEPS = {
         lambda value, saved: tirx.Select(saved > 0, value, _zero_like(value)),
         lambda value, saved: np.where(saved > 0, value, 0),
     ),
+    # Unlike "relu" and "mask", which are TE's `max` and `>`, these let a NaN through.
+    **{f"{name}_activation": Step(Reads.NOTHING, one.value, one.reference) for name, one in ACTIVATIONS.items()},
+    "relu_gradient": Step(
+        Reads.IMAGE,
+        lambda value, saved: ACTIVATIONS["relu"].gradient(saved, value),
+        lambda value, saved: np.where(saved <= 0, 0, value),
+    ),
 }
+STEPS |= {f"wide_{name}": STEPS[name]._replace(is_wide=True) for name in ("scale", "bias")}
 
 
 def operand_kinds(epilogue: Epilogue) -> list[Reads]:
@@ -51,16 +61,20 @@ def operand_kinds(epilogue: Epilogue) -> list[Reads]:
 
 
 def operand_specs(epilogue: Epilogue, result: TensorSpec, layout: str) -> list[TensorSpec]:
-    """All have the result's dtype."""
     shapes = {Reads.CHANNELS: take_apart(layout, result.shape)[1:2], Reads.IMAGE: result.shape}
-    names = [f"{name}{place or ''}" for place, name in enumerate(epilogue) if STEPS[name].reads in shapes]
-    return [TensorSpec(name, shapes[kind], result.dtype) for name, kind in zip(names, operand_kinds(epilogue))]
+    return [
+        TensorSpec(
+            f"{name}{place or ''}", shapes[step.reads], accumulator(result.dtype) if step.is_wide else result.dtype
+        )
+        for place, name in enumerate(epilogue)
+        if (step := STEPS[name]).reads in shapes
+    ]
 
 
 def apply(epilogue: Epilogue, value: Any, operands: Sequence[Any]) -> Any:
     """On one element, in the dtype of `value`."""
     remaining = (operand.astype(str(value.ty)) for operand in operands)
-    for reads, expression, _ in map(STEPS.__getitem__, epilogue):
+    for reads, expression, *_ in map(STEPS.__getitem__, epilogue):
         value = expression(value) if reads is Reads.NOTHING else expression(value, next(remaining))
     return value
 
@@ -78,6 +92,6 @@ def define(epilogue: Epilogue, value: Any, tensors: Sequence[te.Tensor], index: 
 def reference(epilogue: Epilogue, result: np.ndarray, arrays: Sequence[np.ndarray], layout: str) -> np.ndarray:
     remaining = (array.astype(np.float64) for array in arrays)
     shapes = {Reads.CHANNELS: lay_out(layout, 1, -1, [1] * (result.ndim - 2)), Reads.IMAGE: result.shape}
-    for reads, _, step in map(STEPS.__getitem__, epilogue):
+    for reads, _, step, _ in map(STEPS.__getitem__, epilogue):
         result = step(result) if reads is Reads.NOTHING else step(result, next(remaining).reshape(shapes[reads]))
     return result

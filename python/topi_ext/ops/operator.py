@@ -25,6 +25,11 @@ class PassWorkload(Workload):
         return False
 
     @property
+    def takes_bias_gradient(self) -> bool:
+        """Whether it has one for a field `bias_gradient`."""
+        return False
+
+    @property
     def arguments_for_gradient(self) -> dict[str, Any]:
         """What a call of its TE function lacks, to give all that the gradient reads."""
         return {}

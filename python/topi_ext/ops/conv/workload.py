@@ -178,6 +178,10 @@ class ConvWorkload(PassWorkload):
         return self.direction != BACKWARD_WEIGHT and self.dtype != "int8" and self.batch != 0
 
     @property
+    def takes_bias_gradient(self) -> bool:
+        return self.direction == BACKWARD_WEIGHT and self.batch != 0
+
+    @property
     def result_layout(self) -> str:
         """That of the image which a gather gives, or of backward-weight's incoming gradient."""
         return LAYOUTS[LAYOUTS.index(self.layout) ^ self.mixed_layouts]

@@ -112,6 +112,10 @@ class DeformWorkload(ConvWorkload):
         return self.direction == FORWARD and self.batch != 0
 
     @property
+    def takes_bias_gradient(self) -> bool:
+        return False
+
+    @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """Backward-data gives the gradients of the input, the offsets and the mask."""
         moved = self.offset_and_mask if self.direction == BACKWARD_DATA else ()

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 from tvm import te, tirx
 
+from ..activations import ACTIVATIONS
 from ..arguments import lay_out, take_apart
 from ..operator import RESULT
 from ..stages import converted, stage_name
-from .activations import ACTIVATIONS
 
 if TYPE_CHECKING:
     from .workload import NormWorkload

@@ -14,8 +14,8 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, move_once, store, store_once, vector_width
 from ...runtime.workload import CHANNELS_LAST, itemsize
+from ..activations import ACTIVATIONS
 from ..operator import FORWARD, RESULT
-from .activations import ACTIVATIONS
 from .workload import NormWorkload
 
 _MOST_IN_PATCH = 32

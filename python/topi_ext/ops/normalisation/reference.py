@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..activations import ACTIVATIONS
 from ..arrays import from_channels_first, to_channels_first
 
 if TYPE_CHECKING:
     from .workload import NormWorkload
 
 Arrays = Mapping[str, np.ndarray]
-_SLOPES = {None: 1.0, "relu": 0.0, "leaky_relu": 0.01}  # Below zero.
 
 
 class _View:
@@ -43,10 +43,6 @@ class _View:
         return from_channels_first(layout, values.reshape(self.w.batch, self.w.channels, *self.w.size))
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
-    return (1 + np.tanh(x / 2)) / 2
-
-
 def forward(w: "NormWorkload", arrays: Arrays) -> list[np.ndarray]:
     view = _View(w, arrays)
     if w.training:
@@ -62,7 +58,7 @@ def forward(w: "NormWorkload", arrays: Arrays) -> list[np.ndarray]:
             for name, values in found.items()
         ]
     x = view.before_activation(mean, rstd)
-    result = x * (_sigmoid(x) if w.activation == "silu" else np.where(x > 0, 1.0, _SLOPES[w.activation]))
+    result = ACTIVATIONS[w.activation].reference(x) if w.activation else x
     return [view.image(result, w.result_layout), *others]
 
 
@@ -70,10 +66,8 @@ def backward(w: "NormWorkload", arrays: Arrays) -> list[np.ndarray]:
     view = _View(w, arrays)
     (mean, rstd), grad = view.given_statistics(), view.like_result("grad")
     x, standardised = view.before_activation(mean, rstd), (view.data - mean) * rstd
-    if w.activation == "silu":
-        grad = grad * (_sigmoid(x) + x * _sigmoid(x) * _sigmoid(-x))
-    else:
-        grad = grad * np.where(x > 0, 1.0, _SLOPES[w.activation])
+    if w.activation:
+        grad = grad * ACTIVATIONS[w.activation].reference_slope(x)
     inner = grad * view.per_channel("weight", 1.0)
     if w.training:
         along = (inner * standardised).mean(view.axes, keepdims=True)
@@ -86,7 +80,8 @@ def backward(w: "NormWorkload", arrays: Arrays) -> list[np.ndarray]:
     ]
 
 
-def is_near_zero(w: "NormWorkload", arrays: Arrays) -> np.ndarray:
-    """Where rounding might give the activation's argument, in a backward pass, another sign."""
-    view = _View(w, arrays)
-    return view.image(np.abs(view.before_activation(*view.given_statistics())) < 1e-4, w.result_layout)
+def is_near_corner(w: "NormWorkload", arrays: Arrays) -> np.ndarray:
+    """Where rounding might give the activation, in a backward pass, the slope of a corner's other side."""
+    view, corners = _View(w, arrays), ACTIVATIONS[w.activation].corners if w.activation else ()
+    distances = np.abs(view.before_activation(*view.given_statistics())[..., None] - corners)
+    return view.image((distances < 1e-4).any(-1), w.result_layout)

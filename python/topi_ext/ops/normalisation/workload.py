@@ -11,9 +11,9 @@ from tvm import te
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec, accumulator, itemsize
 from .. import arguments
+from ..activations import ACTIVATIONS
 from ..operator import BACKWARD, FORWARD, RESULT, PassWorkload
 from . import compute, reference
-from .activations import ACTIVATIONS
 
 BATCH, INSTANCE, GROUP, LAYER = KINDS = "batch", "instance", "group", "layer"
 
@@ -215,7 +215,7 @@ class NormWorkload(PassWorkload):
         for name in {"running_var", "rstd"} & arrays.keys():
             arrays[name] = (np.abs(arrays[name]) + 0.5).astype(arrays[name].dtype)
         if self.direction == BACKWARD and self.activation:
-            arrays[RESULT][reference.is_near_zero(self, arrays)] = 0
+            arrays[RESULT][reference.is_near_corner(self, arrays)] = 0
         return list(arrays.values())
 
 

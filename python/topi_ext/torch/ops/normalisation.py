@@ -190,7 +190,8 @@ def batch_norm(
 ) -> Tensor:
     """As in `torch.nn.functional`. The result has the input's memory format.
 
-    The same kernel then adds `residual`, and applies the `activation`: "relu", "leaky_relu" or "silu".
+    The same kernel then adds `residual`, and applies the `activation`: "relu", "relu6", "leaky_relu", "silu" or
+    "hardswish".
     """
     statistics = running_mean, running_var, weight, bias, training, momentum
     return _with_running_statistics(BATCH, input, *statistics, eps, residual, activation)

@@ -67,6 +67,10 @@ def gradients(call: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _slope(activation: str, x: Tensor) -> Tensor:
     if activation == "silu":
         return x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+    if activation == "hardswish":
+        return (x / 3 + 0.5).where(x < 3, 1).where(x > -3, 0)
+    if activation == "relu6":
+        return ((x > 0) & (x < 6)).to(x.dtype)
     return getattr(F, activation)(x.new_full((), -1)).abs().where(x <= 0, 1)
 
 
