@@ -137,7 +137,7 @@ def test_an_exported_program_with_a_symbolic_batch_still_runs():
 
 
 class Block(nn.Module):
-    """As in ResNet, the residual is computed after the norm that it is added to."""
+    """As in ResNet, two norms' results are added. The third's has two readers."""
 
     def __init__(self):
         super().__init__()
@@ -152,5 +152,5 @@ def test_a_training_step_fuses_the_addition_and_activation_that_nothing_else_rea
     model, inputs = WithLoss(Block()), (torch.randn(IMAGE), torch.randint(3, (3,)))
     mod = training_step(torch.export.export(model, inputs))
     fused = [(one.op, one.residual, one.activation) for one in count_workloads(mod) if one.activation or one.residual]
-    assert fused == [("batch_norm", True, "relu"), ("batch_norm_backward", True, "relu")]
+    assert fused == [("group_norm", True, "relu"), ("group_norm_backward", True, "relu")]
     assert_same(on_tensors(mod)(*inputs, *model.parameters(), *model.buffers()), pytorchs(model, *inputs))

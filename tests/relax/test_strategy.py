@@ -155,8 +155,8 @@ def test_our_cuda_kernels_and_dlights_compile_in_one_module(tmp_path):
     executable = tvm.compile(mod, Target({"kind": "cuda", "arch": "sm_90"}))
     library = executable.mod.imports[0]
     dlights, ours = sorted((one.inspect_source("cuda") for one in library.imports), key=lambda s: "topi_ext_" in s)
-    assert "relu" in dlights and "topi_ext_" not in dlights
-    assert "topi_ext_deformable_conv2d_backward_data" in ours and "relu" not in ours
+    assert "where" in dlights and "topi_ext_" not in dlights
+    assert "topi_ext_deformable_conv2d_backward_data" in ours and "where" not in ours
     executable.export_library(str(tmp_path / "step.so"))
     exported = (tmp_path / "step.so").read_bytes()
     assert b"-arch sm_90a" in exported and ours.encode() not in exported

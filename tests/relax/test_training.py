@@ -12,7 +12,8 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.models.segmentation.deeplabv3 import ASPPPooling
 from tvm import relax
 
-from topi_ext.relax import from_exported_program, training_step
+from topi_ext.relax import from_exported_program, options, training_step
+from topi_ext.relax.extract import count_workloads
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.target import cuda_target
 
@@ -72,8 +73,9 @@ def unet3d():
     return WithLoss(*layers, loss=F.mse_loss), torch.randn(2, 1, 8, 8, 8), torch.randn(2, 2, 2, 2, 2)
 
 
-def compiled(mod):
-    main = relax.VirtualMachine(tvm.compile(mod, "llvm"), tvm.cpu())["main"]
+def compiled(mod, gpu=None):
+    target = tvm.target.Target.from_device(gpu) if gpu else "llvm"
+    main = relax.VirtualMachine(tvm.compile(mod, target), gpu or tvm.cpu())["main"]
     return lambda *tensors: [*map(torch.from_dlpack, main(*(tvm.runtime.from_dlpack(one.detach()) for one in tensors)))]
 
 
@@ -105,6 +107,18 @@ def test_a_step_gives_pytorchs_loss_gradients_and_statistics_and_compiles_for_cu
     assert_same(compiled(mod)(*inputs, *model.parameters(), *model.buffers()), pytorchs(model, *inputs))
     sources = (one.inspect_source("cuda") for one in tvm.compile(mod, cuda_target(90)).mod.imports[0].imports)
     assert [bool(nvrtc.compile_cubin(source, "sm_90a")) for source in sources] == [True, True]  # Ours and TVM's.
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("make", [resnet, mobilenet, segmenter, unet3d])
+def test_a_step_that_was_exported_on_the_gpu_runs_there(make, channels_last):
+    model, *inputs = make()
+    want = pytorchs(model, *inputs)
+    model, *inputs = (one.cuda() for one in (model, *inputs))
+    with options(channels_last=channels_last):
+        step = compiled(training_step(torch.export.export(model, tuple(inputs))), tvm.cuda())
+    assert_same([one.cpu() for one in step(*inputs, *model.parameters(), *model.buffers())], want)
 
 
 class GroupNormInPieces(nn.GroupNorm):
@@ -213,6 +227,14 @@ def test_in_16_bits_the_error_is_like_autocasts_and_the_results_are_float32(dtyp
     ours, theirs = (sum((a - b).double().square().sum() for a, b in zip(one, want)).sqrt() for one in (got, stock))
     assert [one.dtype for one in got] == [one.dtype for one in want]
     assert 0 < ours < 2 * theirs
+
+
+def test_in_16_bits_a_deformable_convolution_is_too():
+    model = WithLoss(nn.Conv2d(2, 2, 1), Deforming(), loss=F.mse_loss)
+    inputs = torch.randn(2, 2, 4, 4), torch.randn(2, 4, 4, 4)
+    mod = training_step(torch.export.export(model, inputs), dtype="float16")
+    assert {one.dtype for one in count_workloads(mod)} == {"float16"}
+    torch.testing.assert_close(compiled(mod)(*inputs, *model.parameters()), pytorchs(model, *inputs), rtol=0, atol=5e-3)
 
 
 def test_a_16_bit_module_keeps_its_dtype_and_sums_in_float32():

@@ -32,6 +32,10 @@ def floor_seconds(workload: Workload, target: Target) -> float:
         "float64": double,
     }
     flops_per_second = rates.get(workload.inputs[0].dtype, matrix) * card.multiprocessors * card.hertz
-    return max(
-        workload.nbytes / (card.bytes_per_second * _OF_BANDWIDTH), workload.flops / (flops_per_second * _OF_ARITHMETIC)
-    )
+    return max(moving_seconds(workload.nbytes, target), workload.flops / (flops_per_second * _OF_ARITHMETIC))
+
+
+def moving_seconds(nbytes: int, target: Target) -> float:
+    """The same for a kernel that only reads and writes so many bytes."""
+    card = local_card(target)
+    return nbytes / (card.bytes_per_second * _OF_BANDWIDTH) if card and all(card) else 0.0

@@ -45,6 +45,11 @@ class Guesses:
         ]
         return sorted(found, key=lambda neighbour: neighbour[0])
 
+    @property
+    def nearest(self) -> Record | None:
+        """The best trial of the nearest workload, the task's own included, unless that is of another kind."""
+        return next((trial for distance, _, trial in self._neighbours if distance <= NEAREST_LIMIT), None)
+
     @functools.cached_property
     def search(self) -> Beam | None:
         """The configs that the shipped model has scored. None if the target has no model."""

@@ -138,9 +138,12 @@ class Task:
         library = self.library(config)
         return library.load(), library.scratch
 
+    def only(self, is_kept: Callable[[Template], bool]) -> "Task":
+        kept = list(filter(is_kept, self.templates.values()))
+        return self if len(kept) == len(self.templates) else Task(self.workload, self.target, kept)
+
     def without_externs(self) -> "Task":
-        ours = [template for template in self.templates.values() if not template.is_extern]
-        return self if len(ours) == len(self.templates) else Task(self.workload, self.target, ours)
+        return self.only(lambda template: not template.is_extern)
 
     def __repr__(self) -> str:
         return f"Task({self.workload.key}, {self.device})"

@@ -14,6 +14,7 @@ from . import gradients
 from .layer import OPS, name_of, resolve
 from .legalize import create_task
 from .ops import STOCK
+from .rewriting import with_final_workloads
 from .stock import Unsupported, translate
 
 _ADJOINT = "_adjoint"  # What the `Gradient` pass adds to the name of a function, and of each variable.
@@ -29,13 +30,14 @@ def count_workloads(mod: ir.IRModule | relax.Function, backward: bool = False) -
 
 def layer_names(mod: ir.IRModule | relax.Function, backward: bool = False) -> dict[Workload, list[str]]:
     """The same with a name for each call, which is empty unless the module was imported."""
-    functions = {name.name_hint: one for name, one in _as_module(mod).functions_items()}
+    given = {name.name_hint: one for name, one in _as_module(mod).functions_items()}
+    functions = {name.name_hint: one for name, one in with_final_workloads(_as_module(mod)).functions_items()}
     calls = []
     for name, function in functions.items():
         if isinstance(function, relax.Function):
             own = [ours for ours in map(_as_ours, _calls_in(function)) if ours is not None]
             calls += [(call, name_of(call)) for call in own]
-            if backward and name + _ADJOINT not in functions and not _is_adjoint(function):
+            if backward and name + _ADJOINT not in functions and not _is_adjoint(given[name]):
                 calls += [(gradient, name_of(call)) for call in reversed(own) for gradient in _gradient_calls(call)]
     found = collections.defaultdict(list)
     for call, name in calls:

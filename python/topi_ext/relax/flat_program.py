@@ -1,6 +1,6 @@
 """An exported module as a function of its inputs, parameters and buffers, which also gives the new buffers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -82,6 +82,22 @@ def _loss(
     return loss
 
 
+def _for_deform_conv(input: Any, weight: Any, offset: Any, mask: Any, bias: Any, *others: Any) -> tuple[Any, ...]:
+    moves = (offset, mask) if offset.dtype == mask.dtype == input.dtype else (_widened(offset), _widened(mask))
+    return input, weight.to(input.dtype), *moves, bias.to(input.dtype), *others
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+# These operators' arguments under autocast, as `enable()` has them. Torchvision would widen all, or refuse a mix.
+_IN_FEATURES_DTYPE: dict[str, Callable[..., tuple[Any, ...]]] = {
+    "deform_conv2d.default": _for_deform_conv,
+    "roi_align.default": lambda input, rois, *others: (input, _widened(rois), *others),
+}
+
+
 class _Replay(torch.fx.Interpreter):
     def __init__(self, module: torch.fx.GraphModule, buffers: Sequence[torch.Tensor]) -> None:
         super().__init__(module)
@@ -101,6 +117,9 @@ class _Replay(torch.fx.Interpreter):
         if name == "embedding.default" and args[2:] and args[2] >= 0:  # Its `padding_idx` gets no gradient.
             rows = target(*args, **kwargs)
             return torch.where(args[1].unsqueeze(-1) == args[2], self._cut(rows), rows)
+        if name in _IN_FEATURES_DTYPE and torch.is_autocast_enabled(args[0].device.type):
+            with torch.autocast(args[0].device.type, enabled=False):
+                return target(*_IN_FEATURES_DTYPE[name](*args), **kwargs)
         if name == "wrap_with_set_grad_enabled":
             enabled, body, *rest = args
             return _Replay(body, self.buffers).run(*(rest if enabled else map_aggregate(rest, self._cut)))

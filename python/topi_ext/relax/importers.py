@@ -12,6 +12,7 @@ from tvm import ir, relax
 from . import ops
 from .layer import imported_name
 from .promotion import promoted
+from .registration import mend_lowering
 
 _importing = threading.Lock()
 
@@ -29,6 +30,7 @@ def from_onnx(model: Any, *args: Any, **keywords: Any) -> ir.IRModule:
     from onnx.inliner import inline_local_functions
     from tvm.relax.frontend.onnx import onnx_frontend as frontend
 
+    mend_lowering()
     if model.functions:
         model = inline_local_functions(model)
     _refuse_namesakes(model.graph)
@@ -54,6 +56,7 @@ def from_exported_program(
     """TVM's `from_exported_program`, where a node that is one of our operators becomes that."""
     from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
+    mend_lowering()
     program = decomposed(exported_program) if run_ep_decomposition else exported_program
     importer = ExportedProgramImporter()
     # Not as custom converters, which TVM calls wrongly in the branches of `torch.cond`.
@@ -135,7 +138,9 @@ def decomposed(program: Any, own: Mapping[Any, Any] | None = None) -> Any:
     table = torch.export.default_decompositions()
     table.update(dict(own or {}))
     for operator in [operator for operator in table.keys() if operator.__name__ in ops.EXPORTED]:  # noqa: SIM118
-        del table[operator]
+        split = table.pop(operator)
+        if is_whole := ops.WHOLE_ONLY_IF.get(operator.__name__):
+            table[operator] = functools.partial(_split_unless, is_whole, split)
     with contextlib.ExitStack() as restore:
         # A few operators also decompose in a Python kernel for autograd, whatever the table says.
         for operator in {node.target for node in program.graph.nodes if node.op == "call_function"}:
@@ -144,6 +149,10 @@ def decomposed(program: Any, own: Mapping[Any, Any] | None = None) -> Any:
                     if kernel := kernels.pop(torch.DispatchKey.Autograd, None):
                         restore.callback(put_back, operator, kernel)
         return _without_constant_inputs(program.run_decompositions(table))
+
+
+def _split_unless(is_whole: Callable[..., bool], split: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    return NotImplemented if is_whole(*args, **keywords) else split(*args, **keywords)
 
 
 def _without_constant_inputs(program: Any) -> Any:

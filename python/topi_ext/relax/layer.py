@@ -86,6 +86,11 @@ class RelaxOp:
         span = ir.Span(ir.SourceName(name), 0, 0, 0, 0) if (name := imported_name.get()) else None
         return relax.Call(PREFIX + self.function.name, operands, attrs, span=span)
 
+    def changed(self, call: relax.Call, **changes: Any) -> relax.Call:
+        """The call with other values for some of its arguments, under the same layer's name."""
+        made = self.call(**self.arguments_of(call) | attributes(call) | changes)
+        return relax.Call(made.op, made.args, made.attrs, span=call.span)
+
     def arguments_of(self, call: relax.Call) -> dict[str, relax.Expr]:
         """By operand."""
         skips = call.attrs is not None and _GIVEN in call.attrs

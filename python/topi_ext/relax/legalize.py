@@ -9,8 +9,8 @@ from tvm.target import Target
 from .. import strategy
 from ..autotvm.dispatch import DispatchContext
 from ..autotvm.fallback import choose_buildable
+from ..autotvm.floor import moving_seconds
 from ..autotvm.task import Task
-from ..runtime import exact_math
 from ..runtime.target import is_cuda
 from ..runtime.workload import Workload
 from . import host_loops, settings, targets
@@ -35,14 +35,32 @@ def create_task(workload: Workload, target: Target) -> Task:
 def legalize(bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     """With no target in force the call stays, for the pipeline of `tvm.compile` to lower."""
     target = target_of(call.ty)
-    if target is None:
-        return call
-    layer = resolve(call)
+    return call if target is None else lowered(bb, resolve(call), target)
+
+
+def fuses(workload: Any, target: Target) -> bool:
+    """Whether a kernel should do the work that is fused into this workload.
+
+    If the logs' first choice cannot, the nearest records say whether one that can beats it and a further kernel.
+    """
+    task, context = create_task(workload, target), DispatchContext.current
+    first = context.choose(task, timed=False).config.implementation
+    if task.templates[first].fuses:
+        return True
+    plain, fusing = (context.guesses(one).nearest for one in (task, task.only(lambda template: template.fuses)))
+    if not (plain and fusing and plain.input.key == fusing.input.key and plain.input.config.implementation == first):
+        return False
+    like = workload.plain.like(plain.input.workload)
+    moved = 2 * like.outputs[0].nbytes if workload.epilogue else like.inputs[workload.bias_gradient == "data"].nbytes
+    return fusing.result.seconds < plain.result.seconds + moving_seconds(moved, task.target)
+
+
+def lowered(bb: relax.BlockBuilder, layer: Layer, target: Target) -> relax.Expr:
     func = choose_kernel(layer, target) if target.kind.name in targets.KINDS else _definition(layer, target)
     inputs = [bb.emit(tensor) if isinstance(tensor, relax.TupleGetItem) else tensor for tensor in layer.inputs]
     types = [*layer.output_types, *_scratch_types(func, layer)]
     if is_cuda(target):
-        func = exact_math.marked(func).with_attr("target", targets.set_apart(targets.kernel_target(target)))
+        func = targets.without_fast_math(func, target)
     elif layer.vdevice is not None:
         func = func.with_attr("target", target)
     if "target" in func.attrs:
@@ -60,6 +78,8 @@ def choose_kernel(layer: Layer, target: Target) -> tirx.PrimFunc:
     chosen, key = context.cache(_ChosenFunctions), (workload, str(target), settings.current().externs)
     if key not in chosen:
         task = create_task(workload, target)
+        if workload.plain is not workload:
+            task = task.only(lambda template: template.fuses)
         chosen[key] = task.program(choose_buildable(task).config).func
     func, boxes = chosen[key], layer.lengths.get(Axis.BOXES, 1)
     if layer.is_chunked:

@@ -7,41 +7,63 @@ import tvm
 from tvm import ir, relax
 from tvm.target import Target
 
-from . import gradients, ops, stock_gradients, targets
+from ..runtime.target import is_cuda
+from . import extremes, gradients, ops, stock_gradients, targets
 from .differentiation import with_clear_errors
-from .gpu_schedules import take_gradient, with_plain_schedules
+from .extremes import Lowering
+from .gpu_schedules import take_gradient, with_our_rules
 from .layer import OPS, resolve
 from .legalize import legalize, target_of
+from .rewriting import before_lowering
 from .stock import Unsupported, translate
 
 _LEVEL = 11  # Above TVM's own.
-Lowering = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
 
 
 @functools.cache
 def register() -> None:
     """Gives our gradients and kernels to Relax's own ops, for the rest of the process."""
+    mend_lowering()
     for name in ops.STOCK:
-        lowering = functools.partial(_legalize_stock, ir.Op.get(name).get_attr("FLegalize"))
-        ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
+        _lower_with(name, _legalize_stock)
         if name not in stock_gradients.RULES:
             relax.op.register_gradient(name, _stock_gradient, _LEVEL)
     for name, rule in stock_gradients.RULES.items():
         relax.op.register_gradient(name, functools.partial(_by_rule, rule), _LEVEL)
     passes = relax.transform._ffi_api  # Looked up at each call, and so reached by earlier imports too.
     passes.Gradient = with_clear_errors(passes.Gradient)
-    lowering = functools.partial(take_gradient, ir.Op.get(name := "relax.grad.take_backward").get_attr("FLegalize"))
-    ir.register_op_attr(name, "FLegalize", lowering, _LEVEL)
+    _lower_with("relax.grad.take_backward", take_gradient)
+
+
+@functools.cache
+def mend_lowering() -> None:
+    """The part of `register` that an imported model needs too. Relax's own convolutions stay TVM's."""
+    for name, lowering in extremes.LOWERINGS.items():
+        _lower_with(name, lowering)
     cuda = relax.backend.cuda.pipeline
-    cuda.legalize_passes = with_plain_schedules(cuda.legalize_passes)
+    stock = cuda.legalize_passes
+    cuda.legalize_passes = lambda target: [_rewriting(target), *map(with_our_rules, stock(target))]
+
+
+def _lower_with(name: str, lowering: Callable[..., relax.Expr]) -> None:
+    """It gets TVM's own lowering as its first argument."""
+    ir.register_op_attr(name, "FLegalize", functools.partial(lowering, ir.Op.get(name).get_attr("FLegalize")), _LEVEL)
+
+
+def _rewriting(target: Target) -> tvm.transform.Pass:
+    def run(mod: ir.IRModule, _: tvm.transform.PassContext) -> ir.IRModule:
+        with target:
+            return before_lowering(mod, target, stock_too=bool(register.cache_info().currsize))
+
+    return tvm.transform.module_pass(run, opt_level=0, name="topi_ext.Rewrite")
 
 
 def _for_the_cpu_by_default(make_pipeline: Callable[[], tvm.transform.Pass]) -> Callable[[], tvm.transform.Pass]:
     """`tvm.compile` with no target builds for llvm, but does not tell its pipeline so."""
 
     def run(mod: ir.IRModule, _: tvm.transform.PassContext) -> ir.IRModule:
-        with Target.current(allow_none=True) or Target("llvm"):
-            return make_pipeline()(mod)
+        with Target.current(allow_none=True) or Target("llvm") as target:
+            return make_pipeline()(mod if is_cuda(target) else _rewriting(target)(mod))
 
     return lambda: tvm.transform.module_pass(run, opt_level=0)
 

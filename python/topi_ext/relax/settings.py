@@ -13,6 +13,7 @@ class Settings(NamedTuple):
     allow_tf32: bool = False
     deterministic: bool = False
     chunk: int = 8
+    channels_last: bool = False
 
 
 _settings = contextvars.ContextVar("settings", default=Settings())  # noqa: B039  It is immutable.
@@ -26,12 +27,19 @@ def options(
     allow_tf32: bool | None = None,
     deterministic: bool | None = None,
     chunk: int | None = None,
+    channels_last: bool | None = None,
 ) -> Iterator[None]:
     """Changes how the modules that are compiled or searched for tasks inside it get their kernels.
 
     `externs=False` leaves cuDNN out. `chunk` is the number of images that one launch takes from a symbolic batch.
+    `channels_last=True` runs a channels-first network in that layout.
     """
-    flags = {"externs": externs, "allow_tf32": allow_tf32, "deterministic": deterministic}
+    flags = {
+        "externs": externs,
+        "allow_tf32": allow_tf32,
+        "deterministic": deterministic,
+        "channels_last": channels_last,
+    }
     changes: dict = {name: arguments.flag(name, value) for name, value in flags.items() if value is not None}
     if chunk is not None:
         changes["chunk"] = arguments.integer("chunk", chunk, 1)

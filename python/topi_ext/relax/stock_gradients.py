@@ -91,8 +91,8 @@ def _flat(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: re
 
 @_rule("nn.relu")
 def _relu(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
-    """TVM's passes the gradient at 0, where a channel that starts at zero lies."""
-    return [op.where(op.less_equal(call.args[0], _like(grad, 0)), _like(grad, 0), grad)]
+    """TVM's passes the gradient at 0, where a channel that starts at zero lies. It also keeps the input alive."""
+    return [op.where(op.less_equal(result, _like(grad, 0)), _like(grad, 0), grad)]
 
 
 @_rule("abs")
@@ -103,8 +103,11 @@ def _abs(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: rel
 @_rule("clip")
 def _clip(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
     """None on a bound, as for ReLU6."""
-    x, (low, high) = call.args[0], (_like(grad, plain(getattr(bound, "value", bound))) for bound in call.args[1:])
-    return [op.where(op.logical_or(op.less_equal(x, low), op.greater_equal(x, high)), _like(grad, 0), grad)]
+    x, *bounds = call.args
+    for is_beyond, bound in zip((op.less_equal, op.greater_equal), bounds):
+        if math.isfinite(number := plain(getattr(bound, "value", bound))):
+            grad = bb.emit(op.where(is_beyond(x, _like(grad, number)), _like(grad, 0), grad))
+    return [grad]
 
 
 @_rule("maximum", "minimum")
@@ -117,6 +120,9 @@ def _extreme(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad:
 def _power(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
     """TVM's is NaN at a base of 0, where the power is flat."""
     (base, exponent), zero = call.args, _like(grad, 0)
+    if isinstance(exponent, ir.GenericConst) and exponent.ty.ndim == 0:  # Its lower power is then a known one too.
+        number = float(exponent.value.numpy())
+        return [grad * exponent * op.power(base, _like(grad, number - 1))] if number else []
     by_base = op.where(op.equal(exponent, zero), zero, grad * exponent * op.power(base, exponent - _like(grad, 1)))
     is_flat = op.logical_and(op.equal(base, zero), op.greater_equal(exponent, zero))
     return [_fitted(bb, by_base, base), _fitted(bb, op.where(is_flat, zero, grad * result * op.log(base)), exponent)]

@@ -2,8 +2,10 @@
 
 import json
 
+from tvm import tirx
 from tvm.target import Target
 
+from ..runtime import exact_math
 from ..runtime.target import device_model, full_arch, is_cuda, local_target
 
 KINDS = ("cuda", "llvm")  # Those with templates.
@@ -23,7 +25,7 @@ def kernel_target(target: Target) -> Target:
     return Target(described)
 
 
-def set_apart(target: Target) -> Target:
+def without_fast_math(func: tirx.PrimFunc, target: Target) -> tirx.PrimFunc:
     """TVM gives the functions of each distinct target a source file of their own, and others' keep its fast math."""
-    described = json.loads(str(target))
-    return Target({**described, "keys": [*described["keys"], "topi_ext"]})
+    described = json.loads(str(kernel_target(target)))
+    return exact_math.marked(func).with_attr("target", Target({**described, "keys": [*described["keys"], "topi_ext"]}))

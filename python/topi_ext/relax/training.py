@@ -8,10 +8,11 @@ from tvm import ir, relax
 
 from ..ops import arguments
 from ..runtime.workload import accumulator
-from .epilogues import with_epilogues
 from .importers import from_exported_program
 from .randomness import Draws
 from .registration import register
+from .rewriting.graph import rewritten
+from .rewriting.norm_epilogues import fuse_into_norms
 from .views import as_dtype
 
 _NARROW = ("float16", "bfloat16")
@@ -35,7 +36,8 @@ def training_step(program: Any, *, dtype: Any = None) -> ir.IRModule:
         raise ValueError("program has no parameter that requires a gradient")
     mod = _imported(flat.program, [*range(len(flat.inputs)), trained[0], trained[-1]])
     own_types = [parameter.ty for parameter in mod["main"].params]
-    mod["main"] = with_epilogues(_for_the_gradient_pass(_WideSums(mod).visit_expr(mod["main"]), trained))
+    mod["main"] = _for_the_gradient_pass(_WideSums(mod).visit_expr(mod["main"]), trained)
+    mod = rewritten(mod, fuse_into_norms)  # Before their gradients, which then include the activation's.
     mod = relax.transform.Gradient("main", [mod["main"].params[place] for place in trained])(mod)
     names = [re.sub(r"\W", "_", name) for name in (*flat.inputs, *flat.parameters, *flat.buffers)]
     params = [relax.Var(name, ty) for name, ty in zip(names, own_types)]

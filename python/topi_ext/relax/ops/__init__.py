@@ -14,5 +14,6 @@ def _merged(table: str) -> dict[str, Callable]:
 STOCK = _merged("STOCK")  # Relax's op: (call) -> Translation
 ONNX = _merged("ONNX")  # ONNX's node: (bb, inputs, attrs, params, opset) -> Expr
 EXPORTED = _merged("EXPORTED")  # An exported program's operator: (node, importer) -> Expr
+WHOLE_ONLY_IF = _merged("WHOLE_ONLY_IF")  # For one of those: (*its arguments) -> False if PyTorch is to decompose it
 # For the calls of a stock op that stay with TVM, where its own handling will not do.
 FALLBACK_LOWERING = _merged("FALLBACK_LOWERING")  # (bb, call, reason) -> Expr, or None for TVM's lowering

@@ -268,6 +268,18 @@ def _torch_layer(bb: relax.BlockBuilder, data: Any, given: dict[str, Any], node:
     return _over_last_axes(bb, data, axes, parameters, given["eps"]) if _is_static(data) else None
 
 
+def _is_plain_instance_norm(x: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, *_: Any) -> bool:
+    """PyTorch splits the others into reshapes around a batch norm, which hide it from what follows."""
+    is_static = all(isinstance(length, int) and length for length in x.shape)
+    return is_static and math.prod(x.shape[2:]) > 1 and running_mean is None and running_var is None
+
+
+def _torch_instance(node: Any, importer: Any) -> relax.Expr:
+    bb, given = importer.block_builder, exported_arguments(node, importer)
+    data = bb.normalize(given["input"])
+    return _fields(bb, op.instance_norm(data, *_vectors(bb, data, given["weight"], given["bias"]), eps=given["eps"]))[0]
+
+
 def _direct(node: Any, importer: Any) -> relax.Expr:
     tensors, _, text = importer.retrieve_args(node)
     fields = json.loads(text)
@@ -293,7 +305,9 @@ EXPORTED = {
     "_native_batch_norm_legit_functional.default": _exported(_torch_batch),
     "_native_batch_norm_legit_no_training.default": _exported(_torch_batch),
     "_native_batch_norm_legit.no_stats": _exported(_torch_batch),
+    "instance_norm.default": _torch_instance,
     "native_group_norm.default": _exported(_torch_group),
     "native_layer_norm.default": _exported(_torch_layer),
     "normalisation_forward.default": _direct,
 }
+WHOLE_ONLY_IF = {"instance_norm.default": _is_plain_instance_norm}

@@ -1,0 +1,39 @@
+"""What a whole graph allows before its ops are lowered: one layout, fused kernels and fewer stored tensors."""
+
+from tvm import ir, relax
+from tvm.target import Target
+
+from ...runtime.target import is_cuda
+from .. import ops, settings, targets
+from ..layer import OPS
+from .constants import fold_constants
+from .conv_epilogues import fuse_into_convolutions
+from .graph import rewritten
+from .layout import to_channels_last
+from .long_sums import split_long_sums
+from .norm_epilogues import fuse_into_norms
+from .recompute import recompute_cheap_values
+from .simplify import simplify
+from .stock_calls import as_our_calls, frozen_norms_in_pieces
+
+
+def with_final_workloads(mod: ir.IRModule, stock_too: bool = True) -> ir.IRModule:
+    """After the rewrites that change what there is to tune. With `stock_too`, Relax's own ops count as ours."""
+    layout = [to_channels_last] * settings.current().channels_last
+    return rewritten(mod, *[as_our_calls] * stock_too, simplify, fuse_into_norms, *layout)
+
+
+def before_lowering(mod: ir.IRModule, target: Target, stock_too: bool) -> ir.IRModule:
+    """A module with none of our operators is left to TVM, but for its kernels' speed on CUDA."""
+    if target.kind.name in targets.KINDS and _calls_any(mod, {*OPS, *(ops.STOCK if stock_too else ())}):
+        mod = with_final_workloads(rewritten(mod, frozen_norms_in_pieces), stock_too)
+        mod = rewritten(mod, fuse_into_convolutions, fold_constants)
+    return rewritten(mod, simplify, recompute_cheap_values, split_long_sums) if is_cuda(target) else mod
+
+
+def _calls_any(mod: ir.IRModule, names: set[str]) -> bool:
+    nodes: list[relax.Expr] = []
+    for function in mod.functions.values():
+        if isinstance(function, relax.Function):
+            relax.analysis.post_order_visit(function, nodes.append)
+    return any(isinstance(node, ir.Op) and node.name in names for node in nodes)
