@@ -1,0 +1,141 @@
+"""Measures whole networks in Relax beside eager PyTorch and `torch.compile`, as one JSON line a model.
+
+A step gives the loss and all gradients under autocast, with no optimiser. With --inference it is the forward pass of
+a 16-bit model. `ms` is the median wall-clock time, and `compile_s` the time up to the end of the first step. `error` is
+the distance of the gradients, or the output, from those in float32, relative to their norm; dropout is off for it.
+"""
+
+import argparse
+import copy
+import json
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import tvm
+from torch import Tensor, nn
+from training_models import IMAGES, ZOO, UNet3d, laid_out, nnunet_block, resnet50_dcn
+from tvm import relax
+
+import topi_ext.relax
+from topi_ext.runtime.target import device_model, local_target
+
+Step = Callable[[], Sequence[Tensor]]
+MODELS: dict[str, tuple[Callable[[], nn.Module], Sequence[int]]] = {
+    "resnet50": (ZOO.resnet50, IMAGES),
+    "mobilenetv3": (ZOO.mobilenet_v3_large, IMAGES),
+    "deeplabv3-mobilenet": (
+        lambda: ZOO.segmentation.deeplabv3_mobilenet_v3_large(weights_backbone=None),
+        (32, 3, 512, 512),
+    ),
+    "nnunet": (lambda: UNet3d(nnunet_block, (32, 64, 128, 256)), (2, 1, 128, 128, 128)),
+    "resnet50-dcnv2": (resnet50_dcn, (4, 3, 800, 1344)),
+}
+
+
+class Measured(nn.Module):
+    """In training it gives the mean square of the network's output."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+        for layer in network.modules():
+            if isinstance(layer, nn.Dropout):  # Each side would draw its own.
+                layer.p = 0.0
+
+    def forward(self, images: Tensor) -> Tensor:
+        out = self.network(images)
+        out = out["out"] if isinstance(out, dict) else out
+        return out.float().square().mean() if self.training else out
+
+
+def in_pytorch(model: nn.Module, images: Tensor, dtype: torch.dtype, is_compiled: bool = False) -> Step:
+    """Channels last, which is PyTorch's faster layout."""
+    model, images = (laid_out(one, images.ndim, True) for one in (copy.deepcopy(model), images))
+    if not model.training:
+        model, images = model.to(dtype), images.to(dtype)
+    forward = torch.compile(model) if is_compiled else model
+
+    def step() -> Sequence[Tensor]:
+        if not model.training:
+            with torch.no_grad():
+                return [forward(images)]
+        with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
+            loss = forward(images)
+        return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+
+    return step
+
+
+def in_relax(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Step:
+    if model.training:
+        mod = topi_ext.relax.training_step(torch.export.export(model, (images,)), dtype=dtype)
+        tensors, wanted = [images, *model.parameters(), *model.buffers()], slice(1, 1 + len([*model.parameters()]))
+    else:
+        tensors, wanted = [images.to(dtype)], slice(1)
+        mod = topi_ext.relax.from_exported_program(torch.export.export(copy.deepcopy(model).to(dtype), (*tensors,)))
+    device = tvm.device(images.device.type)
+    main = relax.VirtualMachine(tvm.compile(mod, tvm.target.Target.from_device(device)), device)["main"]
+    arguments = [tvm.runtime.from_dlpack(one.detach()) for one in tensors]
+    return lambda: main(*arguments)[wanted]
+
+
+def flat(tensors: Sequence[Any]) -> Tensor:
+    return torch.cat([torch.from_dlpack(one).flatten().float() for one in tensors])
+
+
+def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
+    torch.manual_seed(0)
+    (build, shape), dtype = MODELS[name], getattr(torch, args.dtype)
+    model, images = Measured(build()).train(not args.inference), torch.randn(args.batch or shape[0], *shape[1:])
+    model, images = (laid_out(one, images.ndim, False) for one in (model, images))
+    exact = flat(in_pytorch(model, images, torch.float32)())
+    sides = {"eager": lambda: in_pytorch(model, images, dtype), "relax": lambda: in_relax(model, images, dtype)}
+    sides |= {"torch.compile": lambda: in_pytorch(model, images, dtype, True)} if args.compile else {}
+    row: dict[str, Any] = {"ms": {}, "compile_s": {}, "error": {}}
+    for side, make in sides.items():
+        start = time.perf_counter()
+        step = make()
+        row["error"][side] = float((flat(step()) - exact).norm() / exact.norm())
+        row["compile_s"][side] = round(time.perf_counter() - start, 1)
+        row["ms"][side] = round(statistics.median(milliseconds(step) for _ in range(args.repeat)), 2)
+    return row | {"speed_up": round(row["ms"]["eager"] / row["ms"]["relax"], 2)}
+
+
+def milliseconds(step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--only", default="", help=f"a regular expression on: {' '.join(MODELS)}")
+    parser.add_argument("--dtype", choices=["float16", "bfloat16"], default="bfloat16")
+    parser.add_argument("--batch", type=int, help="in place of each model's own")
+    parser.add_argument("--repeat", type=int, default=11)
+    parser.add_argument("--inference", action="store_true")
+    parser.add_argument("--channels-last", action="store_true", help="in Relax")
+    parser.add_argument("--no-externs", action="store_true", help="leave cuDNN out of Relax")
+    parser.add_argument("--compile", action="store_true", help="time torch.compile too")
+    parser.add_argument("--out", type=argparse.FileType("a"), default=sys.stdout, help="a file to append to")
+    args = parser.parse_args()
+    if not (names := [name for name in MODELS if re.search(args.only, name)]):
+        parser.error(f"--only {args.only!r} matches no name")
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA device")
+    torch.backends.cudnn.benchmark = True
+    settings = {name: getattr(args, name) for name in ("dtype", "batch", "inference", "channels_last", "no_externs")}
+    with topi_ext.relax.options(channels_last=args.channels_last, externs=not args.no_externs):
+        for name in names:
+            row = {"model": name, "device": device_model(local_target("cuda")), **settings, **measure(name, args)}
+            print(json.dumps(row), file=args.out, flush=True)
+
+
+if __name__ == "__main__":
+    main()
