@@ -34,7 +34,7 @@ def _between(x: Any, low: float, high: float, below: Any, inside: Any, above: An
 
 
 def _reference_sigmoid(x: np.ndarray) -> np.ndarray:
-    return np.exp(-np.logaddexp(0, -x))
+    return (1 + np.tanh(x / 2)) / 2
 
 
 # Each comparison lets a NaN through.

@@ -7,7 +7,7 @@ from ...runtime.target import is_cuda
 from .. import ops, settings, targets
 from ..layer import OPS
 from .constants import fold_constants
-from .conv_epilogues import fuse_into_convolutions
+from .epilogues import fuse_epilogues
 from .graph import rewritten
 from .layout import to_channels_last
 from .long_sums import split_long_sums
@@ -27,7 +27,7 @@ def before_lowering(mod: ir.IRModule, target: Target, stock_too: bool) -> ir.IRM
     """A module with none of our operators is left to TVM, but for its kernels' speed on CUDA."""
     if target.kind.name in targets.KINDS and _calls_any(mod, {*OPS, *(ops.STOCK if stock_too else ())}):
         mod = with_final_workloads(rewritten(mod, frozen_norms_in_pieces), stock_too)
-        mod = rewritten(mod, fuse_into_convolutions, fold_constants)
+        mod = rewritten(mod, fuse_epilogues, fold_constants)
     return rewritten(mod, simplify, recompute_cheap_values, split_long_sums) if is_cuda(target) else mod
 
 

@@ -1,4 +1,4 @@
-"""Lowers a convolution together with the elementwise ops after it, or with the gradient of its bias.
+"""Lowers a pass that takes an epilogue with the elementwise ops after it, and a weight gradient with its bias's.
 
 Where the chosen implementation fuses nothing, as cuDNN does not, the ops stay, and TVM makes one kernel of them.
 """
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from tvm import relax
 
 from ...ops.arguments import lay_out, take_apart
-from ...ops.conv import ConvWorkload
 from ...runtime.workload import accumulator
 from ..layer import OPS, Layer, resolve
 from ..legalize import fuses, lowered, target_of
@@ -29,7 +28,7 @@ class _Step(NamedTuple):
     operand: Any = None
 
 
-def fuse_into_convolutions(graph: Graph) -> None:
+def fuse_epilogues(graph: Graph) -> None:
     """Of two convolutions whose results are added, the later takes the sum."""
     for var, call in graph.calls(backwards=True):
         if call.op.name in OPS and static_shape(var) is not None and call.ty.vdevice is None:
@@ -143,7 +142,7 @@ class _Chain:
 
 
 def _with_bias_gradient(graph: Graph, result: relax.Var, layer: Layer) -> None:
-    workload: ConvWorkload = layer.workload
+    workload = layer.workload
     for name, image in zip(("grad", "data"), layer.inputs):  # A transposed layer's incoming gradient is the second.
         if (total := _channel_sums(graph, image, workload.layout, dtype_of(result))) is not None:
             fused = dataclasses.replace(workload, bias_gradient=name)
