@@ -47,3 +47,13 @@ def serving_the_cpu(monkeypatch):
         yield
     ours.disable()
     routes.SERVED_DEVICES.remove("cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """One that our kernels serve, with no tuning record and an empty report."""
+    if request.param == "cpu":
+        request.getfixturevalue("serving_the_cpu")
+    with autotvm.apply_history_best([]):
+        ours.report(clear=True)
+        yield request.param

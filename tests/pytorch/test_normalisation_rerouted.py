@@ -20,15 +20,6 @@ on_gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.ma
 on_cpu = pytest.mark.parametrize("device", ["cpu"], indirect=True)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cpu":
-        request.getfixturevalue("serving_the_cpu")
-    with autotvm.apply_history_best([]):
-        ours.report(clear=True)
-        yield request.param
-
-
 class Norms(nn.Module):
     """Each layer reads the input, and the result also tells their dtypes and strides."""
 

@@ -42,15 +42,6 @@ LAYERS = {
 }
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cpu":
-        request.getfixturevalue("serving_the_cpu")
-    with autotvm.apply_history_best([]):
-        ours.report(clear=True)
-        yield request.param
-
-
 def net(x):
     return F.avg_pool2d(F.max_pool2d(F.pad(F.pad(x, (1, 2, 0, 1), "reflect"), (1, 1, 1, 1), "circular"), 3, 2, 1), 2)
 

@@ -2,7 +2,7 @@
 
 from tvm.target import Target
 
-from ..runtime.gpu import local_card
+from ..runtime.gpu import Card, local_card
 from ..runtime.target import capability
 from ..runtime.workload import Workload
 
@@ -32,10 +32,14 @@ def floor_seconds(workload: Workload, target: Target) -> float:
         "float64": double,
     }
     flops_per_second = rates.get(workload.inputs[0].dtype, matrix) * card.multiprocessors * card.hertz
-    return max(moving_seconds(workload.nbytes, target), workload.flops / (flops_per_second * _OF_ARITHMETIC))
+    return max(_moving_seconds(workload.nbytes, card), workload.flops / (flops_per_second * _OF_ARITHMETIC))
 
 
 def moving_seconds(nbytes: int, target: Target) -> float:
     """The same for a kernel that only reads and writes so many bytes."""
     card = local_card(target)
-    return nbytes / (card.bytes_per_second * _OF_BANDWIDTH) if card and all(card) else 0.0
+    return _moving_seconds(nbytes, card) if card and all(card) else 0.0
+
+
+def _moving_seconds(nbytes: int, card: Card) -> float:
+    return nbytes / (card.bytes_per_second * _OF_BANDWIDTH)

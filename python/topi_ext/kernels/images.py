@@ -5,12 +5,10 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..runtime.lengths import Length, known_factor
-from ..runtime.workload import CHANNELS_LAST, INT32_LIMIT, itemsize
-from .builder import Array, Expr, all_of, any_of, cast, held, helper, let, local, select, unrolled, when
-from .memory import move, vector_width
+from ..runtime.workload import CHANNELS_LAST, INT32_LIMIT
+from .builder import Array, Expr, all_of, any_of, held, let, local, select, unrolled, when
+from .memory import load_or, move, vector_width
 
 
 class Image(NamedTuple):
@@ -105,7 +103,7 @@ class RegisterRow:
         for column, channel, count in self.accesses:
             index = start + (channel * strides[1] + column * strides[-1])
             exists = all_of(inside(column), channels_left is None or channel < channels_left)
-            read = functools.partial(_load_or, outside) if outside else move
+            read = functools.partial(load_or, outside) if outside else move
             read(raw, self.index(column, channel), array, index, count, exists)
         for i in unrolled(self.size):
             wide[at + i] = raw[i]
@@ -126,15 +124,3 @@ def _cover(columns: Sequence[int]) -> tuple[int, int]:
     while columns[0] // count != columns[-1] // count:
         count *= 2
     return columns[0] // count * count, count
-
-
-def _load_or(outside: float, to: Array, at: Expr, source: Array, index: Expr, count: int, valid: Expr) -> None:
-    """One access of 16-bit or 32-bit values, as `move` makes it, but which gives `outside` in place of zeros."""
-    size, bits = count * itemsize(to.dtype), int(np.full(2, outside, to.dtype).view(np.uint32)[0])
-    word = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}[size]
-    name, filled = f"load_{size}_or_{bits:x}", ", ".join([hex(bits >> 16 if size == 2 else bits)] * max(size // 4, 1))
-    code = (
-        f"__forceinline__ __device__ void {name}(void* to, const void* from, bool valid) {{\n"
-        f"  {word} value = {{{filled}}};\n  if (valid) value = *(const {word}*)from;\n  *({word}*)to = value;\n}}"
-    )
-    helper(name, code, to.at(at), source.at(index), cast(valid, "bool"))

@@ -47,12 +47,14 @@ def store(to: Array, to_index: Expr, source: Array, index: Expr, count: int) -> 
 def move_once(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr = True) -> None:
     """One access from global memory to registers, as `move`. The caches give up what it read before all else."""
     size = count * itemsize(to.dtype)
-    word = _WORDS[size]
-    code = (
-        f"__forceinline__ __device__ void move_once_{size}(void* to, const void* from, bool valid) {{\n"
-        f"  {word} value = {{}};\n  if (valid) value = __ldcs((const {word}*)from);\n  *({word}*)to = value;\n}}"
-    )
-    helper(f"move_once_{size}", code, to.at(to_index), source.at(index), cast(valid, "bool"))
+    _guarded_load(f"move_once_{size}", to.at(to_index), source.at(index), size, valid, read="__ldcs({})")
+
+
+def load_or(outside: float, to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr) -> None:
+    """One access of 16-bit or 32-bit values, as `move` makes it, but which gives `outside` in place of zeros."""
+    size, bits = count * itemsize(to.dtype), int(np.full(2, outside, to.dtype).view(np.uint32)[0])
+    words = ", ".join([hex(bits >> 16 if size == 2 else bits)] * max(size // 4, 1))
+    _guarded_load(f"load_{size}_or_{bits:x}", to.at(to_index), source.at(index), size, valid, otherwise=words)
 
 
 def store_once(to: Array, to_index: Expr, source: Array, index: Expr, count: int) -> None:
@@ -67,12 +69,20 @@ def store_once(to: Array, to_index: Expr, source: Array, index: Expr, count: int
 
 def _move_bytes(to: Expr, source: Expr, size: int, valid: Expr) -> None:
     # TVM vectorises only where it can prove alignment, and falls back to scalars silently.
+    _guarded_load(f"move_{size}", to, source, size, valid)
+
+
+def _guarded_load(
+    name: str, to: Expr, source: Expr, size: int, valid: Expr, read: str = "*{}", otherwise: str = ""
+) -> None:
+    """In CUDA's words, `read` loads from a pointer, and `otherwise` initialises what is given where not `valid`."""
     word = _WORDS[size]
+    loaded = read.format(f"(const {word}*)from")
     code = (
-        f"__forceinline__ __device__ void move_{size}(void* to, const void* from, bool valid) {{\n"
-        f"  {word} value = {{}};\n  if (valid) value = *(const {word}*)from;\n  *({word}*)to = value;\n}}"
+        f"__forceinline__ __device__ void {name}(void* to, const void* from, bool valid) {{\n"
+        f"  {word} value = {{{otherwise}}};\n  if (valid) value = {loaded};\n  *({word}*)to = value;\n}}"
     )
-    helper(f"move_{size}", code, to, source, cast(valid, "bool"))
+    helper(name, code, to, source, cast(valid, "bool"))
 
 
 def copy_async(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr) -> None:

@@ -70,6 +70,13 @@ class Weights(Image):
         return CHANNELS_FIRST if workload.kernel_layout == "OIK" else CHANNELS_LAST
 
 
+class LikeResult(Image):
+    """An operand in its workload's `result_layout`."""
+
+    def layout(self, workload: Any) -> str:
+        return workload.result_layout
+
+
 class Plain(Image):
     """An operand whose axes have one order, whatever the layout."""
 

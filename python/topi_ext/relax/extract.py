@@ -11,12 +11,13 @@ from ..autotvm.task import Task
 from ..runtime.target import resolve_target
 from ..runtime.workload import Workload
 from . import gradients
-from .layer import OPS, name_of, resolve
+from .layer import OPS, calls_in, name_of, resolve
 from .legalize import create_task
 from .ops import STOCK
 from .rewriting import with_final_workloads
 from .stock import Unsupported, translate
 
+_OP_NAMES = {*OPS, *STOCK}
 _ADJOINT = "_adjoint"  # What the `Gradient` pass adds to the name of a function, and of each variable.
 
 
@@ -30,12 +31,13 @@ def count_workloads(mod: ir.IRModule | relax.Function, backward: bool = False) -
 
 def layer_names(mod: ir.IRModule | relax.Function, backward: bool = False) -> dict[Workload, list[str]]:
     """The same with a name for each call, which is empty unless the module was imported."""
-    given = {name.name_hint: one for name, one in _as_module(mod).functions_items()}
-    functions = {name.name_hint: one for name, one in with_final_workloads(_as_module(mod)).functions_items()}
+    mod = _as_module(mod)
+    given = {name.name_hint: one for name, one in mod.functions_items()}
+    functions = {name.name_hint: one for name, one in with_final_workloads(mod).functions_items()}
     calls = []
     for name, function in functions.items():
         if isinstance(function, relax.Function):
-            own = [ours for ours in map(_as_ours, _calls_in(function)) if ours is not None]
+            own = [ours for ours in map(_as_ours, calls_in(function, _OP_NAMES)) if ours is not None]
             calls += [(call, name_of(call)) for call in own]
             if backward and name + _ADJOINT not in functions and not _is_adjoint(given[name]):
                 calls += [(gradient, name_of(call)) for call in reversed(own) for gradient in _gradient_calls(call)]
@@ -80,17 +82,6 @@ def _is_adjoint(function: relax.Function) -> bool:
     return any(variable.name.endswith((_ADJOINT, f"{_ADJOINT}_out")) for variable in relax.analysis.all_vars(function))
 
 
-def _calls_in(expr: relax.Expr) -> list[relax.Call]:
-    calls = []
-
-    def visit(node: relax.Expr) -> None:
-        if isinstance(node, relax.Call) and isinstance(node.op, ir.Op) and node.op.name in (*OPS, *STOCK):
-            calls.append(node)
-
-    relax.analysis.post_order_visit(expr, visit)
-    return calls
-
-
 def _as_ours(call: relax.Call) -> relax.Call | None:
     """None for a call that TVM lowers itself."""
     if call.op.name in OPS:
@@ -112,4 +103,4 @@ def _gradient_calls(call: relax.Call) -> list[relax.Call]:
         except (TypeError, ValueError):
             partials = []
         bb.emit_func_output([one for one in partials if one is not None])
-    return _calls_in(bb.get()["gradient"])
+    return calls_in(bb.get()["gradient"], _OP_NAMES)

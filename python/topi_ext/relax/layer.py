@@ -2,7 +2,7 @@
 
 import contextvars
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,6 +133,18 @@ OPS = {
 
 def resolve(call: relax.Call) -> Layer:
     return OPS[call.op.name].resolve(call)
+
+
+def calls_in(expr: relax.Expr, op_names: Collection[str]) -> list[relax.Call]:
+    """Each comes after those that it reads."""
+    calls = []
+
+    def visit(node: relax.Expr) -> None:
+        if isinstance(node, relax.Call) and isinstance(node.op, ir.Op) and node.op.name in op_names:
+            calls.append(node)
+
+    relax.analysis.post_order_visit(expr, visit)
+    return calls
 
 
 def name_of(call: relax.Call) -> str:

@@ -15,7 +15,7 @@ from .gpu_schedules import take_gradient, with_our_rules
 from .layer import OPS, resolve
 from .legalize import legalize, target_of
 from .rewriting import before_lowering
-from .stock import Unsupported, translate
+from .stock import Unsupported, translate, translated_partials
 
 _LEVEL = 11  # Above TVM's own.
 
@@ -96,11 +96,7 @@ def _by_tvm(own_lowering: Lowering, bb: relax.BlockBuilder, call: relax.Call, re
 
 def _stock_gradient(result: relax.Var, call: relax.Call, grad: relax.Var, bb: relax.BlockBuilder) -> list[relax.Expr]:
     call = bb.normalize(call)
-    try:
-        translation = translate(call)
-    except Unsupported as reason:
-        raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
-    return _for_relax(call, translation.partials(bb, call, grad))
+    return _for_relax(call, translated_partials(bb, call, grad))
 
 
 def _by_rule(

@@ -3,6 +3,7 @@
 from tvm import relax
 
 from . import ops
+from .gradients import Partials
 from .layer import resolve, same_length, shape_of
 from .translation import Translation
 
@@ -21,3 +22,11 @@ def translate(call: relax.Call) -> Translation:
     except (TypeError, ValueError) as error:
         raise Unsupported(str(error)) from None
     return translation
+
+
+def translated_partials(bb: relax.BlockBuilder, call: relax.Call, grad: relax.Expr) -> Partials:
+    try:
+        translation = translate(call)
+    except Unsupported as reason:
+        raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
+    return translation.partials(bb, call, grad)

@@ -11,7 +11,7 @@ from tvm.relax import op
 from ..runtime.workload import accumulator
 from .gradients import Partials
 from .layer import plain, same_length, shape_of
-from .stock import Unsupported, translate
+from .stock import translated_partials
 from .views import as_dtype
 
 # From the builder, the call, its result and that one's gradient. Arguments after the last partial get none.
@@ -249,10 +249,7 @@ def _strided_slice(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr,
 @_rule("nn.pad")
 def _pad(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
     if call.attrs.pad_mode != "constant":
-        try:
-            return translate(call).partials(bb, call, grad)
-        except Unsupported as reason:
-            raise ValueError(f"{call.op.name} has no gradient here: {reason}") from None
+        return translated_partials(bb, call, grad)
     widths = plain(call.attrs.pad_width)
     for axis, (before, after) in enumerate(zip(widths[::2], widths[1::2])):
         if max(before, after) > 0:

@@ -31,9 +31,8 @@ class Signature(NamedTuple):
     promised: tuple[str, ...]  # Those that the caller gets them in, after a copy if need be.
     extras: tuple[bool, str | None]  # Whether the call adds a bias, and what it sums for the gradient of one.
     per_box: tuple[bool, ...]  # Whether each has a row for each box. Calls may bring any number of boxes.
-    updated: tuple[
-        int, ...
-    ] = ()  # The inputs that the workload's last outputs overwrite. Those are not among `results`.
+    # The inputs that the workload's last outputs overwrite. Those are not among `results`.
+    updated: tuple[int, ...] = ()
     plain: "Signature | None" = None  # For a template that fuses nothing, if the workload has something to fuse.
 
     @property

@@ -10,11 +10,9 @@ from tvm import te
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
 from ...runtime.workload import CHANNELS_FIRST, INT32_ELEMENTS, TensorSpec
 from .. import arguments
-from ..operator import BACKWARD, FORWARD, PassWorkload
+from ..operator import FORWARD, PassWorkload
 from . import compute, reference
 from .geometry import CIRCULAR, MODES, REFLECT, PaddedAxis
-
-DIRECTIONS = (FORWARD, BACKWARD)
 
 
 def sides_of(pad: Any, rank: int) -> tuple[tuple[int, int], ...]:

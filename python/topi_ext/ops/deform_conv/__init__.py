@@ -1,16 +1,10 @@
 """Deformable convolution in 2-D and 3-D: forward, backward-data and backward-weight."""
 
-from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, RESULT, Image, Operator, Pass, Weights
+from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, RESULT, Image, LikeResult, Operator, Pass, Weights
 from . import calls, layers, strategy  # noqa: F401  The last registers the implementations.
 from .workload import DeformWorkload
 
 __all__ = ["OPERATOR", "DeformWorkload"]
-
-
-class _Result(Image):
-    def layout(self, workload: DeformWorkload) -> str:
-        return workload.result_layout
-
 
 OPERATOR = Operator(
     "deform_conv",
@@ -21,7 +15,7 @@ OPERATOR = Operator(
         "kernel": Weights("weight"),
         "offset": Image("offset"),
         "mask": Image("mask", optional=True),
-        RESULT: _Result(),
+        RESULT: LikeResult(),
     },
     passes={
         FORWARD: Pass(calls.forward, reads=("data", "kernel", "offset", "mask"), gives=(RESULT,)),

@@ -1,17 +1,10 @@
 """Batch, instance, group and layer norm as one operator, and its gradient."""
 
-from typing import Any
-
-from ..operator import BACKWARD, FORWARD, RESULT, Axis, Image, Operator, Pass, Plain
+from ..operator import BACKWARD, FORWARD, RESULT, Axis, Image, LikeResult, Operator, Pass, Plain
 from . import calls, layers, strategy  # noqa: F401  The last registers the implementations.
 from .workload import NormWorkload
 
 __all__ = ["OPERATOR", "NormWorkload"]
-
-
-class _LikeResult(Image):
-    def layout(self, workload: Any) -> str:
-        return workload.result_layout
 
 
 def _statistic(keyword: str = "") -> Plain:
@@ -28,8 +21,8 @@ OPERATOR = Operator(
         "bias": Plain("bias", Axis.WEIGHTS, optional=True),
         "running_mean": _statistic("running_mean"),
         "running_var": _statistic("running_var"),
-        "residual": _LikeResult("residual", optional=True),
-        RESULT: _LikeResult(),
+        "residual": LikeResult("residual", optional=True),
+        RESULT: LikeResult(),
         **{name: _statistic() for name in ("mean", "rstd", "new_mean", "new_var")},
     },
     passes={

@@ -107,8 +107,11 @@ class _Kernel:
             own[i] = self.arrays[name][channel] if name in self.arrays else missing
         return own
 
+    def _position(self, turn: Expr, load: Expr) -> Expr:
+        return k.held(((turn * self.blocks + self.block) * self.loads + load) * self.team.replicas + self.replica)
+
     def _corner(self, turn: Expr, load: Expr, part: Expr) -> Corner:
-        position = k.held(((turn * self.blocks + self.block) * self.loads + load) * self.team.replicas + self.replica)
+        position = self._position(turn, load)
         channel = self._channel(self.lane, part)
         exists = k.held(k.all_of(position < self.positions, self._has(channel)))
         return batch_corner(self.w, self.patch, position, channel, exists)
@@ -129,9 +132,7 @@ class _Kernel:
     def _statistics(self, turn: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Each of the thread's own pixels that exists, and its index among the statistics."""
         for load in k.unrolled(self.loads):
-            position = k.held(
-                ((turn * self.blocks + self.block) * self.loads + load) * self.team.replicas + self.replica
-            )
+            position = self._position(turn, load)
             with k.when(position < self.positions):
                 for pixel in k.unrolled(self.patch.pixels):
                     yield load * self.patch.pixels + pixel, position * self.patch.pixels + pixel

@@ -41,10 +41,6 @@ def _lane_counts(w: NormWorkload, patch: Patch, whole: bool) -> list[int]:
     return even if any(4 <= lanes <= 32 for lanes in even) or vectors <= 32 else sorted({*even, *fitting[:32]})
 
 
-def _positions(w: NormWorkload, patch: Patch) -> int:
-    return w.pixels // patch.pixels * (w.batch if w.spans_batch else 1)
-
-
 def _run_bytes(w: NormWorkload, patch: Patch, lanes: int) -> int:
     """What so many lanes read of one pixel."""
     return lanes * patch.channels * itemsize(w.dtype)
@@ -53,7 +49,7 @@ def _run_bytes(w: NormWorkload, patch: Patch, lanes: int) -> int:
 def _wanted_lanes(w: NormWorkload, patch: Patch, run_bytes: int) -> int:
     """Enough for a run of so many bytes, and for 256 threads to have a few patches each."""
     for_runs = run_bytes // _run_bytes(w, patch, 1) if patch.any_last else 1
-    return max(for_runs, 256 * 4 // max(4, _positions(w, patch)), 1)
+    return max(for_runs, 256 * 4 // max(4, patch.positions(w)), 1)
 
 
 def _whole_lanes(w: NormWorkload, patch: Patch) -> int:
@@ -63,7 +59,7 @@ def _whole_lanes(w: NormWorkload, patch: Patch) -> int:
 
 
 def _block_bytes(w: NormWorkload, patch: Patch, lanes: int) -> int:
-    return _positions(w, patch) * lanes * patch.size * itemsize(w.dtype)
+    return patch.positions(w) * lanes * patch.size * itemsize(w.dtype)
 
 
 def _leaves_many_idle(blocks: int, at_once: int) -> bool:
@@ -93,7 +89,7 @@ class _Slices(Template):
 
     def _define(self, cfg: ConfigEntity, w: NormWorkload) -> Patch:
         patch = Patch.of(w)
-        require(0 < _positions(w, patch) <= INT32_ELEMENTS // 2, "takes neither an empty batch nor 2^29 pixels")
+        require(0 < patch.positions(w) <= INT32_ELEMENTS // 2, "takes neither an empty batch nor 2^29 pixels")
         require(bool(counts := _lane_counts(w, patch, self.is_whole)), "finds no tile that fits the groups")
         cfg.define_knob("lanes", counts)
         cfg.define_knob("threads", [512, 128, 256, 1024])
@@ -104,7 +100,7 @@ class _Slices(Template):
 
     def _plan(self, cfg: ConfigEntity, w: NormWorkload) -> Plan:
         patch, lanes = Patch.of(w), cfg["lanes"].val
-        useful = 2 * power_of_two_below(_positions(w.typical, patch) - 1)
+        useful = 2 * power_of_two_below(patch.positions(w.typical) - 1)
         replicas = max(1, min(cfg["threads"].val // lanes, useful))
         if not patch.any_last:  # Replicas exchange sums within their warp, which must be whole.
             replicas = power_of_two_below(replicas)
@@ -179,7 +175,7 @@ class Whole(_Slices):
         w, lanes = workload, _whole_lanes(workload, patch)
         size = _block_bytes(w, patch, lanes)
         blocks = w.spec("data").nbytes // size
-        threads = min(1024, max(128, power_of_two_below(_positions(w, patch) * lanes // 8)))
+        threads = min(1024, max(128, power_of_two_below(patch.positions(w) * lanes // 8)))
         if MULTIPROCESSORS < blocks <= 2 * MULTIPROCESSORS and size <= 256 << 10:  # They all run at once.
             threads = min(threads, 512)
         fixed = {"lanes": lanes}

@@ -46,6 +46,10 @@ class Patch(NamedTuple):
     def size(self) -> int:
         return self.channels * self.pixels
 
+    def positions(self, w: NormWorkload) -> Expr:
+        """The patches that follow each other along the pixels of one slice."""
+        return w.pixels // self.pixels * (w.batch if w.spans_batch else 1)
+
     def nbytes(self, w: NormWorkload) -> int:
         """Of one patch of every image that the pass reads."""
         return sum(self.size * itemsize(spec.dtype) for spec in w.inputs if spec.name in _IMAGES)

@@ -48,8 +48,7 @@ class Plan(NamedTuple):
 
     @property
     def positions(self) -> Expr:
-        """The patches that follow each other along the pixels of one slice."""
-        return self.w.pixels // self.patch.pixels * (self.w.batch if self.w.spans_batch else 1)
+        return self.patch.positions(self.w)
 
     @property
     def turns(self) -> Expr:

@@ -16,7 +16,6 @@ from ..operator import BACKWARD, FORWARD, PassWorkload
 from . import compute, reference
 from .geometry import WindowAxis, window_count
 
-DIRECTIONS = (FORWARD, BACKWARD)
 MAX, AVERAGE = MODES = ("max", "avg")
 # How a max pooling names each window's winner: by its place in the window, or by its number in the image.
 PLACE, PIXEL = "place", "pixel"

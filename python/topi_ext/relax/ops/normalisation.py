@@ -12,6 +12,7 @@ from ...ops.operator import FORWARD, RESULT
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, FLOAT_DTYPES, accumulator
 from .. import gradients, op
 from ..layer import plain, shape_of
+from ..onnx_nodes import by_tvm
 from ..translation import Translation, exported_arguments
 from ..views import as_dtype
 
@@ -155,14 +156,12 @@ def _onnx(name: str, convert: Callable[..., relax.Expr | None]) -> Callable[...,
     """`convert` gives None for a node that TVM's converter is to take."""
 
     def converter(bb: relax.BlockBuilder, inputs: Any, attrs: dict[str, Any], params: Any, opset: int) -> relax.Expr:
-        from tvm.relax.frontend.onnx import onnx_frontend
-
         data, eps = bb.normalize(inputs[0]), attrs.get("epsilon", 1e-5)
         tensors = [None if one is None else bb.normalize(one) for one in inputs[1:]]
         if _is_static(data) and (result := convert(bb, data, tensors, eps, attrs, opset)) is not None:
             return result
         attrs = attrs | {"momentum": 1 - attrs.get("momentum", 0.9)}  # TVM would pass it on as it is.
-        return getattr(onnx_frontend, name).get_converter(opset)(bb, inputs, attrs, params)
+        return by_tvm(name, bb, inputs, attrs, params, opset)
 
     return converter
 

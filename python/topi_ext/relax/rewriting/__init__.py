@@ -5,7 +5,7 @@ from tvm.target import Target
 
 from ...runtime.target import is_cuda
 from .. import ops, settings, targets
-from ..layer import OPS
+from ..layer import OPS, calls_in
 from .constants import fold_constants
 from .epilogues import fuse_epilogues
 from .graph import rewritten
@@ -32,8 +32,4 @@ def before_lowering(mod: ir.IRModule, target: Target, stock_too: bool) -> ir.IRM
 
 
 def _calls_any(mod: ir.IRModule, names: set[str]) -> bool:
-    nodes: list[relax.Expr] = []
-    for function in mod.functions.values():
-        if isinstance(function, relax.Function):
-            relax.analysis.post_order_visit(function, nodes.append)
-    return any(isinstance(node, ir.Op) and node.name in names for node in nodes)
+    return any(calls_in(one, names) for one in mod.functions.values() if isinstance(one, relax.Function))

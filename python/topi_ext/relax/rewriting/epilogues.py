@@ -152,6 +152,18 @@ def _with_bias_gradient(graph: Graph, result: relax.Var, layer: Layer) -> None:
             return
 
 
+def _converted(graph: Graph, value: relax.Var, dtype: str) -> relax.Var | None:
+    """The variable that holds it in `dtype`, if only views and one cast lead there."""
+    while dtype_of(value) != dtype:
+        reader = graph.only_reader(value)
+        if reader is None or op_name(graph.values[reader]) not in ("astype", "reshape", "permute_dims"):
+            return None
+        if dtype_of(reader) not in (dtype_of(value), dtype):
+            return None
+        value = reader
+    return value
+
+
 def _channel_sums(graph: Graph, image: relax.Expr, layout: str, dtype: str) -> relax.Var | None:
     """The variable in `dtype` that holds the image's sum for each channel."""
     if not isinstance(image, relax.Var):
@@ -162,13 +174,8 @@ def _channel_sums(graph: Graph, image: relax.Expr, layout: str, dtype: str) -> r
     for copy in [image, *(one for one in readers if graph.unwidened(one).same_as(image))]:
         for total in graph.readers(copy):
             call = graph.values[total]
-            if op_name(call) == "sum" and [axis for axis in reduced_axes(call) if shape[axis] > 1] == summed:
-                while dtype_of(total) != dtype and (reader := graph.only_reader(total)) is not None:
-                    if op_name(graph.values[reader]) not in ("astype", "reshape", "permute_dims"):
-                        break
-                    if dtype_of(reader) not in (dtype_of(total), dtype):
-                        break
-                    total = reader
-                if dtype_of(total) == dtype:
-                    return total
+            if op_name(call) != "sum" or [axis for axis in reduced_axes(call) if shape[axis] > 1] != summed:
+                continue
+            if (converted := _converted(graph, total, dtype)) is not None:
+                return converted
     return None

@@ -16,11 +16,8 @@ _ELEMENTWISE = """abs add astype ceil clip cos divide equal erf exp floor greate
 log logical_and logical_not logical_or maximum minimum multiply negative not_equal power round rsqrt sigmoid sign sin
 sqrt square subtract tanh where nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.silu nn.softplus"""
 ELEMENTWISE = frozenset(_ELEMENTWISE.split())
-_WITH_EFFECTS = (
-    "call_tir_inplace",
-    "call_inplace_packed",
-    "call_pure_packed",
-)  # The last in practice, as an assertion.
+# A pure packed call has effects in practice, as an assertion.
+_WITH_EFFECTS = ("call_tir_inplace", "call_inplace_packed", "call_pure_packed")
 _GROUPED = {"Codegen", "Composite", "Primitive"}  # Marks of a function that another pass has made one kernel of.
 
 
@@ -108,9 +105,6 @@ class Graph:
         for var in reversed(self._order) if backwards else self._order:
             if op_name(self.values.get(var)):
                 yield var, self.values[var]
-
-    def reads(self, var: relax.Var) -> list[relax.Var]:
-        return self._reads[var]
 
     def readers(self, var: relax.Var) -> list[relax.Var]:
         return list(self._readers[var])

@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import relax, te, tirx, topi
 
+from ...kernels.builder import ceil_div
 from ...runtime.workload import FLOAT_DTYPES, INT32_ELEMENTS, accumulator
 from ..views import as_dtype
 from .graph import Graph, dtype_of, op_name, reduced_axes, static_shape
@@ -63,7 +64,7 @@ def _partial_sums(x: te.Tensor, shape: Sequence[int], axes: Sequence[int], parts
     summed_lengths, kept_lengths = ([shape[axis] for axis in some] for some in (axes, kept))
     terms, order = math.prod(summed_lengths), 1 if _ends_in_sum(shape, axes) else -1
     wide = accumulator(str(x.dtype)) if str(x.dtype) in FLOAT_DTYPES else str(x.dtype)
-    turn = te.reduce_axis((tirx.const(0, "int64"), tirx.const(-(-terms // parts), "int64")), "turn")
+    turn = te.reduce_axis((tirx.const(0, "int64"), tirx.const(ceil_div(terms, parts), "int64")), "turn")
 
     def total(*index: Any) -> Any:
         result, part = index[::order]

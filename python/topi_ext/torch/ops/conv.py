@@ -17,6 +17,7 @@ from ...ops.filter_layers import kernel_layout
 from ...ops.operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD, RESULT
 from ...runtime.workload import LAYOUTS
 from .. import autograd, private, tape
+from ..batches import with_batch
 from ..call import Call, Pass, Site, Slot
 from ..library import register, traceable
 from ..reroute.overrides import Overrides, stock
@@ -128,10 +129,8 @@ def _convolve(rank: int, input: Tensor, weight: Tensor, bias: Tensor | None, *ge
     check_tensors(input=input, weight=weight, bias=bias)
     if weight is None:
         raise TypeError("weight must be a tensor, got None")
-    if input.ndim == rank + 1:
-        return _convolve(rank, input.unsqueeze(0), weight, bias, *geometry).squeeze(0)
     if input.ndim != rank + 2:
-        raise ValueError(f"input must have {rank + 2} axes, or {rank + 1} unbatched, got shape {tuple(input.shape)}")
+        return with_batch(input, rank, lambda batch: _convolve(rank, batch, weight, bias, *geometry))
     if low := autocast_dtype(input):
         input, weight, bias = input.to(low), weight.to(low), None if bias is None else bias.to(low)
     check_dtypes(input, weight=weight, bias=bias)

@@ -25,9 +25,7 @@ def override_composites(overrides: Overrides, operator: Operator, calls: dict[st
         kernel = functools.partial(_run, as_ours, parts)
         overrides.kernel(name, lambda _, *arguments, kernel=kernel: kernel(*arguments), "Autograd")
         overrides.kernel(name, lambda *arguments, kernel=kernel: kernel(*arguments))  # For inference mode.
-    gradients = f"topi_ext::{operator.name}_gradients"
-    composite = stock_kernel(gradients, key)
-    overrides.kernel(gradients, lambda *arguments: composite(*arguments), "Autograd")
+    overrides.gradients(operator.name)
 
 
 def _run(as_ours: Callable[..., Call | None], parts: Callable[..., Tensor], input: Tensor, *others: Any) -> Tensor:
