@@ -1,12 +1,13 @@
 """Measures whole networks in Relax beside eager PyTorch and `torch.compile`, as one JSON line a model.
 
 A step gives the loss and all gradients under autocast, with no optimiser. With --inference it is the forward pass of
-a 16-bit model. `ms` is the median wall-clock time, and `compile_s` the time up to the end of the first step. `error` is
+a 16-bit model. The side "graph" is Relax replayed as a CUDA graph. `ms` is the median wall-clock time. `error` is
 the distance of the gradients, or the output, from those in float32, relative to their norm; dropout is off for it.
 """
 
 import argparse
 import copy
+import functools
 import json
 import re
 import statistics
@@ -71,17 +72,24 @@ def in_pytorch(model: nn.Module, images: Tensor, dtype: torch.dtype, is_compiled
     return step
 
 
-def in_relax(model: nn.Module, images: Tensor, dtype: torch.dtype) -> Step:
+def compile_in_relax(model: nn.Module, images: Tensor, dtype: torch.dtype) -> tvm.runtime.Module:
     if model.training:
         mod = topi_ext.relax.training_step(torch.export.export(model, (images,)), dtype=dtype)
-        tensors, wanted = [images, *model.parameters(), *model.buffers()], slice(1, 1 + len([*model.parameters()]))
     else:
-        tensors, wanted = [images.to(dtype)], slice(1)
-        mod = topi_ext.relax.from_exported_program(torch.export.export(copy.deepcopy(model).to(dtype), (*tensors,)))
-    device = tvm.device(images.device.type)
-    main = relax.VirtualMachine(tvm.compile(mod, tvm.target.Target.from_device(device)), device)["main"]
+        program = torch.export.export(copy.deepcopy(model).to(dtype), (images.to(dtype),))
+        mod = topi_ext.relax.from_exported_program(program)
+    return tvm.compile(mod, tvm.target.Target.from_device(tvm.cuda())).jit()
+
+
+def in_relax(built: tvm.runtime.Module, model: nn.Module, images: Tensor, dtype: torch.dtype, as_graph: bool) -> Step:
+    tensors = [images, *model.parameters(), *model.buffers()] if model.training else [images.to(dtype)]
+    wanted = slice(1, 1 + len([*model.parameters()])) if model.training else slice(1)
     arguments = [tvm.runtime.from_dlpack(one.detach()) for one in tensors]
-    return lambda: main(*arguments)[wanted]
+    if as_graph:
+        run: Callable[[], Any] = topi_ext.relax.CudaGraph(built, *arguments)
+    else:
+        run = functools.partial(relax.VirtualMachine(built, tvm.cuda())["main"], *arguments)
+    return lambda: run()[wanted]
 
 
 def flat(tensors: Sequence[Any]) -> Tensor:
@@ -93,17 +101,25 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     (build, shape), dtype = MODELS[name], getattr(torch, args.dtype)
     model, images = Measured(build()).train(not args.inference), torch.randn(args.batch or shape[0], *shape[1:])
     model, images = (laid_out(one, images.ndim, False) for one in (model, images))
-    exact = flat(in_pytorch(model, images, torch.float32)())
-    sides = {"eager": lambda: in_pytorch(model, images, dtype), "relax": lambda: in_relax(model, images, dtype)}
-    sides |= {"torch.compile": lambda: in_pytorch(model, images, dtype, True)} if args.compile else {}
-    row: dict[str, Any] = {"ms": {}, "compile_s": {}, "error": {}}
-    for side, make in sides.items():
-        start = time.perf_counter()
-        step = make()
-        row["error"][side] = float((flat(step()) - exact).norm() / exact.norm())
-        row["compile_s"][side] = round(time.perf_counter() - start, 1)
-        row["ms"][side] = round(statistics.median(milliseconds(step) for _ in range(args.repeat)), 2)
-    return row | {"speed_up": round(row["ms"]["eager"] / row["ms"]["relax"], 2)}
+    start = time.perf_counter()
+    built = compile_in_relax(model, images, dtype)
+    compile_s = {"relax": round(time.perf_counter() - start, 1)}
+    steps = {"eager": in_pytorch(model, images, dtype)}
+    if args.compile:
+        start, steps["torch.compile"] = time.perf_counter(), in_pytorch(model, images, dtype, True)
+        milliseconds(steps["torch.compile"])
+        compile_s["torch.compile"] = round(time.perf_counter() - start, 1)
+    steps |= {side: in_relax(built, model, images, dtype, side == "graph") for side in ("relax", "graph")}
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        exact = flat(in_pytorch(model, images, torch.float32)())
+    error = {side: float((flat(step()) - exact).norm() / exact.norm()) for side, step in steps.items()}
+    return {"ms": median_milliseconds(steps, args.repeat), "compile_s": compile_s, "error": error}
+
+
+def median_milliseconds(steps: dict[str, Step], repeat: int) -> dict[str, float]:
+    """The sides take turns."""
+    rounds = [[milliseconds(step) for step in steps.values()] for _ in range(repeat)]
+    return {side: round(statistics.median(times), 2) for side, times in zip(steps, zip(*rounds))}
 
 
 def milliseconds(step: Step) -> float:

@@ -20,6 +20,7 @@ from topi_ext.autotvm.dispatch import forget_kernels
 from topi_ext.contrib import cudnn
 from topi_ext.relax import op
 from topi_ext.runtime import nvrtc
+from topi_ext.runtime.overlap import overlap_launches
 
 from .graphs import (
     SITES,
@@ -85,7 +86,7 @@ def test_a_logged_config_is_the_one_compiled(tuned_for, compiled_for):
     with autotvm.apply_history_best([record]):
         tuned = lowered(conv1d(), compiled_for)["topi_ext_conv1d"]
     untuned = lowered(conv1d(), compiled_for)["topi_ext_conv1d"]
-    want = task.program(config).func.body
+    want = overlap_launches(task.program(config).func, task.target).body
     assert tvm_ffi.structural_equal(tuned.body, want, map_free_vars=True)
     assert not tvm_ffi.structural_equal(untuned.body, want, map_free_vars=True)
 

@@ -12,7 +12,7 @@ from torchvision.models.resnet import Bottleneck
 from torchvision.models.segmentation.deeplabv3 import ASPPPooling
 from tvm import relax
 
-from topi_ext.relax import from_exported_program, options, training_step
+from topi_ext.relax import CudaGraph, from_exported_program, options, training_step
 from topi_ext.relax.extract import count_workloads
 from topi_ext.runtime import nvrtc
 from topi_ext.runtime.target import cuda_target
@@ -119,6 +119,28 @@ def test_a_step_that_was_exported_on_the_gpu_runs_there(make, channels_last):
     with options(channels_last=channels_last):
         step = compiled(training_step(torch.export.export(model, tuple(inputs))), tvm.cuda())
     assert_same([one.cpu() for one in step(*inputs, *model.parameters(), *model.buffers())], want)
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_repeats_the_step_on_what_its_tensors_hold_by_then():
+    model, *inputs = (one.cuda() for one in resnet())
+    tensors = [*inputs, *model.parameters(), *model.buffers()]
+    mod = training_step(torch.export.export(model, tuple(inputs)))
+    executable = tvm.compile(mod, tvm.target.Target.from_device(tvm.cuda()))
+    graph, main = CudaGraph(executable, *tensors), relax.VirtualMachine(executable, tvm.cuda())["main"]
+    for _ in range(2):
+        inputs[0].normal_()
+        plain = [*map(torch.from_dlpack, main(*(tvm.runtime.from_dlpack(one.detach()) for one in tensors)))]
+        want = [one.clone() for one in plain]
+        assert_same([*map(torch.from_dlpack, graph())], want)
+        assert all(map(torch.equal, plain, want))  # The graph shares no memory with a later call.
+
+
+def test_a_cuda_graph_takes_only_tensors_on_a_gpu():
+    with pytest.raises(ValueError, match="all on one GPU, got cpu"):
+        CudaGraph(None, torch.ones(16))
+    with pytest.raises(TypeError, match="argument 0 must be a tensor, got list"):
+        CudaGraph(None, [torch.ones(16)])
 
 
 class GroupNormInPieces(nn.GroupNorm):

@@ -4,10 +4,12 @@ from . import op
 from .files import load_module, workloads_in_file
 from .importers import from_exported_program, from_onnx
 from .registration import register
+from .replay import CudaGraph
 from .settings import options
 from .training import training_step
 
 __all__ = [
+    "CudaGraph",
     "from_exported_program",
     "from_onnx",
     "load_module",

@@ -11,6 +11,7 @@ from ..autotvm.dispatch import DispatchContext
 from ..autotvm.fallback import choose_buildable
 from ..autotvm.floor import moving_seconds
 from ..autotvm.task import Task
+from ..runtime.overlap import overlap_launches
 from ..runtime.target import is_cuda
 from ..runtime.workload import Workload
 from . import host_loops, settings, targets
@@ -86,7 +87,7 @@ def choose_kernel(layer: Layer, target: Target) -> tirx.PrimFunc:
         func = host_loops.over_chunks(func, layer, target)
     if not isinstance(boxes, int) or boxes == 0:
         func = host_loops.unless_no_boxes(func, layer, target)
-    return func.with_attr({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
+    return overlap_launches(func, target).with_attr({"tirx.is_scheduled": True, "op_pattern": _OPAQUE})
 
 
 def _definition(layer: Layer, target: Target) -> tirx.PrimFunc:

@@ -3,13 +3,14 @@
 import functools
 import itertools
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tvm
 import tvm_ffi
 from cuda.bindings import driver, runtime
 from tvm.target import Target
 
+from .faults import MachineError
 from .target import device_model, is_cuda, local_target
 
 
@@ -42,6 +43,16 @@ def _card(index: int) -> Card:
     transfers = 2e3 * attribute("MEMORY_CLOCK_RATE")  # Clocks are in kHz, and memory uses both edges.
     bandwidth = transfers * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     return Card(attribute("MULTIPROCESSOR_COUNT"), bandwidth, 1e3 * attribute("CLOCK_RATE"))
+
+
+def checked(answer: tuple[Any, ...]) -> Any:
+    """The result of a call of CUDA's driver or runtime."""
+    status, *results = answer
+    if int(status) == int(driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY):
+        raise MemoryError("the GPU is out of memory")
+    if int(status):
+        raise MachineError(f"CUDA failed: {status.name}")
+    return results[0] if results else None
 
 
 def current_device() -> int:

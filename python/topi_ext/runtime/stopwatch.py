@@ -5,25 +5,15 @@ It uses the driver, since a failed allocation by the runtime would surface in Py
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 from cuda.bindings import driver, runtime
 
-from .faults import MachineError
+from .gpu import checked
 
 _FLUSH_BYTES = 128 << 20  # More than any L2.
 _REPEATS = 5
 _SLOW_SECONDS = 0.005  # A run this long is timed well enough at once.
-
-
-def _checked(answer: tuple[Any, ...]) -> Any:
-    status, *results = answer
-    if int(status) == int(driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY):
-        raise MemoryError("the GPU is out of memory")
-    if int(status):
-        raise MachineError(f"CUDA failed while timing a kernel: {status.name}")
-    return results[0] if results else None
 
 
 class Stopwatch(contextlib.ExitStack):
@@ -31,15 +21,15 @@ class Stopwatch(contextlib.ExitStack):
 
     def __init__(self, device: int) -> None:
         super().__init__()
-        _checked(runtime.cudaSetDevice(device))  # A new thread has no context yet.
+        checked(runtime.cudaSetDevice(device))  # A new thread has no context yet.
         self._flush = self.enter_context(self.memory(_FLUSH_BYTES))
-        self._events = [_checked(driver.cuEventCreate(0)) for _ in range(2)]
+        self._events = [checked(driver.cuEventCreate(0)) for _ in range(2)]
         for event in self._events:
             self.callback(driver.cuEventDestroy, event)
 
     @contextlib.contextmanager
     def memory(self, size: int) -> Iterator[int]:
-        pointer = int(_checked(driver.cuMemAlloc(max(1, size))))
+        pointer = int(checked(driver.cuMemAlloc(max(1, size))))
         try:
             yield pointer
         finally:
@@ -47,14 +37,14 @@ class Stopwatch(contextlib.ExitStack):
             driver.cuMemFree(pointer)
 
     def upload(self, pointer: int, array: np.ndarray) -> None:
-        _checked(driver.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
+        checked(driver.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
 
     def download(self, pointer: int, array: np.ndarray) -> None:
-        _checked(driver.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes))
+        checked(driver.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes))
 
     def poison(self, pointer: int, size: int) -> None:
         """Fills memory with what is NaN in every float type."""
-        _checked(driver.cuMemsetD8(pointer, 0xFF, size))
+        checked(driver.cuMemsetD8(pointer, 0xFF, size))
 
     def seconds(self, run: Callable[[], None]) -> float:
         """The best of a few runs, each from a cold cache."""
@@ -62,11 +52,11 @@ class Stopwatch(contextlib.ExitStack):
         for _ in range(_REPEATS):
             for _ in range(4):  # The host queues the rest meanwhile.
                 self.poison(self._flush, _FLUSH_BYTES)
-            _checked(driver.cuEventRecord(start, 0))
+            checked(driver.cuEventRecord(start, 0))
             run()
-            _checked(driver.cuEventRecord(end, 0))
-            _checked(driver.cuEventSynchronize(end))
-            best = min(best, _checked(driver.cuEventElapsedTime(start, end)) / 1e3)
+            checked(driver.cuEventRecord(end, 0))
+            checked(driver.cuEventSynchronize(end))
+            best = min(best, checked(driver.cuEventElapsedTime(start, end)) / 1e3)
             if best > _SLOW_SECONDS:
                 break
         return best
