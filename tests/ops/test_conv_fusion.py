@@ -79,6 +79,28 @@ def test_wgmma(site, direction, seed):
     check(site, task, random_config(task, name("wgmma", direction), seed))
 
 
+@pytest.mark.parametrize(("site", "template"), [("cpu", "conv.cpu"), ("emulated", "conv_general.cuda")])
+def test_the_definition_of_moments(site, template):
+    task = task_at(site, dataclasses.replace(ConvWorkload.create([3, 2, 9], [5, 2, 3], dtype="float32"), moments=True))
+    check(site, task, default_config(task, template))
+
+
+@each_site
+@pytest.mark.parametrize(
+    ("template", "shape", "stride", "layout"),
+    [("conv_wgmma.cuda", [70, 16, 11, 13], 1, LAYOUTS[1]), ("by_phase.conv_wgmma.cuda", [3, 3, 13, 17], 2, LAYOUTS[0])],
+)
+def test_moments_keep_a_small_variance_beside_a_large_mean(site, template, shape, stride, layout):
+    workload = ConvWorkload.create(shape, [40, shape[1], 1, 1], stride, layout=layout, dtype="float16")
+    task = on_hopper(site, dataclasses.replace(workload, moments=True), template)
+    data, kernel = task.workload.sample_inputs(np.random.default_rng(0))
+    kernel[7] = np.nan
+    out, *got = run(site, task, default_config(task, template), [data + 1000, abs(kernel) / shape[1]])
+    stored = np.moveaxis(out, -1 if layout == LAYOUTS[1] else 1, 0).reshape(40, -1).astype(np.float64)
+    np.testing.assert_allclose(got, [stored.mean(1), stored.var(1)], rtol=1e-4)
+    assert np.isnan(got).sum() == 2
+
+
 @each_site
 @pytest.mark.parametrize(("direction", "seed"), [("forward", 1), ("backward_weight", 0), ("backward_weight", 5)])
 def test_by_phase(site, direction, seed):

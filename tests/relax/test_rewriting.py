@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 import tvm
 from support.emulated_graph import run_emulated
+from support.running import CUDA_SITES, default_config
 from torch import nn
 from torchvision.models.resnet import Bottleneck
 from tvm import relax
@@ -19,6 +20,7 @@ from topi_ext.autotvm import floor
 from topi_ext.autotvm.dispatch import forget_kernels
 from topi_ext.relax import from_exported_program, op, options, training_step
 from topi_ext.relax.extract import count_workloads
+from topi_ext.relax.rewriting import before_lowering
 from topi_ext.runtime.gpu import Card
 from topi_ext.runtime.target import cuda_target
 
@@ -111,6 +113,32 @@ def test_in_training_no_other_kernel_touches_an_image():
     others = [name for name in kernels(training_step(program, dtype="bfloat16")) if not re.match("conv|instance", name)]
     assert not [name for name in others if re.search("relu|where|add|clip", name)]
     assert sum("sum" in name or "mean" in name for name in others) == 1  # The loss.
+
+
+@pytest.mark.parametrize("site", CUDA_SITES)
+def test_a_convolution_gives_the_next_batch_norm_its_statistics(monkeypatch, site):
+    def function(x, kernel, *running):
+        outputs = op.batch_norm(op.conv2d(x, kernel, padding=1), None, None, *running, momentum=0.3, activation="relu")
+        return relax.op.concat([relax.op.flatten(relax.op.astype(outputs[at], "float32")) for at in (0, 1, 3, 4)])
+
+    monkeypatch.setattr("topi_ext.relax.rewriting.statistics._LEAST_BYTES", 0)
+    arrays = [*map(np.float16, graphs.normal((2, 16, 5, 6), (24, 16, 3, 3))), *map(abs, graphs.normal((24,), (24,)))]
+    mod, (x, kernel, *running) = graphs.module(function, graphs.variables(arrays)), graphs.doubles(arrays)
+    convolved = F.conv2d(x, kernel, padding=1)
+    result = F.batch_norm(convolved, *running, training=True, momentum=0.3).relu()
+    want = torch.cat([result.flatten(), convolved.mean((0, 2, 3)), *running])
+    (task,) = autotvm.task.extract_from_program(
+        mod, target=cuda_target(90) if site == "emulated" else "cuda", ops=["conv2d"]
+    )
+    if "conv_wgmma.cuda" not in task.templates:
+        pytest.skip("needs Hopper")
+    trial = autotvm.MeasureInput(task.device, task.workload.to_json(), default_config(task, "conv_wgmma.cuda"))
+    with autotvm.apply_history_best([(trial, autotvm.MeasureResult.now([1e-6]))]):
+        got = run_emulated(mod, *arrays) if site == "emulated" else graphs.compiled(mod, "cuda")(*arrays)
+        with task.target:
+            _, *moments = before_lowering(mod, task.target, True)["topi_ext_conv2d"].params[3:6]
+    assert [one.name for one in moments] == ["conv2d_mean", "conv2d_variance"]
+    np.testing.assert_allclose(got, want, rtol=2e-3, atol=5e-3)
 
 
 @pytest.mark.parametrize(("own_seconds", "want"), [(1.1, ["conv1d"]), (1.3, ["conv1d", "fused_relu"])])

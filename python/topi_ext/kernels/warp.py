@@ -21,8 +21,8 @@ def ballot(condition: Expr) -> Expr:
 
 
 def shuffle(value: Expr, lane: Expr) -> Expr:
-    """That lane's int32 `value`."""
-    return held(tirx.call_extern("int32", "__shfl_sync", _EVERY_LANE, value, lane))
+    """That lane's `value`, of 32 bits."""
+    return held(tirx.call_extern(str(value.ty), "__shfl_sync", _EVERY_LANE, value, lane))
 
 
 def running_sum(value: Expr, lane: Expr) -> Expr:

@@ -30,6 +30,11 @@ class PassWorkload(Workload):
         return False
 
     @property
+    def takes_moments(self) -> bool:
+        """Whether it has one for a field `moments`."""
+        return False
+
+    @property
     def arguments_for_gradient(self) -> dict[str, Any]:
         """What a call of its TE function lacks, to give all that the gradient reads."""
         return {}

@@ -44,15 +44,17 @@ def fuses(workload: Any, target: Target) -> bool:
 
     If the logs' first choice cannot, the nearest records say whether one that can beats it and a further kernel.
     """
-    task, context = create_task(workload, target), DispatchContext.current
+    task, context = create_task(workload.plain, target), DispatchContext.current
+    fusing_task = create_task(workload, target).only(lambda template: template.fuses)
     first = context.choose(task, timed=False).config.implementation
-    if task.templates[first].fuses:
+    if first in fusing_task.templates:
         return True
-    plain, fusing = (context.guesses(one).nearest for one in (task, task.only(lambda template: template.fuses)))
+    plain, fusing = (context.guesses(one).nearest for one in (task, fusing_task))
     if not (plain and fusing and plain.input.key == fusing.input.key and plain.input.config.implementation == first):
         return False
     like = workload.plain.like(plain.input.workload)
-    moved = 2 * like.outputs[0].nbytes if workload.epilogue else like.inputs[workload.bias_gradient == "data"].nbytes
+    read = like.inputs[workload.bias_gradient == "data"] if workload.takes_bias_gradient else like.outputs[0]
+    moved = read.nbytes * (2 if workload.epilogue else 1)
     return fusing.result.seconds < plain.result.seconds + moving_seconds(moved, task.target)
 
 

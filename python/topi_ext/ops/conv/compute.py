@@ -71,13 +71,30 @@ def backward_weight(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.T
 
 def bias_gradient(w: "ConvWorkload", grad: te.Tensor, data: te.Tensor) -> te.Tensor:
     image, layout = (grad, w.result_layout) if w.bias_gradient == "grad" else (data, w.layout)
-    (batch, channels, size), out = take_apart(layout, tuple(image.shape)), w.outputs[1]
+    sums = _channel_sums(image, layout, lambda value, _: value, accumulator(w.dtype), stage_name(w, "channel_sums"))
+    return converted(sums, w.outputs[1].dtype, w.outputs[1].name)
+
+
+def moments(w: "ConvWorkload", out: te.Tensor) -> list[te.Tensor]:
+    pixels = tirx.const(w.batch * math.prod(w.out_size), "float64")
+
+    def average(term: Callable[[Any, Any], Any], role: str) -> te.Tensor:
+        return _channel_sums(out, w.result_layout, lambda *at: term(*at) / pixels, "float64", stage_name(w, role))
+
+    mean = average(lambda value, _: value, "wide_mean")
+    variance = average(lambda value, channel: (value - mean[channel]) * (value - mean[channel]), "wide_variance")
+    return [converted(one, spec.dtype, spec.name) for one, spec in zip((mean, variance), w.outputs[1:])]
+
+
+def _channel_sums(image: te.Tensor, layout: str, term: Callable[[Any, Any], Any], dtype: str, name: str) -> te.Tensor:
+    """Of `term(value, channel)`."""
+    batch, channels, size = take_apart(layout, tuple(image.shape))
     n, *pixel = summed = [te.reduce_axis((0, length), f"summed{axis}") for axis, length in enumerate((batch, *size))]
 
     def total(channel: Any) -> Any:
-        return te.sum(image(*lay_out(layout, n, channel, pixel)).astype(accumulator(w.dtype)), summed)
+        return te.sum(term(image(*lay_out(layout, n, channel, pixel)).astype(dtype), channel), summed)
 
-    return converted(te.compute((channels,), total, stage_name(w, "channel_sums")), out.dtype, out.name)
+    return te.compute((channels,), total, name)
 
 
 def widths(w: "ConvWorkload") -> tuple[int, int]:

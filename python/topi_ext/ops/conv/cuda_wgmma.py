@@ -24,15 +24,16 @@ from ...runtime.workload import itemsize
 from ..outlet import Outlet
 from . import compute
 from .geometry import Axis, Gather, gather_of
+from .moments import RUN, WarpMoments, joined_moments, partial_moments
 from .staging import Bundles, Cells, Run, Stage, up_to
 from .workload import ConvWorkload
 
 _TEAMS = 2  # Warpgroups that multiply.
+_WARPS = _TEAMS * WARPGROUP // WARP
 _THREADS = (1 + _TEAMS) * WARPGROUP
 _STAGING_REGISTERS, _TEAM_REGISTERS = 88, 208  # Together, the 168 a thread that the launch starts with.
 _ADDRESS_REGISTERS = 30
 _MOST_SLOTS = 6
-_RUN = 8  # Neighbouring channels that a lane holds of each 32.
 
 
 class Wgmma(Template):
@@ -74,9 +75,12 @@ class Wgmma(Template):
 
     def compute(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         kernel = _Kernel(gather_of(workload), cfg, target)
-        return k.extern(
-            workload.op, [inputs[0], kernel.matrices(inputs[1]), *inputs[2:]], workload.outputs, kernel.emit
-        )
+        operands = [inputs[0], kernel.matrices(inputs[1]), *inputs[2:]]
+        if not workload.moments:
+            return k.extern(workload.op, operands, workload.outputs, kernel.emit)
+        outputs = [partial_moments(workload, kernel.splits * _WARPS), workload.outputs[0]]
+        partial, result = k.extern(workload.op, operands, outputs, kernel.emit)
+        return [result, *joined_moments(workload, partial)]
 
 
 class _Row(NamedTuple):
@@ -103,7 +107,7 @@ class _Kernel:
         self.sums = math.prod(self.tile) * self.columns // 2
         spare = _TEAM_REGISTERS - _ADDRESS_REGISTERS - self.sums
         self.rows_at_once = spare // (4 * len(gather.axes[2].offsets(self.tile[2])))
-        self.cells = Cells(gather, self.tile, _TEAMS * WARPGROUP // WARP * TILE_ROWS)
+        self.cells = Cells(gather, self.tile, _WARPS * TILE_ROWS)
         self.step = 32 // itemsize(gather.dtype)  # Source channels in one `wgmma`.
         self.slabs = k.ceil_div(gather.source_width, self.slab * self.step)
         self.stage = Stage(gather.source, self.cells.source_reach(), gather.source_width, self.slab * self.step)
@@ -133,7 +137,7 @@ class _Kernel:
         def element(*index: Any) -> Any:
             owner, slab, step, tap, eight, half, column, part = index
             source = (slab * self.slab + step) * self.step + half * self.stage.chunk + part
-            result = owner * self.columns + eight // 4 * 32 + column // 2 * _RUN + eight % 4 * 2 + column % 2
+            result = owner * self.columns + eight // 4 * 32 + column // 2 * RUN + eight % 4 * 2 + column % 2
             taps = [tap // stride % count for stride, count in zip(k.row_major(w.kernel), w.kernel)]
             weight = kernel(*compute.weight_index(w, source, result, taps))
             exists = te.all(source < gather.source_width, result < gather.result_width)
@@ -142,7 +146,8 @@ class _Kernel:
         return te.compute((self.owners, self.slabs, *self.slab_shape), element, f"{w.op}_matrices")
 
     def emit(self, source: Array, matrices: Array, *others: Array) -> None:
-        outlet = Outlet.of(self.gather.workload.epilogue, others)
+        w = self.gather.workload
+        outlet = Outlet.of(w.epilogue, others)
         with k.launch(self.splits * self.owners, _THREADS, 1) as (block, thread):
             pixels, weights, words = k.shared(*self.shared)
             barriers = Barriers(words)  # For each slot one that says it is full, then for each one that it is free.
@@ -162,8 +167,10 @@ class _Kernel:
                         (barriers.arrive_after_copies if self.stage.is_async else barriers.arrive)(slot)
             with k.when(team < _TEAMS):
                 hopper.set_registers(_TEAM_REGISTERS, more=True)
-                warp, lane = k.unravel(thread, [_TEAMS * WARPGROUP // WARP, WARP])
+                warp, lane = k.unravel(thread, [_WARPS, WARP])
                 own = k.let(self.stage.cell(warp * TILE_ROWS + lane % TILE_ROWS, lane // TILE_ROWS))
+                cell, channel = warp * TILE_ROWS + lane // 4, owner * self.columns + lane % 4 * RUN
+                moments = WarpMoments(self.columns // 32, lane) if w.moments else None
                 for turn, place in self._tiles(split):
                     sums = k.local("sums", self.sums, "float32")
                     sums.clear()
@@ -172,9 +179,11 @@ class _Kernel:
                         b = hopper.describe(weights, (slab if self.keeps_weights else slot) * self.slab_size)
                         self._multiply(sums, pixels, own + slot * self.stage.size, k.let(b))
                         barriers.arrive(self.slots + slot)
-                    self._store(
-                        outlet, sums, place, warp * TILE_ROWS + lane // 4, owner * self.columns + lane % 4 * _RUN
-                    )
+                    self._store(outlet, sums, place, cell, channel)
+                    if moments:
+                        self._add_moments(moments, sums, place, cell)
+                if moments:
+                    moments.write(w, others[0], split * _WARPS + warp, channel)
 
     def _tiles(self, split: Expr) -> Iterator[tuple[Expr, list[Expr]]]:
         for turn in k.serial(k.share_of(self.items, split, self.splits)):
@@ -260,7 +269,26 @@ class _Kernel:
                 channel = k.let(first_channel + run * 32)
 
                 def value(jd: Expr, jh: Expr, jw: Expr, c: Expr, run: Expr = run, half: Expr = half) -> Expr:
-                    return sums[self._sums_at([jd, jh, jw]) + (run * 4 + c // 2) * 4 + half * 2 + c % 2]
+                    return sums[self._sums_at([jd, jh, jw]) + _in_fragment(half, run, c)]
 
                 left = None if channels % self.columns == 0 else channels - channel
-                self.cells.store(outlet, place, first_cell + 8 * half, Run(channel, _RUN, _RUN, left), value)
+                self.cells.store(outlet, place, first_cell + 8 * half, Run(channel, RUN, RUN, left), value)
+
+    def _add_moments(self, moments: WarpMoments, sums: Array, place: list[Expr], first_cell: Expr) -> None:
+        """Of the results as they are stored."""
+        found = [one for half in range(2) for one in self.cells.existing(place, first_cell + 8 * half)]
+        exists = k.local("exists", len(found), "int32")
+        for pixel, one in enumerate(found):
+            exists[pixel] = k.select(one, 1, 0)
+
+        def value(pixel: Expr, run: Expr, c: Expr) -> Expr:
+            half, own = pixel // (len(found) // 2), pixel % (len(found) // 2)
+            total = sums[own * (self.columns // 2) + _in_fragment(half, run, c)]
+            return k.cast(k.cast(total, self.gather.dtype), "float32")
+
+        moments.add(exists, value)
+
+
+def _in_fragment(half: Expr, run: Expr, c: Expr) -> Expr:
+    """Where a lane has a channel of one of its two cells, among the sums of one pixel."""
+    return (run * 4 + c // 2) * 4 + half * 2 + c % 2

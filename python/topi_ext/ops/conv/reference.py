@@ -41,6 +41,12 @@ def bias_gradient(w: "ConvWorkload", grad: np.ndarray, data: np.ndarray) -> np.n
     return image.sum((0, *range(3, image.ndim))).ravel()
 
 
+def moments(w: "ConvWorkload", out: np.ndarray) -> list[np.ndarray]:
+    """Of the result as it is stored."""
+    image = _grouped(w, out.astype(w.dtype), "grad")
+    return [one((0, *range(3, image.ndim))).ravel() for one in (image.mean, image.var)]
+
+
 def _windows(w: "ConvWorkload") -> Iterator[tuple[Any, Any]]:
     """For each tap: its index in the weights, and the pixels of the padded input that it multiplies."""
     for tap in np.ndindex(w.kernel):

@@ -5,6 +5,7 @@ only an offset in shared memory, and a fragment serves every tap that reads it.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -94,14 +95,24 @@ class Cells:
     def result_reach(self) -> list[Reach]:
         return [Reach(cells, n, 0, n) for cells, n in zip(self.counts, self.tile)]
 
+    def _origin(self, place: Sequence[Expr], cell: Expr) -> list[Expr]:
+        axes = zip(place, self.counts, k.unravel(cell, self.counts), self.tile)
+        return [self._result.let((block * count + at) * tile) for block, count, at, tile in axes]
+
+    def existing(self, place: Sequence[Expr], cell: Expr) -> list[Expr]:
+        """Whether each pixel of a cell exists, in row-major order."""
+        lengths = self._result.batch, *self._result.size
+        axes = zip(self._origin(place, cell), lengths, self.counts, self.tile)
+        inside = [[k.any_of(n % (cells * tile) == 0, at + j < n) for j in range(tile)] for at, n, cells, tile in axes]
+        return list(itertools.starmap(k.all_of, itertools.product(*inside)))
+
     def store(self, outlet: Outlet, place: Sequence[Expr], cell: Expr, run: Run, value: Callable[..., Expr]) -> None:
         """Writes `value(*pixel, channel in the run)` for what exists of one cell of the block at `place`."""
         image, (_, depth, height, width) = self._result._replace(dtype=outlet.result.dtype), self.tile
         row = RegisterRow(
             image, range(width), k.steps(self.blocks[3] * self.counts[3] * width, width), run.length, run.step
         )
-        axes = zip(place, self.counts, k.unravel(cell, self.counts), self.tile)
-        n, d, h, origin = (image.let((block * count + at) * tile) for block, count, at, tile in axes)
+        n, d, h, origin = self._origin(place, cell)
         rows = RowStore(outlet, row, run.first, run.left)
         for jd in k.unrolled(depth):
             for jh in k.unrolled(height):

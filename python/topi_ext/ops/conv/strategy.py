@@ -32,6 +32,11 @@ _OPS = [f"conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_backwa
 def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> None:
     own = (WgmmaWeight, MmaWeight, DirectWeight) if workload.direction == BACKWARD_WEIGHT else (Wgmma, Mma, Direct)
     wgmma, mma, direct = (template() for template in own)
+    if workload.moments:
+        strategy.add_template(ByPhase(wgmma), plevel=7)
+        strategy.add_template(wgmma, plevel=6)
+        strategy.add_template(General(), plevel=1)
+        return
     narrow_groups = workload.groups > 1 and workload.in_channels < 32
     asked_for = "cudnn" in target.attrs.get("libs", ())
     strategy.add_template(Cudnn(), plevel=25 if asked_for else 4 if narrow_groups else 9)

@@ -9,7 +9,7 @@ import numpy as np
 from tvm import te
 
 from ...runtime.lengths import BATCH_BUCKETS, SIDE_BUCKETS, SIDES, Length, typical_in
-from ...runtime.workload import CHANNELS_FIRST, LAYOUTS, TF32_TOLERANCE, TensorSpec, itemsize
+from ...runtime.workload import CHANNELS_FIRST, LAYOUTS, TF32_TOLERANCE, TensorSpec, accumulator, itemsize
 from .. import arguments
 from ..arguments import Item
 from ..epilogue import Epilogue, operand_specs
@@ -42,7 +42,7 @@ class ConvWorkload(PassWorkload):
         "tf32": 1.0,
         "deterministic": 0.1,
     }
-    FUSED_FIELDS: ClassVar = ("epilogue", "mixed_layouts", "bias_gradient")
+    FUSED_FIELDS: ClassVar = ("epilogue", "mixed_layouts", "bias_gradient", "moments")
     groups: int
     in_channels: int  # Of one group, as is `out_channels`.
     out_channels: int
@@ -63,6 +63,7 @@ class ConvWorkload(PassWorkload):
     mixed_layouts: bool = False
     # Backward-weight also gives this input's sum for each channel: "grad", or for a transposed layer "data".
     bias_gradient: str | None = None
+    moments: bool = False  # Forward, with no epilogue, also gives each channel's mean and biased variance.
 
     @classmethod
     def create(
@@ -182,6 +183,10 @@ class ConvWorkload(PassWorkload):
         return self.direction == BACKWARD_WEIGHT and self.batch != 0
 
     @property
+    def takes_moments(self) -> bool:
+        return self.direction == FORWARD and self.takes_epilogue and self.groups == 1 and self.out_dtype is None
+
+    @property
     def result_layout(self) -> str:
         """That of the image which a gather gives, or of backward-weight's incoming gradient."""
         return LAYOUTS[LAYOUTS.index(self.layout) ^ self.mixed_layouts]
@@ -246,6 +251,9 @@ class ConvWorkload(PassWorkload):
         data, kernel, grad = self._specs()
         like = {FORWARD: grad, BACKWARD_DATA: data, BACKWARD_WEIGHT: kernel}[self.direction]
         out = TensorSpec(self.op, like.shape, self.out_dtype or self.dtype)
+        if self.moments:
+            wide = accumulator(self.dtype)
+            return out, *(TensorSpec(f"{self.op}_{name}", (self.out_channels,), wide) for name in ("mean", "variance"))
         if not self.bias_gradient:
             return (out,)
         width = self.out_channels if self.bias_gradient == "grad" else self.in_channels
@@ -264,10 +272,14 @@ class ConvWorkload(PassWorkload):
         if self.batch == 0:
             return [spec.zeros() for spec in self.outputs]
         out = getattr(compute, self.direction)(self, *inputs)
+        if self.moments:
+            return [out, *compute.moments(self, out)]
         return [out, compute.bias_gradient(self, *inputs)] if self.bias_gradient else [out]
 
     def reference(self, *inputs: np.ndarray) -> list[np.ndarray]:
         out = getattr(reference, self.direction)(self, *inputs[:2])
+        if self.moments:
+            return [out, *reference.moments(self, out)]
         if self.bias_gradient:
             return [out, reference.bias_gradient(self, *inputs)]
         return [epilogue_reference(self.epilogue, out, inputs[2:], self.result_layout)]

@@ -14,6 +14,7 @@ from .long_sums import split_long_sums
 from .norm_epilogues import fuse_into_norms
 from .recompute import recompute_cheap_values
 from .simplify import simplify
+from .statistics import fuse_statistics
 from .stock_calls import as_our_calls, frozen_norms_in_pieces
 
 
@@ -27,7 +28,7 @@ def before_lowering(mod: ir.IRModule, target: Target, stock_too: bool) -> ir.IRM
     """A module with none of our operators is left to TVM, but for its kernels' speed on CUDA."""
     if target.kind.name in targets.KINDS and _calls_any(mod, {*OPS, *(ops.STOCK if stock_too else ())}):
         mod = with_final_workloads(rewritten(mod, frozen_norms_in_pieces), stock_too)
-        mod = rewritten(mod, fuse_epilogues, fold_constants)
+        mod = rewritten(mod, fuse_epilogues, *[fuse_statistics] * is_cuda(target), fold_constants)
     return rewritten(mod, simplify, recompute_cheap_values, split_long_sums) if is_cuda(target) else mod
 
 
