@@ -21,6 +21,7 @@ from topi_ext.autotvm.dispatch import forget_kernels
 from topi_ext.relax import from_exported_program, op, options, training_step
 from topi_ext.relax.extract import count_workloads
 from topi_ext.relax.rewriting import before_lowering
+from topi_ext.relax.rewriting.graph import bytes_of
 from topi_ext.runtime.gpu import Card
 from topi_ext.runtime.target import cuda_target
 
@@ -139,6 +140,18 @@ def test_a_convolution_gives_the_next_batch_norm_its_statistics(monkeypatch, sit
             _, *moments = before_lowering(mod, task.target, True)["topi_ext_conv2d"].params[3:6]
     assert [one.name for one in moments] == ["conv2d_mean", "conv2d_variance"]
     np.testing.assert_allclose(got, want, rtol=2e-3, atol=5e-3)
+
+
+def test_the_gradient_of_a_mean_is_no_large_constant():
+    model = WithLoss(nn.Conv2d(2, 4, 1), loss=lambda out, _: out.square().mean())
+    mod = training_step(torch.export.export(model, (torch.randn(2, 2, 30, 30), torch.ones(1))))
+    with options(channels_last=True), cuda_target(90) as target:
+        main = tvm.transform.Sequential(relax.backend.cuda.pipeline.legalize_passes(target))(mod)["main"]
+    sizes = []
+    relax.analysis.post_order_visit(
+        main, lambda one: isinstance(one, tvm.ir.GenericConst) and sizes.append(bytes_of(one))
+    )
+    assert max(sizes, default=0) < 100
 
 
 @pytest.mark.parametrize(("own_seconds", "want"), [(1.1, ["conv1d"]), (1.3, ["conv1d", "fused_relu"])])

@@ -4,7 +4,7 @@ import functools
 
 from tvm import relax
 
-from .graph import Graph, dtype_of, is_tensor, number_in, op_name, static_shape
+from .graph import ELEMENTWISE, Graph, dtype_of, is_tensor, number_in, op_name, static_shape, with_arguments
 
 
 def simplify(graph: Graph) -> None:
@@ -19,9 +19,12 @@ def _simpler(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return call.args[0]
     if name == "astype" and is_tensor(call.args[0]):
         sources = (call.args[0], graph.unwidened(call.args[0]))
-        return next((source for source in sources if dtype_of(source) == dtype_of(call)), None)
+        if (same := next((source for source in sources if dtype_of(source) == dtype_of(call)), None)) is not None:
+            return same
     if name == "power" and (exponent := number_in(call.args[1])) in (1, 2, 3):
         return functools.reduce(relax.op.multiply, [call.args[0]] * int(exponent))
+    if name in ELEMENTWISE:
+        return _broadcast_last(graph, call)
     if name not in ("reshape", "broadcast_to", "collapse_sum_to", "collapse_sum_like"):
         return None
     old, new = static_shape(call.args[0]), static_shape(call)
@@ -34,3 +37,12 @@ def _simpler(graph: Graph, call: relax.Call) -> relax.Expr | None:
         if axes := [axis for axis, (before, after) in enumerate(zip(old, padded)) if before != after]:
             return relax.op.reshape(relax.op.sum(call.args[0], axes, keepdims=True), list(new))
     return None
+
+
+def _broadcast_last(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    """TVM would fold the gradient of a mean into a constant as large as the mean's input."""
+    if (shape := static_shape(call)) is None or "broadcast_to" not in map(op_name, map(graph.value, call.args)):
+        return None
+    narrow = (value.args[0] if op_name(value := graph.value(one)) == "broadcast_to" else one for one in call.args)
+    result = graph.bb.emit(with_arguments(call, *narrow))
+    return result if static_shape(result) == shape else relax.op.broadcast_to(result, list(shape))
