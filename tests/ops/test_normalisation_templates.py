@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
 
-from topi_ext.autotvm.space import ConfigEntity
 from topi_ext.ops.normalisation import NormWorkload
 from topi_ext.runtime.workload import LAYOUTS, accumulator
 
@@ -80,14 +79,6 @@ def test_one_kernel_takes_any_size(site, implementation, kind, layout, direction
     workloads = [plain(kind, shape, layout).for_pass(direction) for shape in shapes]
     task = task_at(site, workloads[0].stand_in())
     check(site, task, default_config(task, implementation), workloads=workloads)
-
-
-@pytest.mark.parametrize("site", CUDA_SITES)
-@pytest.mark.parametrize(("kind", "bands", "direction"), [("batch", 3, "backward"), ("group", 2, "forward")])
-def test_channels_go_in_bands(site, kind, bands, direction):
-    task = task_at(site, plain(kind, (3, 48, 9, 12), LAST).for_pass(direction))
-    config = default_config(task, SPLIT)
-    check(site, task, ConfigEntity(config.values | {"lanes": 2, "bands": bands}, SPLIT, config.version))
 
 
 @pytest.mark.parametrize("site", CUDA_SITES)

@@ -7,7 +7,6 @@ from tvm import te
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.reduce import sum_parts
-from ...runtime.lengths import Length
 from ...runtime.workload import TensorSpec
 from ..operator import FORWARD
 from ..stages import stage_name
@@ -23,18 +22,11 @@ def specs_of(w: NormWorkload) -> list[TensorSpec]:
 
 
 def kernel_stage(
-    w: NormWorkload,
-    role: str,
-    inputs: Tensors,
-    outputs: Sequence[TensorSpec],
-    body: Callable[[dict[str, Array]], None],
-    turns: Length | None = None,
+    w: NormWorkload, role: str, inputs: Tensors, outputs: Sequence[TensorSpec], body: Callable[[dict[str, Array]], None]
 ) -> Tensors:
     """`k.extern`, with the tensors and the arrays by name."""
     names = [*inputs, *(spec.name for spec in outputs)]
-    made = k.extern(
-        stage_name(w, role), list(inputs.values()), outputs, lambda *arrays: body(dict(zip(names, arrays))), turns
-    )
+    made = k.extern(stage_name(w, role), list(inputs.values()), outputs, lambda *arrays: body(dict(zip(names, arrays))))
     return dict(zip(names[len(inputs) :], made))
 
 

@@ -1,7 +1,6 @@
 """Batch, instance and group norm on the GPU: in one kernel where a block takes whole slices, and else in two."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 from tvm import te
@@ -13,7 +12,7 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.resources import MULTIPROCESSORS, REGISTER_FILE, launch_features, set_default
 from ...kernels.warp import LANES
-from ...runtime.lengths import Length, typical
+from ...runtime.lengths import typical
 from ...runtime.target import capability
 from ...runtime.workload import INT32_ELEMENTS, TensorSpec, itemsize
 from ..operator import FORWARD, RESULT
@@ -24,7 +23,6 @@ from .slice_block import Block, Plan
 from .workload import NormWorkload
 
 _MOST_LANES = 256
-_BANDS = 1, 2, 3, 4, 6, 8, 12, 16
 _LINE_BYTES = 128
 _LARGE_BYTES = 150 << 20  # The traffic of a pass past which the L2 spares it little.
 _SPARE_REGISTERS = 26  # For indices, addresses and the values on their way.
@@ -110,10 +108,6 @@ class _Slices(Template):
         plan = Plan(w, patch, Team(lanes, replicas, patch.any_last), cfg["loads"].val, 1, cfg["streams"].val)
         if self.is_whole:
             return plan
-        plan = plan._replace(bands=cfg["bands"].val)
-        require(
-            plan.bands == 1 or w.channels % (plan.bands * math.lcm(plan.tile, w.slice_channels)) == 0, "cuts a band"
-        )
         at_once = MULTIPROCESSORS * cfg["resident"].val
         splits = k.maximum(1, k.minimum(at_once // plan.blocks, plan.turns))
         if _leaves_many_idle(typical(plan.blocks * splits), at_once):  # Several waves even that out.
@@ -209,10 +203,7 @@ class Whole(_Slices):
 
 
 class Split(_Slices):
-    """Many blocks share a slice. Each block of a second kernel adds up their sums for itself, and applies them.
-
-    A tensor too large for the L2 can go in bands of channels. Each band is applied while the next one is summed.
-    """
+    """Many blocks share a slice. Each block of a second kernel adds up their sums for itself, and applies them."""
 
     name = "normalisation_split.cuda"
     is_whole = False
@@ -220,7 +211,6 @@ class Split(_Slices):
     def define_knobs(self, cfg: ConfigEntity, workload: NormWorkload, target: Target) -> None:
         patch = self._define(cfg, workload)
         w, is_mixed = workload, patch.any_first and patch.any_last
-        cfg.define_knob("bands", [n for n in _BANDS if n == 1 or (w.training and w.channels % n == 0)])
         # Wide tiles read memory best, but each block then has more sums to add.
         lanes = _wanted_lanes(w, patch, _LINE_BYTES // 2 if is_mixed and w.direction != FORWARD else _LINE_BYTES)
         if patch.any_last and not is_mixed and w.nbytes >= _LARGE_BYTES and 2 * lanes in cfg.knobs["lanes"]:
@@ -231,31 +221,24 @@ class Split(_Slices):
         w, plan = workload, self._plan(cfg, workload)
         tensors, rows = {spec.name: one for spec, one in zip(w.inputs, inputs)}, plan.grid[0] * plan.splits
 
-        def sums(arrays: dict[str, Array], band: Expr = 0) -> None:
-            read = arrays if w.direction != FORWARD else {"data": arrays["data"]}
-            for index, thread in self._band_launch(cfg, plan, band):
-                block = Block(plan, read, index, thread, spans=False, band=band)
+        def sums(arrays: dict[str, Array]) -> None:
+            with self._launch(cfg, plan) as (index, thread):
+                block = Block(plan, arrays, index, thread, spans=False)
                 block.load(0)
                 block.stage_constants()
                 k.barrier()
                 block.add_up(block.accumulate())
                 block.write_partial(arrays["partial"])
 
-        def results(arrays: dict[str, Array], band: Expr = 0) -> None:
-            for index, thread in self._band_launch(cfg, plan, band):
+        def results(arrays: dict[str, Array]) -> None:
+            with self._launch(cfg, plan) as (index, thread):
                 in_one_wave = typical(plan.blocks) <= MULTIPROCESSORS * cfg["resident"].val
-                place = index if in_one_wave else plan.blocks - 1 - index
-                block = Block(plan, arrays, place, thread, spans=True, band=band)
+                block = Block(plan, arrays, index if in_one_wave else plan.blocks - 1 - index, thread, spans=True)
                 block.load(plan.turns - 1, is_last_use=True)
                 block.stage_constants()
                 block.read_partial(arrays["partial"])
                 block.finish_sums()
                 block.apply()
-
-        def in_bands(arrays: dict[str, Array]) -> None:
-            with k.side_by_side():
-                results(arrays, k.TURN - 1)
-                sums(arrays, k.TURN)
 
         def evaluation(arrays: dict[str, Array]) -> None:
             with self._launch(cfg, plan) as (index, thread):
@@ -273,19 +256,7 @@ class Split(_Slices):
             return self._finished(
                 w, tensors, kernel_stage(w, "apply", tensors, self._outputs(w, rows), evaluation), rows
             )
-        outputs, partial = self._outputs(w, w.batch), TensorSpec("partial", (rows, w.channels, 2), w.wide)
-        if plan.bands > 1:
-            made = kernel_stage(w, "bands", tensors, [*outputs, partial], in_bands, Length(*[plan.bands + 1] * 2))
-        else:
-            summed = {"data": tensors["data"]} if w.direction == FORWARD else tensors
-            made = kernel_stage(
-                w, "apply", tensors | kernel_stage(w, "sums", summed, [partial], sums), outputs, results
-            )
+        summed = {"data": tensors["data"]} if w.direction == FORWARD else tensors
+        partial = kernel_stage(w, "sums", summed, [TensorSpec("partial", (rows, w.channels, 2), w.wide)], sums)
+        made = kernel_stage(w, "apply", tensors | partial, self._outputs(w, w.batch), results)
         return self._finished(w, tensors, made, w.batch)
-
-    def _band_launch(self, cfg: ConfigEntity, plan: Plan, band: Expr) -> Iterator[tuple[Expr, Expr]]:
-        """For a band before the first or after the last, one block does nothing."""
-        exists = k.minimum(1, k.minimum(band + 1, plan.bands - band))
-        blocks = k.maximum(1, plan.blocks * exists)
-        with k.launch(blocks, plan.team.threads, cfg["resident"].val) as place, k.when(exists > 0):
-            yield place

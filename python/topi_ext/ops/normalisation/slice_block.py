@@ -27,7 +27,6 @@ class Plan(NamedTuple):
     loads: int  # The patches that a thread has in flight.
     splits: Expr  # The blocks that share a tile's pixels.
     streams: int  # From 1 on, the caches give up what was read for the last time. From 2 on, what was written.
-    bands: int = 1  # The parts of the channels, each with launches of its own.
 
     @property
     def tile(self) -> int:
@@ -40,8 +39,7 @@ class Plan(NamedTuple):
 
     @property
     def grid(self) -> list[Expr]:
-        tiles = k.ceil_div(self.w.channels // self.bands, self.tile)
-        return [1 if self.w.spans_batch else self.w.batch, self.splits, tiles]
+        return [1 if self.w.spans_batch else self.w.batch, self.splits, k.ceil_div(self.w.channels, self.tile)]
 
     @property
     def blocks(self) -> Expr:
@@ -70,16 +68,14 @@ class Plan(NamedTuple):
 
 
 class Block:
-    def __init__(
-        self, plan: Plan, arrays: Mapping[str, Array], block: Expr, thread: Expr, spans: bool, band: Expr = 0
-    ) -> None:
+    def __init__(self, plan: Plan, arrays: Mapping[str, Array], block: Expr, thread: Expr, spans: bool) -> None:
         """It keeps the constants of its tile's channels or, if it `spans`, of all that share a slice with them."""
         w = self.w = plan.w
         self.plan, self.arrays, self.thread, self.is_forward = plan, arrays, thread, w.direction == FORWARD
         self.image, self.split, tile = k.unravel(block, plan.grid)
         self.lane, self.replica = plan.team.place(thread)
         self.width = plan.span if spans else plan.tile
-        self.first_of_tile = k.held(tile * plan.tile + band * (w.channels // plan.bands))
+        self.first_of_tile = k.held(tile * plan.tile)
         self.offset = k.divide(self.first_of_tile, self.width)[1] if self.width > plan.tile else 0
         self.first = self.first_of_tile - self.offset
         self.channel = k.held(self.first_of_tile + self.lane * plan.patch.channels)
