@@ -11,6 +11,7 @@ from topi_ext.autotvm import ConfigEntity, MeasureInput, MeasureResult
 from topi_ext.autotvm.dispatch import DispatchContext
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.deform_conv import DeformWorkload
+from topi_ext.ops.normalisation import NormWorkload
 from topi_ext.runtime.target import cuda_target, local_target
 
 H100 = cuda_target(90, "NVIDIA H100 80GB HBM3")
@@ -40,6 +41,15 @@ def test_look_up_goes_from_own_log_to_the_shipped_one_to_a_near_record_to_the_mo
         assert near.config == shipped.config
     assert choice(layer(taps=11)).reason.startswith("ranked first by the model")
     assert choice(layer(taps=15), "llvm").config.is_fallback
+
+
+def test_a_norm_takes_no_record_of_another_shape():
+    def norm(batch, side):
+        vectors = dict.fromkeys(("weight_dtype", "bias_dtype", "running_dtype"), "float32")
+        return NormWorkload.create("batch", (batch, 256, side, side), "bfloat16", "channels_first", **vectors)
+
+    assert choice(norm(48, 56)).reason.startswith("adapted from the nearest record")
+    assert choice(norm(2, 400)).config.is_fallback
 
 
 def test_the_users_own_log_needs_no_context(tmp_path, monkeypatch):

@@ -13,8 +13,6 @@ from .space import ConfigEntity
 from .task import Task
 from .transfer import Beam
 
-# Past this distance a layer is of another kind, and the default suits it better than the record.
-NEAREST_LIMIT = 12.0
 _SAME_LAYER = 1.5  # Within this one only the batch or the like differs, and a record knows better than the model.
 _OTHER_GPU = 0.5  # What another GPU's record adds to its distance.
 
@@ -48,7 +46,8 @@ class Guesses:
     @property
     def nearest(self) -> Record | None:
         """The best trial of the nearest workload, the task's own included, unless that is of another kind."""
-        return next((trial for distance, _, trial in self._neighbours if distance <= NEAREST_LIMIT), None)
+        limit = self._task.workload.FARTHEST_RECORD
+        return next((trial for distance, _, trial in self._neighbours if distance <= limit), None)
 
     @functools.cached_property
     def search(self) -> Beam | None:
@@ -60,7 +59,7 @@ class Guesses:
     def adapted(self) -> Iterator[tuple[float, Choice]]:
         """The near records' configs, made legal here, each with its distance."""
         for distance, source, trial in self._neighbours:
-            if distance <= NEAREST_LIMIT and (config := self._task.adapt(trial.input.config)):
+            if distance <= self._task.workload.FARTHEST_RECORD and (config := self._task.adapt(trial.input.config)):
                 key = source.use(trial).input.key[1]
                 yield distance, Choice(config, f"adapted from the nearest record, in {source.label}: {key}")
 

@@ -88,6 +88,8 @@ class Workload:
     # What a field adds to `distance`: per doubling of a number, or for a different name.
     # A field that is left out must match.
     NEARNESS: ClassVar[Mapping[str, float]] = {}
+    # Past this distance, the default suits a layer better than a record does.
+    FARTHEST_RECORD: ClassVar[float] = 12.0
     # Fields that only describe what to time on. Built code must not depend on them.
     RUNTIME_FIELDS: ClassVar[tuple[str, ...]] = ()
     # Fields for neighbouring work that a kernel may take on, such as a bias. Logs know only `plain` workloads.

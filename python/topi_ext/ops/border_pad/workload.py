@@ -29,6 +29,7 @@ class PadWorkload(PassWorkload):
     """Sizes are those of the forward pass's input, whatever the direction. Build one with `create`."""
 
     NEARNESS: ClassVar = {"batch": 0.2, "channels": 1.0, "size": 0.5, "padding": 0.3, "mode": 0.3, "dtype": 0.1}
+    FARTHEST_RECORD: ClassVar = 1.0  # The defaults follow the shape closely.
     channels: int
     size: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]

@@ -28,6 +28,7 @@ class NormWorkload(PassWorkload):
         **{"batch": 1.0, "channels": 1.5, "size": 1.0, "groups": 1.5, "dtype": 0.1, "activation": 1.0, "residual": 2.0},
         **dict.fromkeys(("weight", "bias", "parameter_dtype", "running_dtype", "momentum", "eps"), 0.1),
     }
+    FARTHEST_RECORD: ClassVar = 1.0  # The defaults follow the shape closely.
     kind: str
     channels: int
     size: tuple[int, ...]  # Any number of axes, or none.

@@ -44,6 +44,7 @@ class PoolWorkload(PassWorkload):
         "padding": 0.3,
         **dict.fromkeys(("dtype", "ceil_mode", "counts_padding", "divisor"), 0.1),
     }
+    FARTHEST_RECORD: ClassVar = 1.0  # The defaults follow the shape closely.
     mode: str
     channels: int
     size: tuple[int, ...]
