@@ -17,6 +17,7 @@ MOST_FILES = 6
 OTHER_NAMES = {
     "conv": ["convolution"],
     "deform_conv": ["deform", "deformable", "deformable_conv", "deformable_convolution"],
+    "deformable_attention": ["deformable_attn", "deform_attn"],
     "resize": ["interpolate", "upsample"],
     "roi_align": ["rois"],
 }

@@ -13,7 +13,7 @@ from topi_ext.relax.extract import count_workloads
 from .graphs import compiled
 
 onnx = pytest.importorskip("onnx")
-LEAST_CASES = {"Conv": 6, "ConvTranspose": 9, "DeformConv": 4, "Resize": 39, "RoiAlign": 3}
+LEAST_CASES = {"Conv": 6, "ConvTranspose": 9, "DeformConv": 4, "GridSample": 18, "Resize": 39, "RoiAlign": 3}
 
 
 def node_cases():

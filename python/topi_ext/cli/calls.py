@@ -29,7 +29,7 @@ def call_of(layer: Mapping[str, Any], variant: Variant, device: torch.device) ->
     """With random tensors in the variant's dtype and layout."""
     function = getattr(ours, op := layer["op"])
     peer = getattr(torch.nn.functional, op, None) or getattr(torchvision.ops, op, None)
-    if peer is None:
+    if peer is None and not LAYERS[op].caller:
         raise ValueError(f"op {op} has no peer in PyTorch or torchvision to time against")
     workload: Any = LAYERS[op].workloads(layer, variant._replace(pass_name=FORWARD))[0].plain
     operator, parameters = operator_of(workload), inspect.signature(function).parameters
@@ -45,6 +45,7 @@ def call_of(layer: Mapping[str, Any], variant: Variant, device: torch.device) ->
         tensors[operand.keyword or "input"] = tensor
     if caller := LAYERS[op].caller:
         return Call(tensors, caller(ours, layer), caller(torch.nn.functional, layer))
+    assert peer is not None
     options = {field: value for field, value in layer.items() if field in parameters and field not in tensors}
     options = {field: value for field, value in options.items() if parameters[field].annotation != torch.Tensor | None}
     if layer.get("bias"):

@@ -2,11 +2,11 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from .builder import Array, Expr, barrier, let, unrolled, when
+from .builder import Array, Expr, barrier, held, let, unrolled, when
 from .warp import LANES
 
 Combine = Callable[[Expr, Expr], Expr]
@@ -16,11 +16,25 @@ def across_lanes(value: Expr, lanes: int, combine: Combine = operator.add, step:
     """Within each aligned run of `lanes` that lie `step` apart, both powers of two. The whole warp must take part."""
     value = let(value)
     for bit in range(lanes.bit_length() - 1):
-        other = let(
-            tirx.call_extern(str(value.ty), "__shfl_xor_sync", tirx.const(2**LANES - 1, "uint32"), value, step << bit)
-        )
-        value = let(combine(value, other))
+        value = let(combine(value, _of_partner(value, step << bit)))
     return value
+
+
+def _of_partner(value: Expr, distance: int) -> Expr:
+    return let(tirx.call_extern(str(value.ty), "__shfl_xor_sync", tirx.const(2**LANES - 1, "uint32"), value, distance))
+
+
+def dealt_sums(values: Sequence[Expr], place: Expr, lanes: int, step: int = 1) -> list[Expr]:
+    """Sums each value over lanes as `across_lanes` does, but the lane at `place` gets only that share of the sums.
+
+    Each exchange halves what a lane holds, so there are fewer shuffles than values.
+    """
+    sums = list(values)
+    while (lanes := lanes // 2) > 0:
+        is_upper, half = held(place & lanes) > 0, len(sums) // 2
+        pairs = [(tirx.Select(is_upper, b, a), tirx.Select(is_upper, a, b)) for a, b in zip(sums[:half], sums[half:])]
+        sums = [held(kept + _of_partner(given, lanes * step)) for kept, given in pairs]
+    return sums
 
 
 def across_block(values: Array, stage: Array, thread: Expr, threads: int, combine: Combine = operator.add) -> None:

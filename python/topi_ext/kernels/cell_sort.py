@@ -5,7 +5,7 @@ With it each pixel can gather its gradient in a fixed order (`cell_gather.py`), 
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tvm import tirx
 
@@ -22,7 +22,7 @@ from .sampling import touches_image
 _THREADS = 256
 IN_FLIGHT = 4
 # Counters at the start of `starts`.
-_PLACED, DEFERRED_PIXELS, _FIRST_CELL = 0, 1, 4
+_PLACED, DEFERRED_PIXELS, FIRST_CELL = 0, 1, 4
 
 
 class Sampling(NamedTuple):
@@ -72,40 +72,115 @@ class Located(NamedTuple):
     is_sorted: Expr
     cell: Expr
     record: Record
+    is_overfull: Callable[[Array, Expr], Expr]  # From `starts`, and the number of records that share its counter.
 
 
-Read = Callable[[Expr], Source]  # From a sample's number, in any order that suits the operator's memory.
+Read = Callable[[Expr], Any]  # From a sample's number, in any order that suits the operator, to what `locate` takes.
 
 
-class CellSort:
-    """Cell c along an axis holds the positions from c - 1 up to c, so pixel p is touched by cells p and p + 1.
+class CountingSort:
+    """Puts a record of each sample into the run that belongs to its counter. A subclass says which counter that is.
 
-    A line of cells is contiguous among the records, and ends with an empty cell. Lines come in any order.
-    If `ranked`, the records of a cell are in a fixed order, unless it is overfull: it holds more than `capacity`.
+    If `ranked`, the records of a run are in a fixed order, unless it is overfull.
     """
 
-    def __init__(self, sampling: Sampling, ranked: bool = True) -> None:
-        self.sampling, self.ranked, size = sampling, ranked, sampling.size
-        self.cells = [sampling.images, sampling.groups, *(length + 1 for length in size[:-1]), size[-1] + 2]
-        self.samples = sampling.images * sampling.groups * sampling.samples_per_group
-        self.words = k.round_up(2 + len(size), 4)
-        self.capacity = max(256, 8 * typical(k.ceil_div(sampling.samples_per_group, sampling.volume)))
+    def __init__(self, samples: Expr, counters: Expr, rank: int, ranked: bool) -> None:
+        self.samples, self.counters, self.rank, self.ranked = samples, counters, rank, ranked
+        self.words = k.round_up(2 + rank, 4)
+
+    def locate(self, number: Expr, source: Any) -> Located:
+        raise NotImplementedError
+
+    def _counts_to_starts(self, scratch: dict[str, Array]) -> None:
+        raise NotImplementedError
 
     @property
     def scratch(self) -> list[TensorSpec]:
-        cells = math.prod(self.cells)
+        members = k.maximum(self.samples * int(self.ranked), self.counters)  # Later, it lists deferred pixels.
         return [
-            TensorSpec("starts", (k.round_up(_FIRST_CELL + cells, 4),), "int32"),
+            TensorSpec("starts", (k.round_up(FIRST_CELL + self.counters, 4),), "int32"),
             TensorSpec("ranks", (self.samples,), "int32"),  # Each sample's place among its cell's records.
-            TensorSpec(
-                "members", (k.maximum(self.samples * int(self.ranked), cells),), "int32"
-            ),  # Later, deferred pixels.
+            TensorSpec("members", (members,), "int32"),
             TensorSpec("records", (self.samples, self.words), "float32"),
         ]
 
+    def record(self, words: Array) -> Record:
+        position = [words[2 + axis] for axis in range(self.rank)]
+        return Record(tirx.reinterpret("int32", words[0]), words[1], position)
+
+    def run(
+        self,
+        read: Read,
+        scratch: dict[str, Array],
+        first: Callable[[], object] = lambda: None,
+        last: Callable[[], object] = lambda: None,
+    ) -> None:
+        """`first` and `last` launch other work, to run beside the first and the last of the sort's kernels."""
+        starts, ranks, members, records = (scratch[name] for name in ("starts", "ranks", "members", "records"))
+        with k.side_by_side():
+            clear(starts)
+            first()
+        for found in self._each_sorted(read):
+            ranks[found.number] = take(starts, found.cell)
+        self._counts_to_starts(scratch)
+        if self.ranked:
+            for found in self._each_sorted(read):
+                members[starts[found.cell] + ranks[found.number]] = found.number
+        with k.side_by_side():
+            self._place(read, starts, ranks, members, records)
+            last()
+
+    def _place(self, read: Read, starts: Array, ranks: Array, members: Array, records: Array) -> None:
+        for found in self._each_sorted(read):
+            first, rank = k.let(starts[found.cell]), k.let(ranks[found.number])
+            if self.ranked:
+                rank = ranks[found.number] = self._rank(found, members, starts, first, rank)
+            words, (row, scale, position) = k.local("record", self.words, "float32"), found.record
+            for i, word in enumerate([tirx.reinterpret("float32", row), scale, *position, 0, 0, 0][: self.words]):
+                words[i] = word
+            move(records, (first + rank) * self.words, words, 0, self.words)
+
+    def _rank(self, found: Located, members: Array, starts: Array, first: Expr, arrival: Expr) -> Expr:
+        count, rank = k.let(starts[found.cell + 1] - first), k.local("rank", 1, "int32")
+        is_overfull = found.is_overfull(starts, count)
+        rank[0] = k.select(is_overfull, arrival, 0)
+        for turn in k.serial(k.let(k.select(is_overfull, 0, (count + 3) // 4))):
+            for i in k.unrolled(4):
+                other = k.select(turn * 4 + i < count, members[first + turn * 4 + i], found.number)
+                rank[0] += k.cast(other < found.number, "int32")
+        return rank[0]
+
+    def each_number(self) -> Iterator[Expr]:
+        """A kernel with a thread for each sample."""
+        with k.launch(k.ceil_div(self.samples, _THREADS), _THREADS) as (block, thread):
+            number = k.let(block * _THREADS + thread)
+            with k.when(number < self.samples):
+                yield number
+
+    def _each_sorted(self, read: Read) -> Iterator[Located]:
+        for number in self.each_number():
+            found = self.locate(number, read(number))
+            with k.when(found.is_sorted):
+                yield found
+
+
+class CellSort(CountingSort):
+    """Cell c along an axis holds the positions from c - 1 up to c, so pixel p is touched by cells p and p + 1.
+
+    A line of cells is contiguous among the records, and ends with an empty cell. Lines come in any order.
+    A cell is overfull if it holds more than `capacity`.
+    """
+
+    def __init__(self, sampling: Sampling, ranked: bool = True) -> None:
+        self.sampling, size = sampling, sampling.size
+        self.cells = [sampling.images, sampling.groups, *(length + 1 for length in size[:-1]), size[-1] + 2]
+        samples = sampling.images * sampling.groups * sampling.samples_per_group
+        super().__init__(samples, math.prod(self.cells), len(size), ranked)
+        self.capacity = max(256, 8 * typical(k.ceil_div(sampling.samples_per_group, sampling.volume)))
+
     def cell(self, image: Expr, group: Expr, coordinates: list[Expr]) -> Expr:
         """Its index in `starts`."""
-        return k.let(_FIRST_CELL + k.dot([image, group, *coordinates], k.row_major(self.cells)))
+        return k.let(FIRST_CELL + k.dot([image, group, *coordinates], k.row_major(self.cells)))
 
     def batch(
         self, scratch: dict[str, Array], all_grads: Array, first: Expr, step: int, end: Expr, column: Expr
@@ -123,78 +198,21 @@ class CellSort:
         move(words, 0, records, index * self.words, self.words)
         return self.record(words)
 
-    def record(self, words: Array) -> Record:
-        position = [words[2 + axis] for axis in range(len(self.sampling.size))]
-        return Record(tirx.reinterpret("int32", words[0]), words[1], position)
-
-    def run(
-        self,
-        read: Read,
-        scratch: dict[str, Array],
-        first: Callable[[], object] = lambda: None,
-        last: Callable[[], object] = lambda: None,
-    ) -> None:
-        """`first` and `last` launch other work, to run beside the first and the last of the sort's kernels."""
-        starts, ranks, members, records = (scratch[spec.name] for spec in self.scratch)
-        with k.side_by_side():
-            clear(starts)
-            first()
-        for found in self._each_sorted(read):
-            ranks[found.number] = take(starts, found.cell)
-        self._counts_to_starts(starts)
-        if self.ranked:
-            for found in self._each_sorted(read):
-                members[starts[found.cell] + ranks[found.number]] = found.number
-        with k.side_by_side():
-            self._place(read, starts, ranks, members, records)
-            last()
-
-    def _place(self, read: Read, starts: Array, ranks: Array, members: Array, records: Array) -> None:
-        for found in self._each_sorted(read):
-            first, rank = k.let(starts[found.cell]), k.let(ranks[found.number])
-            if self.ranked:
-                rank = ranks[found.number] = self._rank(found, members, first, starts[found.cell + 1], rank)
-            words, (row, scale, position) = k.local("record", self.words, "float32"), found.record
-            for i, word in enumerate([tirx.reinterpret("float32", row), scale, *position, 0, 0, 0][: self.words]):
-                words[i] = word
-            move(records, (first + rank) * self.words, words, 0, self.words)
-
-    def _rank(self, found: Located, members: Array, first: Expr, end: Expr, arrival: Expr) -> Expr:
-        count, rank = k.let(end - first), k.local("rank", 1, "int32")
-        rank[0] = k.select(count > self.capacity, arrival, 0)
-        for turn in k.serial(k.let(k.select(count > self.capacity, 0, (count + 3) // 4))):
-            for i in k.unrolled(4):
-                other = k.select(turn * 4 + i < count, members[first + turn * 4 + i], found.number)
-                rank[0] += k.cast(other < found.number, "int32")
-        return rank[0]
-
-    def each_number(self) -> Iterator[Expr]:
-        """A kernel with a thread for each sample."""
-        with k.launch(k.ceil_div(self.samples, _THREADS), _THREADS) as (block, thread):
-            number = k.let(block * _THREADS + thread)
-            with k.when(number < self.samples):
-                yield number
-
     def locate(self, number: Expr, source: Source) -> Located:
         position = source.record.position
         near = held(touches_image(self.sampling.size, position, with_edge=True))
         cell = [k.cast(tirx.floor(k.select(near, at, 0.0)), "int32") + 1 for at in position]
-        return Located(number, near, self.cell(source.image, source.group, cell), source.record)
+        counter = self.cell(source.image, source.group, cell)
+        return Located(number, near, counter, source.record, lambda _, count: count > self.capacity)
 
-    def _each_sorted(self, read: Read) -> Iterator[Located]:
-        for number in self.each_number():
-            found = self.locate(number, read(number))
-            with k.when(found.is_sorted):
-                yield found
-
-    def _counts_to_starts(self, starts: Array) -> None:
+    def _counts_to_starts(self, scratch: dict[str, Array]) -> None:
         """A warp takes a line of cells, and claims room for its records."""
-        lines, length = math.prod(self.cells[:-1]), self.cells[-1]
+        starts, lines, length = scratch["starts"], math.prod(self.cells[:-1]), self.cells[-1]
         own, warps = k.ceil_div(length, warp.LANES), _THREADS // warp.LANES
         loop = k.unrolled if isinstance(own, int) and own <= 16 else k.serial
         with k.launch(k.ceil_div(lines, warps), _THREADS) as (block, thread):
             line, lane = k.unravel(block * _THREADS + thread, [lines, warp.LANES])
-            first, running = k.let(_FIRST_CELL + line * length + lane * own), k.local("running", 2, "int32")
+            first, running = k.let(FIRST_CELL + line * length + lane * own), k.local("running", 2, "int32")
             with k.when(line < lines):
                 running.clear()
                 for i in loop(own):

@@ -1,7 +1,7 @@
 """Images as rows of channels, one for each pixel, which is the form that gathers and matrix products want."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -106,13 +106,16 @@ class InPlace(NamedTuple):
             move(values, start, self.array, index, run, k.all_of(valid, exists))
         return values
 
-    def write(self, image: Expr, pixel: Expr, column: Expr, values: Sequence[Expr]) -> None:
+    def write(
+        self, image: Expr, pixel: Expr, column: Expr, values: Sequence[Expr], put: Callable[..., None] = move
+    ) -> None:
+        """`put` is `move` or `store`."""
         done = k.local("done", len(values), self.array.dtype)
         for i, value in enumerate(values):
             done[i] = value
         for start, run, exists, index in self.runs(image, pixel, column, len(values)):
             with k.when(exists):
-                move(self.array, index, done, start, run)
+                put(self.array, index, done, start, run)
 
 
 class Repacker(NamedTuple):

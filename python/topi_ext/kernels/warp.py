@@ -25,6 +25,13 @@ def shuffle(value: Expr, lane: Expr) -> Expr:
     return held(tirx.call_extern("int32", "__shfl_sync", _EVERY_LANE, value, lane))
 
 
+def of_member(value: Expr, member: Expr, lanes: int) -> Expr:
+    """The `value` of one member of this lane's team, an aligned run of `lanes`."""
+    if lanes == 1:
+        return value
+    return held(tirx.call_extern(str(value.ty.dtype), "__shfl_sync", _EVERY_LANE, value, member, lanes))
+
+
 def running_sum(value: Expr, lane: Expr) -> Expr:
     """The sum of an int32 over this lane and those before it."""
     for distance in (1, 2, 4, 8, 16):

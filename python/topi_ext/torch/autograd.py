@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops.operator import FORWARD, Axis
+from ..ops.operator import FORWARD, Axis, Plain
 from . import private, tape
 from .call import Pass
 from .tensors import Shape
@@ -33,6 +33,15 @@ def run(one: Pass, tensors: Sequence[Tensor], shapes: Sequence[Shape] = ()) -> S
     return one.op(tensors, flatten(shapes), one.call.text)
 
 
+def run_unless_empty(forward: Pass, tensors: Sequence[Tensor]) -> Tensor:
+    """The one result of a forward pass. If a tensor is empty it is all zeros, and so are the gradients."""
+    if all(tensor.numel() for tensor in tensors):
+        return run(forward, tensors)[0]
+    forward.signature(tensors, (), forward.site(tensors, ()))
+    (out,) = forward.allocate(tensors, ())
+    return out.zero_() + sum(tensor.flatten()[:0].sum().to(out.dtype) for tensor in tensors)
+
+
 def under_autograd(one: Pass, keys: Any, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
     if not private.transforms_are_active():
         return list(_apply(one, shapes, keys, *tensors))
@@ -53,7 +62,7 @@ class _Recipe(NamedTuple):
     wanted: tuple[bool, ...]  # For each of the pass's tensors, whether it gets a gradient.
     steps: list[tuple[Pass, list[int], list[int]]]  # A pass, where its inputs are, and whose gradients it gives.
     kept: list[bool]  # For each of the inputs and outputs, whether a step reads it.
-    shared: list[int]  # Where those are that several steps read.
+    shared: list[int]  # Where those images are that several steps read.
     wants_bias: bool
     summed: str | None  # What the first step calls the incoming gradient, if it gives the weights' and so may sum it.
 
@@ -75,7 +84,8 @@ def _recipe(one: Pass, needed: tuple[bool, ...]) -> _Recipe:
     wants_bias = any(wanted[len(one.reads) :])
     sums = wants_bias and steps and one.operands[steps[0][0].gives[0]].first_axis is Axis.WEIGHTS
     summed = one.call.slots[one.gives[0]].operand if sums else None
-    return _Recipe(wanted, steps, kept, [at for at in read if read[at] > 1], wants_bias, summed)
+    shared = [at for place, at in where.items() if read[at] > 1 and not isinstance(one.operands[place], Plain)]
+    return _Recipe(wanted, steps, kept, shared, wants_bias, summed)
 
 
 def gradients(one: Pass, tensors: list[Any], shapes: Sequence[Shape], wanted: Sequence[bool]) -> list[Tensor]:
@@ -100,7 +110,7 @@ def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Sha
         if is_last_derivative:
             grads: Sequence[Tensor] = other.call.reading(tensors[0]).passes[other.name].compute(*arguments, summed)
         else:
-            grads = _differentiable(other, arguments[0]) or run(other, *arguments)
+            grads = _differentiable(other, *arguments) or run(other, *arguments)
         if summed:
             found[-1], summed = grads[-1], None
         for at, grad in zip(outputs, grads):
@@ -108,13 +118,14 @@ def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Sha
     return found
 
 
-def _differentiable(one: Pass, tensors: Sequence[Tensor]) -> list[Tensor] | None:
+def _differentiable(one: Pass, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor] | None:
     """A backward pass by PyTorch's operators, if it may be differentiated in turn and our own cannot be."""
     if one.is_differentiable or not (torch.is_grad_enabled() or private.has_tangents()):
         return None
     tape.abandon()
     names = [slot.operand for slot in one.call.slots]
-    found = one.call.differentiable_gradients({names[at]: tensor for at, tensor in zip(one.reads, tensors)})
+    read = {names[at]: tensor for at, tensor in zip(one.reads, tensors)}
+    found = one.call.differentiable_pass(one.site(tensors, shapes), read)
     return None if found is None else [found[names[at]] for at in one.gives]
 
 

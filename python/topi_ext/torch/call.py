@@ -81,6 +81,10 @@ class Call:
         """By PyTorch's operators, from what a backward pass reads. It gives a call that is not linear more orders."""
         return None
 
+    def differentiable_pass(self, site: Site, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor] | None:
+        """The same, for an operator that must know which pass it is, or the shapes that it gives."""
+        return self.differentiable_gradients(tensors)
+
     def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """The pass by PyTorch's own kernels, in any dtype and layout."""
         raise NotImplementedError

@@ -82,6 +82,14 @@ def check_tensors(other_dtypes: Collection[str] = (), /, **tensors: Any) -> None
             raise ValueError(f"{name} must be on {first.device}, as {next(iter(tensors))} is, got {tensor.device}")
 
 
+def require_tensors(**tensors: Any) -> None:
+    """As `check_tensors`, where none is optional."""
+    for name, tensor in tensors.items():
+        if tensor is None:
+            raise TypeError(f"{name} must be a tensor, got None")
+    check_tensors(**tensors)
+
+
 def check_dtypes(input: Tensor, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None and tensor.dtype != input.dtype:

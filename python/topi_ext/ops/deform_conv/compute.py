@@ -3,23 +3,19 @@
 Every pass goes through the columns: one sample for each [image, *output pixel, tap, offset group, channel in it].
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tvm import te
-from tvm.target import Target
-from tvm.tirx.script import builder as T
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.sampling import Corner, Sample, corner_steps, corners, total, touches_image
-from ...runtime.schedule import LEAST_PARALLEL_WORK
-from ...runtime.target import is_cuda
 from ...runtime.workload import INT32_LIMIT, TensorSpec, accumulator
 from .. import epilogue
 from ..arguments import lay_out, take_apart
+from ..scatter import in_parallel, is_for_gpu
 from ..stages import stage_name, without_bfloat16
 from .offsets import Offsets, origin
 
@@ -123,15 +119,15 @@ def backward_data(
 
 def _scatter(w: "DeformWorkload", column_grads: te.Tensor, offset_and_mask: Sequence[te.Tensor]) -> te.Tensor:
     """One thread adds up each channel of each image, so the order of the sums is fixed."""
-    volume, wide, target = math.prod(w.size), accumulator(w.dtype), Target.current(allow_none=True)
-    on_gpu = target is not None and is_cuda(target)
+    volume, wide, on_gpu = math.prod(w.size), accumulator(w.dtype), is_for_gpu()
+    work = w.batch * math.prod(w.out_size) * w.taps * w.channels * 2 ** len(w.size)
     if (pixels := max(volume, math.prod(w.out_size))) > INT32_LIMIT:
         raise ValueError(f"input and output must have under 2^31 pixels an image for this gradient, got {pixels:,}")
 
     def emit(columns: Array, *arrays: Array) -> None:
         *given, out = arrays
         offsets = Offsets(w, *given)
-        with _in_parallel(w, w.batch * w.channels, on_gpu) as plane:
+        with in_parallel(w.batch * w.channels, work, on_gpu) as plane:
             n, channel = k.let(plane // w.channels), k.let(plane % w.channels)
 
             def at(pixel: Expr) -> Expr:
@@ -153,18 +149,6 @@ def _scatter(w: "DeformWorkload", column_grads: te.Tensor, offset_and_mask: Sequ
     spec = TensorSpec("scattered", (w.batch, *w.size, w.channels), wide)
     offset_and_mask = offset_and_mask if on_gpu else without_bfloat16(offset_and_mask)
     return k.extern(stage_name(w, "scatter"), [column_grads, *offset_and_mask], [spec], emit)[0]
-
-
-@contextlib.contextmanager
-def _in_parallel(w: "DeformWorkload", count: int, on_gpu: bool) -> Iterator[Expr]:
-    if on_gpu:
-        with k.launch(k.ceil_div(count, 32), 32) as (block, thread), k.when(block * 32 + thread < count):
-            yield block * 32 + thread
-    else:
-        samples = w.batch * math.prod(w.out_size) * w.taps * w.channels
-        is_small = samples * 2 ** len(w.size) < LEAST_PARALLEL_WORK
-        with (T.serial if is_small else T.parallel)(count) as index:
-            yield index
 
 
 def _columns(w: "DeformWorkload", data: te.Tensor, offset_and_mask: Sequence[te.Tensor]) -> te.Tensor:

@@ -1,11 +1,9 @@
 """Schedules of the definition, for the GPU and the CPU. They take every workload, and are deterministic."""
 
-from tvm import s_tir, te
+from tvm import s_tir
 from tvm.target import Target
 
-from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
-from ...runtime.build import Program
 from ...runtime.schedule import (
     bind_elements,
     bind_sums,
@@ -15,23 +13,13 @@ from ...runtime.schedule import (
     sum_in_registers,
 )
 from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
+from ..scatter import ScatterTemplate
 from ..stages import stage_name
 from .workload import DeformWorkload
 
 
-class DeformTemplate(Template):
-    """Defines the operator under its target, which the scatter of backward-data is written for."""
-
+class DeformTemplate(ScatterTemplate):
     fuses = True
-
-    def compute(
-        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
-    ) -> list[te.Tensor]:
-        with target:
-            return workload.define(*inputs)
-
-    def oracle(self, workload: DeformWorkload, target: Target) -> Program:
-        return DeformTemplate().program(ConfigEntity(), workload, target)
 
 
 class General(DeformTemplate):

@@ -1,7 +1,7 @@
 """Swaps `compat`'s functions in for other libraries', whose kernels never pass through the dispatcher."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -19,6 +19,11 @@ def install(overrides: Overrides) -> None:
         for module, name in compat.ORIGINALS
         if (theirs := getattr(sys.modules.get(module), name, None))
     }
+    swap_everywhere(overrides, swaps)
+
+
+def swap_everywhere(overrides: Overrides, swaps: Mapping[int, Callable[..., Tensor]]) -> None:
+    """`swaps` goes by the `id` of a library's function."""
     modules = [module for module in list(sys.modules.values()) if swaps and isinstance(module, ModuleType)]
     for module in modules:
         for name, value in list(vars(module).items()):
