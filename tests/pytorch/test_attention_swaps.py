@@ -79,6 +79,18 @@ def test_transformers(device):
         assert not ran_ours()
 
 
+def test_layers_that_keep_their_function(device):
+    module = modeling("d_fine")
+    make = functools.partial(module.DFineMultiscaleDeformableAttention, module.DFineConfig())
+    before, (value, *others) = make(), tensors(device, [4, 4])
+    with at_once():
+        after = make()
+        for layer in (before, after):
+            layer.ms_deformable_attn_core(value, LEVELS, *others, [4, 4])
+            assert ran_ours() == {"multi_scale_deformable_attention"}
+    assert before.ms_deformable_attn_core is after.ms_deformable_attn_core is module.multi_scale_deformable_attention_v2
+
+
 def test_transformers_keeps_what_we_do_not_have_and_its_own_errors(device):
     module, inputs = modeling("rt_detr_v2"), tensors(device, [4, 4])
     want = by_counts(module, *inputs, method="discrete")

@@ -10,7 +10,7 @@ from support.sampling import attention_by_pytorch
 from tvm import relax
 
 import topi_ext.torch as ours
-from topi_ext.relax import op
+from topi_ext.relax import op, options
 from topi_ext.relax.extract import count_workloads
 
 from .graphs import SITES, check, compare, compiled, differentiated, normal, variables, with_gradients
@@ -41,24 +41,25 @@ def test_attention_with_a_symbolic_batch(site):
 
 
 @pytest.mark.parametrize("site", SITES)
-def test_an_exported_grid_sample_after_a_convolution(site):
-    """On a GPU the convolution has it run channels last."""
-
+def test_an_exported_grid_sample_follows_a_convolution_to_channels_last(site):
     def function(x, w, grid):
         return F.grid_sample(F.conv2d(x, w), grid, "bilinear", "zeros", False)
 
-    arrays = normal((2, 8, 4, 5), (8, 8, 1, 1), (2, 3, 6, 2), dtype="float16")
+    arrays = normal((2, 8, 4, 5), (8, 8, 1, 1), (2, 3, 6, 2))
     mod = imported(function, arrays)
-    assert sorted(workload.op for workload in count_workloads(mod)) == ["conv2d", "grid_sample"]
-    compare(compiled(differentiated(mod), site), function, arrays)
+    with options(channels_last=True, externs=False):
+        assert {w.op: w.layout for w in count_workloads(mod)} == dict.fromkeys(
+            ["conv2d", "grid_sample"], "channels_last"
+        )
+        compare(compiled(differentiated(mod), site), function, arrays)
 
 
 @pytest.mark.parametrize("function", [F.grid_sample, ours.grid_sample], ids=["stock", "direct"])
 def test_an_exported_volume_is_sampled(function):
-    arrays, options = normal((1, 2, 3, 4, 3), (1, 2, 2, 3, 3)), ("nearest", "reflection", True)
-    mod = imported(lambda x, grid: function(x, grid, *options), arrays)
+    arrays, rules = normal((1, 2, 3, 4, 3), (1, 2, 2, 3, 3)), ("nearest", "reflection", True)
+    mod = imported(lambda x, grid: function(x, grid, *rules), arrays)
     assert [workload.mode for workload in count_workloads(mod)] == ["nearest"]
-    np.testing.assert_array_equal(compiled(mod)(*arrays), F.grid_sample(*map(torch.tensor, arrays), *options))
+    np.testing.assert_array_equal(compiled(mod)(*arrays), F.grid_sample(*map(torch.tensor, arrays), *rules))
 
 
 def test_an_exported_attention():

@@ -66,7 +66,10 @@ def position_of(w: "AttentionWorkload", location: Expr, length: Expr, are_valid:
     if w.in_pixels:  # DCNv3 gives no gradient at -1, where offsets that start at zero put the taps of a border.
         at = choose(location > like(location, -1), location, location - like(location, 1))
     else:
-        at = location * like(location, length) - like(location, 0.5)
+        # It rounds as a location does on its way through a grid from -1 to 1. The points of a new model lie on whole
+        # pixels, where the last bit decides from which side the gradient comes.
+        half = like(location, 0.5)
+        at = (location - half + half) * like(location, length) - half
     return choose(are_valid, at, like(at, float("nan")))
 
 

@@ -18,10 +18,16 @@ def _forward(
     padding_mode: str = "zeros",
     align_corners: bool = False,
     layout: str | None = None,
+    out_layout: str | None = None,
 ) -> Described:
-    """`data` at the positions in `grid`, whose last axis is (x, y) or (x, y, z), from -1 to 1, in any layout."""
+    """`data` at the positions in `grid`, whose last axis is (x, y) or (x, y, z), from -1 to 1.
+
+    `out_layout` is that of the result, if it differs from the input's.
+    """
     _, shape, dtype = arguments.float_tensor("data", data, (4, 5))
-    return Described(_layer("data", shape, dtype, grid, layout, mode, padding_mode, align_corners), [data, grid])
+    return Described(
+        _layer("data", shape, dtype, grid, (layout, out_layout), mode, padding_mode, align_corners), [data, grid]
+    )
 
 
 def _backward(
@@ -32,13 +38,14 @@ def _backward(
     padding_mode: str = "zeros",
     align_corners: bool = False,
     layout: str | None = None,
+    out_layout: str | None = None,
     deterministic: bool = False,
 ) -> Described:
     """The gradient of a grid sampling's input. `input_shape` is in the order of `layout`."""
     dtype, shape = arguments.float_tensor("grad", grad, (4, 5)).dtype, arguments.integers("input_shape", input_shape, 0)
     if len(shape) != grad.ndim:
         raise ValueError(f"input_shape must have {grad.ndim} axes, as grad has, got {shape}")
-    layer = _layer("input_shape", shape, dtype, grid, layout, mode, padding_mode, align_corners)
+    layer = _layer("input_shape", shape, dtype, grid, (layout, out_layout), mode, padding_mode, align_corners)
     return _matched(layer.for_pass(BACKWARD, deterministic), grad, grid)
 
 
@@ -50,21 +57,29 @@ def _backward_grid(
     padding_mode: str = "zeros",
     align_corners: bool = False,
     layout: str | None = None,
+    out_layout: str | None = None,
 ) -> Described:
     """The gradient of a grid sampling's grid."""
     arguments.float_tensor("grad", grad, (4, 5))
     _, shape, dtype = arguments.float_tensor("data", data, (4, 5))
-    layer = _layer("data", shape, dtype, grid, layout, mode, padding_mode, align_corners)
+    layer = _layer("data", shape, dtype, grid, (layout, out_layout), mode, padding_mode, align_corners)
     return _matched(layer.for_pass(BACKWARD_GRID), grad, data, grid)
 
 
 def _layer(
-    name: str, shape: Sequence[int], dtype: str, grid: te.Tensor, layout: str | None, *options: Any
+    name: str, shape: Sequence[int], dtype: str, grid: te.Tensor, layouts: Sequence[str | None], *options: Any
 ) -> GridSampleWorkload:
-    layout, spec = arguments.data_layout(layout, len(shape) - 2), arguments.float_tensor("grid", grid, (len(shape),))
-    shape = arguments.channels_first(layout, shape)
-    with arguments.renamed(input=name):
-        return GridSampleWorkload.create(shape, spec.shape, *options, dtype=dtype, grid_dtype=spec.dtype, layout=layout)
+    """`layouts` are the input's and the result's."""
+    rank, spec = len(shape) - 2, arguments.float_tensor("grid", grid, (len(shape),))
+    layout = arguments.data_layout(layouts[0], rank)
+    with arguments.renamed(input=name, layout="out_layout"):
+        return GridSampleWorkload.create(
+            *(arguments.channels_first(layout, shape), spec.shape, *options),
+            dtype=dtype,
+            grid_dtype=spec.dtype,
+            layout=layout,
+            result_layout=arguments.data_layout(layouts[1] or layout, rank),
+        )
 
 
 def _matched(workload: GridSampleWorkload, *tensors: te.Tensor) -> Described:

@@ -10,7 +10,6 @@ from ...kernels.atomics import FLOATS_AT_ONCE, add_floats, clear_elements
 from ...kernels.builder import Array
 from ...kernels.resources import set_default
 from ...kernels.scratch import with_scratch
-from ...runtime.workload import INT32_LIMIT
 from .samplers import Images, Samplers, require_kernel_dtypes, widest_vector
 from .workload import GridSampleWorkload
 
@@ -24,7 +23,7 @@ class Atomic(Template):
         require_kernel_dtypes(workload)
         images = Images.of_input(workload, widest_vector(workload, FLOATS_AT_ONCE))
         vectors = images.channels.width // images.vector
-        require(workload.batch * workload.volume * vectors <= INT32_LIMIT // 2, "counts its vectors in 32 bits")
+        require(images.can_be_repacked, "counts its vectors in 32 bits")
         Samplers.define_knobs(cfg, workload, vectors)
         # The L2 adds a sector at a time, so one instruction should fill it.
         wish = {"lanes": min(vectors, 4), "sides": 2 if vectors == 1 else 1, "rows": 1}

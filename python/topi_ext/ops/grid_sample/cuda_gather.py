@@ -23,7 +23,8 @@ from ..operator import FORWARD
 from .samplers import Images, Place, Samplers, lanes_for, powers_of_two, require_kernel_dtypes, widest_vector
 from .workload import GridSampleWorkload
 
-_BUSY_THREADS = 8 * 2048 * MULTIPROCESSORS  # Enough for the last wave of blocks not to matter.
+_RESIDENT_THREADS = 2048 * MULTIPROCESSORS
+_WAVES = 8  # Enough for the last one not to matter.
 
 
 class Gather(Template):
@@ -39,27 +40,10 @@ class Gather(Template):
         images = Images.of_input(w, widest)
         vectors = images.channels.width // widest
         cfg.define_knob("vector", [widest, *[widest // 2] * (widest == 8)])
-        cfg.define_knob("copied", [0, 1] if images.repacker.copies else [0])
+        cfg.define_knob("copied", [0, 1] if images.repacker.copies and images.can_be_repacked else [0])
         cfg.define_knob("parts", powers_of_two(min(vectors, 32)) if w.direction == FORWARD else [1])
         Samplers.define_knobs(cfg, w, vectors)
-        # A copy moves the whole input twice, and pays where each pixel is then read several times.
-        copied = images.repacker.copies and w.channels >= 8 and w.samples * w.corners >= 3 * w.volume
-        # A grid that is itself an image mostly warps one, and a tile then finds its float32 planes in the L1.
-        copied &= w.dtype != "float32" or Samplers.usual_rows(w) == 1 or images.layout == CHANNELS_LAST
-        if copied or (images.layout == CHANNELS_LAST and not images.repacker.copies):
-            lanes, sides = lanes_for(w.result_layout, w.dtype, vectors), 1
-        else:
-            lanes, sides = 1, 1 + (w.channels >= 8 and w.corners > 1)
-        while (
-            w.direction != FORWARD
-            and w.batch * w.samples * lanes * sides < _BUSY_THREADS // 8
-            and lanes < min(8, vectors)
-        ):
-            lanes *= 2
-        parts = min(k.ceil_div(vectors, 2 * lanes), k.ceil_div(_BUSY_THREADS, w.batch * w.samples * lanes * sides))
-        wish = {"copied": copied, "lanes": lanes, "sides": sides, "parts": parts, "rows": Samplers.usual_rows(w)}
-        wish["vector"] = widest if sides == 1 and w.corners <= 4 else min(widest, 4)
-        set_default(self, cfg, w, target, [wish, {"rows": 1}, {"parts": 1}])
+        set_default(self, cfg, w, target, [_usual_config(images), {"rows": 1}, {"parts": 1}])
 
     def features(self, cfg: ConfigEntity, workload: GridSampleWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(workload, cfg, target)
@@ -79,6 +63,35 @@ class Gather(Template):
         kernel = _Kernel(workload, cfg, target)
         scratch = kernel.input.repacker.scratch(workload.batch) if kernel.is_copied else []
         return with_scratch(workload, inputs, scratch, getattr(kernel, workload.direction))
+
+
+def _copy_pays(images: Images) -> bool:
+    """It moves the whole input twice, so each pixel must then be read several times."""
+    w = images.w
+    # A grid that is itself an image mostly warps one, and a tile then finds its float32 planes in the L1.
+    stays_near = w.dtype == "float32" and Samplers.usual_rows(w) > 1 and images.layout != CHANNELS_LAST
+    is_reread = w.channels >= 8 and w.samples * w.corners >= 3 * w.volume
+    return images.repacker.copies and images.can_be_repacked and is_reread and not stays_near
+
+
+def _usual_config(images: Images) -> dict[str, int]:
+    w, vectors, copied = images.w, images.channels.width // images.vector, _copy_pays(images)
+    if copied or not images.repacker.copies:
+        lanes, sides = lanes_for(w.result_layout, w.dtype, vectors), 1
+    else:
+        lanes, sides = 1, 2 if w.channels >= 8 and w.corners > 1 else 1
+    threads_a_lane = w.batch * w.samples * sides
+    # The grid's gradient cannot go in parts, so with few samples only wider teams fill the chip.
+    while w.direction != FORWARD and threads_a_lane * lanes < _RESIDENT_THREADS and lanes < min(8, vectors):
+        lanes *= 2
+    return {
+        "vector": images.vector if sides == 1 and w.corners <= 4 else min(images.vector, 4),
+        "copied": int(copied),
+        "parts": min(k.ceil_div(vectors, 2 * lanes), k.ceil_div(_WAVES * _RESIDENT_THREADS, threads_a_lane * lanes)),
+        "lanes": lanes,
+        "sides": sides,
+        "rows": Samplers.usual_rows(w),
+    }
 
 
 class _Kernel:

@@ -15,7 +15,7 @@ from ...kernels.memory import move
 from ...kernels.pixel_rows import Channels, Chunk, InPlace, Repacker
 from ...kernels.resources import launch_features
 from ...kernels.taps import Corner, corner_of, is_finite
-from ...runtime.workload import CHANNELS_LAST, INT32_ELEMENTS, itemsize
+from ...runtime.workload import CHANNELS_LAST, INT32_ELEMENTS, INT32_LIMIT, itemsize
 from .geometry import NEAREST, TAPS, Position
 from .workload import GridSampleWorkload
 
@@ -61,6 +61,11 @@ class Images(NamedTuple):
     @property
     def channels(self) -> Channels:
         return Channels(self.w.channels, self.w.channels, k.round_up(self.w.channels, self.vector))
+
+    @property
+    def can_be_repacked(self) -> bool:
+        """A copy counts its threads in 32 bits."""
+        return self.w.batch * k.round_up(self.volume, 16) * (self.channels.width // self.vector) <= INT32_ELEMENTS
 
     @property
     def chunk(self) -> Chunk:
@@ -146,8 +151,10 @@ class Samplers:
 
     def features(self, target: Target, registers: int) -> dict[str, float]:
         blocks = math.prod(self.grid)
+        require(blocks <= INT32_LIMIT, "needs too large a grid")
         use = self.parts * self.w.batch * self.w.samples / (blocks * self.teams)
-        return {**launch_features(target, min(blocks, 2**20), self.threads, 0, registers), "thread_use": use}
+        counted = min(blocks, INT32_LIMIT // self.threads)  # No thread needs its number within the whole launch.
+        return {**launch_features(target, counted, self.threads, 0, registers), "thread_use": use}
 
     @contextlib.contextmanager
     def launch(self, resident: int = 0) -> Iterator[Place]:

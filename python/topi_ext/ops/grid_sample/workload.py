@@ -20,6 +20,8 @@ from .geometry import BICUBIC, BILINEAR, MODES, PADDINGS, TAPS, ZEROS, SampledAx
 
 BACKWARD_GRID = "backward_grid"
 _OUT_SIDES = tuple(f"out_{name}" for name in SIDES)
+_NARROW = 48  # A grid with fewer samples across is a list of points, which may be far longer than an image's side.
+_LIST_BUCKETS = (*SIDE_BUCKETS, (2048, 10_000), (32_768, 100_000))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,12 +149,17 @@ class GridSampleWorkload(PassWorkload):
 
     def bucketed(self) -> Self:
         """Shared kernels index their scratch in 32 bits, and that pads the channels."""
-        if self.batch * max(self.volume, self.samples) * round_up(self.channels, 8) > INT32_ELEMENTS:
+        if self.batch * round_up(max(self.volume, self.samples), 16) * round_up(self.channels, 8) > INT32_ELEMENTS:
             return self
-        sides = [Length.bucketed(name, length, SIDE_BUCKETS) for name, length in list(self.runtime_sizes.items())[1:]]
-        rank, batch = len(self.size), Length.bucketed("batch", self.batch, BATCH_BUCKETS)
-        changes: dict[str, Any] = {"batch": batch, "size": tuple(sides[:rank]), "out_size": tuple(sides[rank:])}
-        return dataclasses.replace(self, **changes, spread=None)
+        rank, is_list = len(self.size), self.samples < _NARROW * max(self.out_size)
+        size = (Length.bucketed(name, side, SIDE_BUCKETS) for name, side in zip(SIDES[-rank:], self.size))
+        out_size = (
+            Length.bucketed(name, side, _LIST_BUCKETS if is_list else SIDE_BUCKETS)
+            for name, side in zip(_OUT_SIDES[-rank:], self.out_size)
+        )
+        changes: dict[str, Any] = {"size": tuple(size), "out_size": tuple(out_size), "spread": None}
+        changes["batch"] = Length.bucketed("batch", self.batch, BATCH_BUCKETS)
+        return dataclasses.replace(self, **changes)
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
         return [self.outputs[0].zeros() if self.is_empty else getattr(compute, self.direction)(self, *inputs)]

@@ -60,8 +60,6 @@ def _torch_grid_sample(node: Any, importer: Any) -> relax.Expr:
     """cuDNN's form has no options."""
     data, grid, *given = importer.retrieve_args(node)
     (mode, padding, align_corners), bb = given or (0, 0, True), importer.block_builder
-    if node.target.__name__ == "grid_sampler_2d.default" and not _is_static(data, grid):
-        return importer._grid_sampler_2d(node)  # TVM's own takes symbolic sizes.
     return _sampled(bb, as_dtype(bb, data, dtype_of(node)), grid, MODES[mode], PADDINGS[padding], align_corners)
 
 

@@ -1,15 +1,14 @@
 """DCNv3 and DCNv4, the operators of InternImage: an attention over one level, with a group of channels as a head."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...ops import arguments
-from .. import private
+from ..constants import kept_beside
 from ..library import traceable
-from ..tensors import constant, is_capturing, require_tensors
+from ..tensors import constant, require_tensors
 from .deformable_attention import attend
 
 
@@ -79,20 +78,10 @@ def _resting(layer: _Layer, size: tuple[Any, ...], dtype: torch.dtype, device: t
     return torch.cat([found[:, :, :centre], found[:, :, centre + 1 :]], 2) if layer.removes_centre else found
 
 
-@functools.lru_cache(64)
-def _kept_resting(stream: Any, *key: Any) -> Tensor:
-    with torch.inference_mode(False):
-        return _resting(*key)
-
-
 def _sampled(layer: _Layer, input: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
     """The offsets and the weights have an axis for the groups, after the result's pixels."""
     size, wide = layer.out_shape(input)[1:], torch.promote_types(input.dtype, torch.float32)
-    key = layer, size, wide, input.device
-    if private.is_plain([input, offsets]) and not is_capturing(input):
-        resting = _kept_resting(input.is_cuda and torch.cuda.current_stream(input.device).cuda_stream, *key)
-    else:
-        resting = _resting(*key)
+    resting = kept_beside(input, _resting, layer, size, wide)
     locations = torch.add(resting, offsets.flatten(1, 2).unflatten(-1, (layer.taps, 2)), alpha=layer.scale)
     value = input.flatten(1, 2).unflatten(-1, (layer.groups, layer.group_channels))
     out = attend(value, [input.shape[1:3]], locations, weights.flatten(1, 2), [layer.taps], in_pixels=True)

@@ -17,10 +17,11 @@ from ...ops.operator import FORWARD, RESULT
 from ...runtime.workload import CHANNELS_FIRST
 from .. import autograd, private
 from ..call import Call, Site, Slot
+from ..constants import kept_beside
 from ..library import register, traceable
 from ..reroute import attention_swaps
 from ..reroute.overrides import Overrides, stock
-from ..tensors import Shape, constant, dtype_name, is_capturing, require_tensors
+from ..tensors import Shape, constant, dtype_name, require_tensors
 from . import sampling_formulas as formulas
 
 Sizes = Tensor | Sequence[Sequence[int]]
@@ -106,13 +107,6 @@ def _filled(sizes: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
     return torch.cat(sides).view(-1, 2)
 
 
-@functools.lru_cache(1024)
-def _kept(sizes: Sequence[Sequence[int]], device: torch.device, stream: Any) -> Tensor:
-    """Each stream has its own, so that none reads it before it is filled."""
-    with torch.inference_mode(False):
-        return _filled(sizes, device)
-
-
 def _on_device(shapes: Sizes, value: Tensor) -> Tensor:
     """The levels' sizes beside `value`. Those that the host can read are checked."""
     is_plain = private.is_plain([value])
@@ -128,9 +122,7 @@ def _on_device(shapes: Sizes, value: Tensor) -> Tensor:
         raise ValueError("shapes must have a level, got none")
     if value.ndim == 4 and (pixels := sum(map(math.prod, sizes))) != value.shape[1]:
         raise ValueError(f"value must have {pixels} pixels to go with the shapes {sizes}, got {value.shape[1]}")
-    if not is_plain or is_capturing(value):
-        return _filled(sizes, value.device)
-    return _kept(sizes, value.device, value.is_cuda and torch.cuda.current_stream(value.device).cuda_stream)
+    return kept_beside(value, _filled, sizes)
 
 
 def _are_symbolic(sizes: Sequence[Any]) -> bool:

@@ -22,6 +22,7 @@ _MODULES = re.compile(
     r"transformers\.models\.\w+\.modeling_\w+|ultralytics\.nn\.modules\.utils|mmcv\.ops\.multi_scale_deform_attn"
 )
 _VALUE, _POINTS = ("value", "value_spatial_shapes"), ("sampling_locations", "attention_weights")
+_KEPT_AS = "ms_deformable_attn_core"  # The attribute in which D-FINE's layers keep their function.
 # By a function's name in its module, or a class's name and its method's.
 _PARAMETERS = {
     "multi_scale_deformable_attention": (*_VALUE, *_POINTS),
@@ -53,8 +54,35 @@ def install(overrides: Overrides, attend: Callable[..., Tensor]) -> None:
             else:
                 swaps[id(theirs)] = swapped
         swap_everywhere(overrides, swaps)
+        for kind in list(vars(module).values()) if swaps else ():
+            if _keeps_its_function(kind):
+                setattr(kind, _KEPT_AS, _swapping_attribute(module))
+                overrides.callback(delattr, kind, _KEPT_AS)
 
     for_modules(overrides, _MODULES, change)
+
+
+def _keeps_its_function(kind: Any) -> bool:
+    code = getattr(vars(kind).get("__init__"), "__code__", None) if isinstance(kind, type) else None
+    return code is not None and _KEPT_AS in code.co_names and not hasattr(kind, _KEPT_AS)
+
+
+def _swapping_attribute(module: ModuleType) -> property:
+    """Layers store the library's function, and get what stands in its place, whenever they were made."""
+
+    def get(layer: Any) -> Any:
+        stored = layer.__dict__[_KEPT_AS]
+        current = getattr(module, getattr(stored, "__name__", ""), None)
+        return current if _unswapped(current) is stored else stored
+
+    def put(layer: Any, given: Any) -> None:
+        layer.__dict__[_KEPT_AS] = _unswapped(given)
+
+    return property(get, put)
+
+
+def _unswapped(function: Any) -> Any:
+    return _unswapped(function.__wrapped__) if hasattr(function, "swapped_on") else function
 
 
 def _parameters(owner: Any, method: str) -> tuple[str, ...]:
