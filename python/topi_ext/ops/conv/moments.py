@@ -10,7 +10,7 @@ from tvm import te
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.butterfly import across_block, across_lanes
+from ...kernels.butterfly import across_block, across_lanes, dealt_sums
 from ...kernels.memory import move, store
 from ...kernels.registers import cleared
 from ...kernels.warp import LANES, shuffle
@@ -51,18 +51,8 @@ class WarpMoments:
                     distance = k.held(k.select(exists[pixel] > 0, value(pixel, run, c) - centre, 0.0))
                     sums[2 * c] += distance
                     sums[2 * c + 1] += distance * distance
-            self._deal(sums)
-            for i in range(2):
-                self._sums[2 * run + i] += sums[i]
-
-    def _deal(self, sums: Array) -> None:
-        """Leaves each lane the run's totals for its own channel, by swapping half of what is left at each step."""
-        for half in (4, 2, 1):
-            keeps_upper = self._member & half > 0
-            for i in k.unrolled(2 * half):
-                lower, upper = k.held(sums[i]), k.held(sums[i + 2 * half])
-                taken = shuffle(k.select(keeps_upper, lower, upper), (self._member ^ half) * _STEP + self._leader)
-                sums[i] = k.select(keeps_upper, upper, lower) + taken
+            for i, total in enumerate(dealt_sums([sums[i] for i in range(sums.size)], self._member, RUN, _STEP)):
+                self._sums[2 * run + i] += total
 
     def write(self, w: ConvWorkload, partial: Array, warp: Expr, first_channel: Expr) -> None:
         """`first_channel` is that of the lane's first run."""

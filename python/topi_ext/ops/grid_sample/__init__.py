@@ -14,12 +14,7 @@ OPERATOR = Operator(
     passes={
         FORWARD: Pass([calls.forward], reads=("data", "grid"), gives=(RESULT,)),
         BACKWARD: Pass([calls.backward], reads=(RESULT, "grid"), gives=("data",), own_arguments=("deterministic",)),
-        BACKWARD_GRID: Pass(
-            [calls.backward_grid],
-            reads=(RESULT, "data", "grid"),
-            gives=("grid",),
-            sized_by={"out_layout": "result_layout"},  # Relax then keeps its layout, and takes its result for no image.
-        ),
+        BACKWARD_GRID: Pass([calls.backward_grid], reads=(RESULT, "data", "grid"), gives=("grid",)),
     },
     layers=layers.LAYERS,
     entry=layers.entry,

@@ -101,13 +101,16 @@ class _Layouts:
         changes: dict[str, Any] = {name: self._last(given[name], rank) for name in images} | {"layout": f"N{letters}C"}
         if SHAPE_OPERAND in given:
             changes[SHAPE_OPERAND] = _shape_last(given[SHAPE_OPERAND])
+        first_result = op.operator.passes[op.pass_name].gives[0]
+        if isinstance(kinds[first_result], Plain):  # Such as a grid's gradient, which has the same axes in any layout.
+            return op.changed(call, **changes)
         if filters:  # As PyTorch lays them out, which the shipped logs are of.
             shape = w.groups * w.out_channels, w.in_channels, *w.kernel
             order = kernel_layout(shape, CHANNELS_LAST) if w.kernel_layout == "OIK" else w.kernel_layout
             changes["kernel_layout"] = order.replace("K", letters)
             if order != w.kernel_layout:
                 changes |= {name: self._last(given[name], rank) for name in filters if name in given}
-            elif op.operator.passes[op.pass_name].gives[0] in filters:
+            elif first_result in filters:
                 return op.changed(call, **changes)
         return self._first(op.changed(call, **changes), rank)
 
