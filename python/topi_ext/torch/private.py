@@ -120,3 +120,8 @@ def python_kernels(op: Any) -> Iterator[dict[Any, Any]]:
     """An operator's kernels in the Python dispatcher, to change. It remembers what it resolved, so that is cleared."""
     yield op.py_kernels
     op._dispatch_cache.clear()
+
+
+def is_exporting() -> bool:
+    """In PyTorch 2.11, `torch.compile` takes the public function to be true."""
+    return torch.compiler._is_exporting_flag

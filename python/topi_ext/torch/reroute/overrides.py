@@ -28,7 +28,7 @@ def stock(name: str, device: str) -> Callable[..., Any]:
 
 def is_exporting() -> bool:
     """Whether a graph is being recorded that must run without us."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return private.is_exporting() or torch.jit.is_tracing()
 
 
 def is_compiling() -> bool:
