@@ -34,13 +34,14 @@ class OpStrategy:
     def add_implementation(
         self, compute: Callable[..., Any], schedule: Callable[..., Any], name: str, plevel: int = 10
     ) -> None:
-        """Adds compute(cfg, workload, *inputs) and schedule(cfg, outs).
+        """Adds `compute(cfg, workload, *inputs)` and `schedule(cfg, outs)`.
 
         To decline a workload or a config, either raises `autotvm.InstantiationError`.
         """
         self.add_template(PairTemplate(name, inspect.unwrap(compute), inspect.unwrap(schedule)), plevel)
 
     def add_template(self, template: Template, plevel: int = 10) -> None:
+        """Adds a `Template` object, as the built-in operators do. It replaces any of the same name."""
         others = [known for known in self.implementations if known.template.name != template.name]
         self.implementations = sorted([*others, Implementation(template, plevel)], key=lambda one: -one.plevel)
 
@@ -93,7 +94,9 @@ def select_implementation(
 def select_kernel(
     workload: Workload, target: Target | str | dict | None = None, *, externs: bool = True
 ) -> tuple[Task, Choice]:
-    """As `select_implementation`, but a shape that no log has gets the task of its bucket's stand-in, if it can.
+    """As `select_implementation`, but a shape that no log has gets a kernel with run-time sizes, if there is one.
+
+    The task is then that of `workload.stand_in()`, which stands for all shapes that share the kernel.
 
     Kernels are shared by `task.workload.code_key` and config. `workload.runtime_sizes` sizes their scratch.
     """

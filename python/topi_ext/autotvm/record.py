@@ -39,6 +39,8 @@ _LOGGED_MACHINE_FAULT = re.compile(r"os\.PathLike object, not NoneType|^Command 
 
 
 class MeasureErrorNo(enum.IntEnum):
+    """How a trial ended. A log holds the name of a failure in lower case, as its `error`."""
+
     NO_ERROR = 0
     COMPILE_ERROR = 1
     BUILD_TIMEOUT = 2
@@ -54,6 +56,8 @@ class _LoggedWorkload(dict[str, Any]):
 
 
 class MeasureInput(NamedTuple):
+    """What a trial ran: the `device` model's name, the `workload` as a dict, and the `config`."""
+
     device: str
     workload: dict[str, Any]
     config: ConfigEntity
@@ -66,6 +70,8 @@ class MeasureInput(NamedTuple):
 
 
 class MeasureResult(NamedTuple):
+    """What came of a trial: its `costs` in seconds, or an `error_no` other than `NO_ERROR` and a `message`."""
+
     costs: tuple[float, ...]  # Seconds, one for each repeat.
     error_no: MeasureErrorNo
     message: str
@@ -105,6 +111,7 @@ def _versions() -> dict[str, str]:
 
 
 def encode(inp: MeasureInput, result: MeasureResult) -> str:
+    """A trial as one line of a log, without the newline."""
     outcome: dict[str, Any] = (
         {"error": result.error_no.name.lower(), "message": result.message}
         if result.error_no
@@ -149,7 +156,7 @@ def _stamps(fields: Any) -> tuple[dict[str, str], bool]:
 
 
 def decode(line: str | bytes) -> Record:
-    """Raises ValueError if the line is no record."""
+    """The (input, result) pair in one line of a log. Raises ValueError if the line is no record."""
     fields = json.loads(line)
     inp = MeasureInput(*_subject(fields), _config(fields))
     costs: tuple[float, ...] = ()

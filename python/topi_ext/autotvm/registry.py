@@ -273,7 +273,7 @@ def template(task_name: str) -> Callable[[Function], Function]:
 
 
 def register_topi_compute(task_name: str) -> Callable[[Function], Function]:
-    """Registers compute(cfg, *args). Callers leave `cfg` out and get the best logged config."""
+    """Registers `compute(cfg, *args)`. Callers leave `cfg` out and get the best logged config."""
 
     def decorate(function: Function) -> Function:
         pair = _pairs.setdefault(task_name, PairTemplate(task_name))
@@ -295,7 +295,7 @@ def register_topi_compute(task_name: str) -> Callable[[Function], Function]:
 
 
 def register_topi_schedule(task_name: str) -> Callable[[Function], Function]:
-    """Registers schedule(cfg, outs). Callers leave `cfg` out and get the one that `outs` were computed with."""
+    """Registers `schedule(cfg, outs)`. Callers leave `cfg` out and get the one that `outs` were computed with."""
 
     def decorate(function: Function) -> Function:
         _pairs.setdefault(task_name, PairTemplate(task_name)).schedule_function = function

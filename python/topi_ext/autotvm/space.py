@@ -116,6 +116,7 @@ class ConfigEntity:
     reduce_axis = axis
 
     def add_flop(self, flop: int) -> None:
+        """Adds to the count of floating-point operations, which `task.flop` gives."""
         self.flop += int(flop)
 
     def __getitem__(self, name: str) -> Entity:
@@ -172,6 +173,7 @@ class ConfigSpace:
         return ConfigEntity(values, self._declared.implementation, self._declared.version)
 
     def get(self, index: int) -> ConfigEntity:
+        """The config with this number, from 0 to `len(self) - 1`."""
         values = {}
         for name, candidates in self.knobs.items():
             index, position = divmod(index, len(candidates))
@@ -180,6 +182,7 @@ class ConfigSpace:
 
     @property
     def default(self) -> ConfigEntity:
+        """The config that the template has when no log gives one. Its `is_fallback` is true."""
         config = self._config(self._declared.values)
         config.is_fallback = True
         return config

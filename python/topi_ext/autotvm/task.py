@@ -22,9 +22,10 @@ EXTRACTORS: dict[str, Callable[..., list["Task"]]] = {}
 
 
 class Task:
-    """`templates` come in order of priority. Those that do not apply end up in `declined`, with the reason.
+    """One workload on one target, with its implementations. `config_space` holds the configs of them all.
 
-    The configs of a stand-in are those of its typical workload.
+    `templates` come in order of priority. Those that do not apply end up in `declined`, with the reason.
+    Where the workload has run-time sizes (a stand-in), the configs are those of its typical shape.
     """
 
     count = 1  # The calls that it stands for, in the program that it was extracted from.

@@ -25,6 +25,8 @@ _logger = logging.getLogger("autotvm")
 
 
 class Tuner:
+    """The base of all tuners. After `tune`, `best_config` and `best_seconds` hold the winner."""
+
     def __init__(self, task: Task) -> None:
         self.task = task
         self.best_config: ConfigEntity | None = None

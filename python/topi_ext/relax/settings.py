@@ -32,7 +32,9 @@ def options(
     """Changes how the modules that are compiled or searched for tasks inside it get their kernels.
 
     `externs=False` leaves cuDNN out. `chunk` is the number of images that one launch takes from a symbolic batch.
-    `channels_last=True` runs a channels-first network in that layout.
+    `channels_last=True` runs a channels-first network in that layout. `allow_tf32=True` lets tensor cores round float32
+    operands to TF32, and `deterministic=True` keeps to kernels that give the same bits on every run.
+    An option that is left out keeps its value.
     """
     flags = {
         "externs": externs,

@@ -135,7 +135,10 @@ class _Rank:
         allow_tf32: bool = False,
         deterministic: bool = False,
     ) -> Described:
-        """The transposed convolution. `kernel` is that of the convolution it transposes: O counts data's channels."""
+        """The transposed convolution.
+
+        `kernel` is that of the convolution which it transposes, so its O axis counts the channels of `data`.
+        """
         spec = arguments.float_tensor("data", data, [self.rank + 2])
         layout = arguments.data_layout(layout, self.rank)
         kernel, order, weight_shape = self._kernel(kernel, kernel_layout, layout, groups)
