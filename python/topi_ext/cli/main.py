@@ -19,7 +19,7 @@ from ..relax.files import is_model_file
 from ..relax.input_shapes import SOLE_INPUT
 from ..runtime.target import is_cuda, local_memory, require_memory, resolve_target
 from ..runtime.workload import CHANNELS_LAST, FLOAT_DTYPES, LAYOUTS
-from . import inspect, logs, servers, tune
+from . import doctor, inspect, logs, servers, tune
 from .model_file import as_pytorch_calls, read_model
 from .output import printable
 from .workload_file import BUILT_IN, Selection, distinct_workloads, read_rows
@@ -180,6 +180,8 @@ def _parser() -> argparse.ArgumentParser:
     explain.add_argument("--schedule", action="store_true", help="print the scheduled function")
     explain.add_argument("--source", action="store_true", help="print the CUDA source")
     explain.add_argument("--workspace-limit", type=_positive, metavar="BYTES", help="choose as under this limit")
+    summary = "say what is installed, and what to do about anything missing"
+    commands.add_parser("doctor", help=summary, description=summary).set_defaults(start=doctor.run)
     _add_logs(commands)
     _add_servers(commands)
     return parser

@@ -24,6 +24,7 @@ from ..runtime.workload import TensorSpec, freeze
 
 HEURISTIC = "heuristic"  # As an engine: the first that cuDNN suggests.
 _FUNCTION = "topi_ext.cudnn.convolve"
+_NO_FRONTEND = "needs the `cudnn` extra"
 _DATA_TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16", "int8": "INT8", "int32": "INT32"}
 _log = logging.getLogger(__name__)
 _lock = threading.RLock()  # A handle has one stream at a time.
@@ -53,10 +54,18 @@ class Problem(NamedTuple):
 
 def why_unavailable(target: Target) -> str | None:
     if importlib.util.find_spec("cudnn") is None:
-        return "needs the `cudnn` extra"
+        return _NO_FRONTEND
     if not has_gpu() or capability(local_target("cuda", current_device())) != capability(target):
         return "needs the target's GPU in this machine, to ask cuDNN for its engines"
     return _why_frontend_fails()
+
+
+def why_not_installed() -> str | None:
+    return _why_frontend_fails() if importlib.util.find_spec("cudnn") else _NO_FRONTEND
+
+
+def version() -> str:
+    return str(_frontend().backend_version_string())
 
 
 @functools.cache

@@ -81,12 +81,30 @@ def no_builds() -> Iterator[None]:
         _may_build.reset(token)
 
 
-def build_library(program: Program, target: Target, path: Path) -> Library:
-    if (linker := cc.get_cc()) is None:
+def writable_folder() -> Path:
+    """The cache's folder, which is made if need be. Raises CacheError if a build could not be stored there."""
+    folder = cache_folder()
+    _size_limit()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise CacheError(f"cannot write to {folder}: {error.strerror}. Set TOPI_EXT_CACHE to another folder") from error
+    _check_folder(folder)
+    return folder
+
+
+def linker() -> str:
+    if (found := cc.get_cc()) is None:
         raise MachineError("building a kernel needs g++, which is not on the PATH: install it")
+    return found
+
+
+def build_library(program: Program, target: Target, path: Path) -> Library:
+    compiler = linker()
     executable = compile_function(program.func, target)
     _require_temporary_space()
-    with blaming(MachineError, f"cannot link a kernel with {linker}"):
+    with blaming(MachineError, f"cannot link a kernel with {compiler}"):
         executable.export_library(str(path), fcompile=_link)
     return Library(path, program.scratch)
 

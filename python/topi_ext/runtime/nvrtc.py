@@ -40,7 +40,7 @@ def version() -> str:
 
 def compile_code(source: str, arch: str) -> tuple[str, bytearray]:
     """The format and the code. TVM names a GPU too old for NVRTC when it knows of none: PTX then serves any."""
-    nvrtc, count = _installed(), ctypes.c_int()
+    nvrtc, count = installed(), ctypes.c_int()
     nvrtc.nvrtcGetNumSupportedArchs(ctypes.byref(count))
     supported = (ctypes.c_int * count.value)()
     nvrtc.nvrtcGetSupportedArchs(supported)
@@ -53,7 +53,7 @@ def compile_cubin(source: str, arch: str) -> bytearray:
     return _compile(source, arch, "CUBIN")
 
 
-def _installed() -> ctypes.CDLL:
+def installed() -> ctypes.CDLL:
     nvrtc = cuda_libraries.load("nvrtc")
     if nvrtc is None or cuda_libraries.include_folder() is None:
         raise MachineError("compiling for CUDA needs NVRTC and the CUDA headers: install the `cuda` extra")
@@ -61,7 +61,7 @@ def _installed() -> ctypes.CDLL:
 
 
 def _compile(source: str, arch: str, wanted: str) -> bytearray:
-    nvrtc, headers = _installed(), cuda_libraries.include_folder()
+    nvrtc, headers = installed(), cuda_libraries.include_folder()
     options = [f"--gpu-architecture={arch}", "--std=c++17", "-default-device", "-w", f"-I{headers}"]
     program, texts, names = ctypes.c_void_p(), _strings(_STAND_IN_HEADERS.values()), _strings(_STAND_IN_HEADERS)
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", len(names), texts, names)

@@ -51,12 +51,22 @@ def _driver_version() -> int:
     return version.value
 
 
-def _gpu_target(index: int) -> Target:
-    if 0 < (version := _driver_version()) < _OLDEST_DRIVER:
+def driver_release() -> str | None:
+    """The latest CUDA that the driver supports, such as "12.8"."""
+    return f"{version // 1000}.{version % 1000 // 10}" if (version := _driver_version()) else None
+
+
+def require_recent_driver() -> None:
+    """A machine with no driver passes."""
+    if 0 < _driver_version() < _OLDEST_DRIVER:
         raise MachineError(
-            f"the NVIDIA driver is too old: it supports CUDA {version // 1000}.{version % 1000 // 10}, "
+            f"the NVIDIA driver is too old: it supports CUDA {driver_release()}, "
             "and topi_ext needs CUDA 13 (driver 580 or later)"
         )
+
+
+def _gpu_target(index: int) -> Target:
+    require_recent_driver()
     device = tvm.cuda(index)
     if not device.exist:
         raise ValueError("target 'cuda' needs an NVIDIA GPU and its driver, and this machine shows none")
