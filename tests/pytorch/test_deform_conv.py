@@ -97,12 +97,10 @@ def test_gradcheck(rank, device):
 
 
 @each_device
-def test_second_derivatives_raise(device):
-    (x, offset, weight, mask), ours, _ = case("dcn_double_backward", device)
-    out = ours(x.requires_grad_(), offset.uniform_(0.2, 0.8).requires_grad_(), weight, mask)
-    (x_grad,) = torch.autograd.grad(out.sum(), x, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        x_grad.square().sum().backward()
+def test_second_derivatives(device):
+    inputs, ours, _ = case("dcn_double_backward", device)
+    inputs = [tensor.double().requires_grad_() for tensor in inputs]
+    assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True, nondet_tol=1e-9)
 
 
 @each_device

@@ -4,6 +4,7 @@ import importlib
 import io
 import re
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -182,13 +183,16 @@ def test_second_derivatives():
     def pooled_in_python(x):
         return torchvision_roi._roi_align.__wrapped__(smooth(x), net.boxes, 1.0, 3, 3, 2, False)
 
+    def deformed(library, x):  # Torchvision's own has no second derivatives.
+        return library.deform_conv2d(net.depthwise(x), net.dense(x)[:, :18], net.deform.weight, padding=1)
+
     want, want_pooled = penalty_gradients(smooth), penalty_gradients(pooled_in_python)
+    want_deformed = penalty_gradients(partial(deformed, ours))
     with at_once():
         assert_same(penalty_gradients(smooth), want)
         assert {"resize", "resize_backward", "conv2d_backward_weight"} <= ran_ours()
         assert_same(penalty_gradients(pooled), want_pooled, strides=False)
-        with pytest.raises(NotImplementedError, match="second derivatives of this deformable"):
-            penalty_gradients(net)
+        assert_same(penalty_gradients(partial(deformed, torchvision.ops)), want_deformed, strides=False)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import random
 
 import numpy as np
@@ -152,6 +153,38 @@ def test_rerouted_calls_have_stocks_values_and_strides(device, align_corners, la
             for _ in range(2):
                 assert_same(torch.autograd.grad(function(*leaves), leaves[at], grad), [want[1 + at]], 1e-5)
             assert ran_ours() == {"grid_sample", name}
+
+
+@pytest.mark.parametrize(
+    ("mode", "padding", "align_corners", "want"),
+    [
+        ("bilinear", "zeros", False, [0, 0, 0, 0, 6.5]),
+        ("nearest", "zeros", True, [0, 0, 0, 0, 7]),
+        ("bilinear", "border", True, [5, 8, 5, 8, 6.5]),
+        ("bilinear", "reflection", False, [5, 5, 5, 6.5, 6.5]),
+    ],
+)
+def test_rerouted_positions_that_are_not_finite_read_as_on_cuda(device, mode, padding, align_corners, want):
+    x = torch.arange(1.0, 13, device=device).view(1, 1, 3, 4)
+    grid = torch.tensor([[[[at, 0] for at in (math.nan, math.inf, -math.inf, 3e38, 0)]]], device=device)
+    function = functools.partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=align_corners)
+    if device == "cuda":
+        assert function(x, grid).flatten().tolist()[:3] == want[:3]  # Its reflection of 3e38 overflows.
+    with at_once():
+        for _ in range(4):  # Native code makes the last call.
+            (out, *grads), entered = with_python_calls(lambda: output_and_gradients(function, [x, grid]))
+            assert out.flatten().tolist() == want
+            assert all(grad.isfinite().all() for grad in grads) and grid[0, 0, 0, 0].isnan()
+            ours.wait()
+        assert not entered and ran_ours() == PASSES
+
+
+def test_an_aligned_axis_of_one_pixel_is_left_to_stock(device):
+    """Normalising a position along it divides by zero, and no finite coordinate lies outside it."""
+    x, grid = tensors(device, shape=(1, 2, 1, 3))
+    with at_once():
+        output_and_gradients(functools.partial(F.grid_sample, mode="nearest", align_corners=True), [x, grid])
+    assert ran_ours() == {"grid_sample_backward"}
 
 
 def test_stock_runs_until_ours_is_built_and_refuses_what_it_would(device):

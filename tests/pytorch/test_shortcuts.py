@@ -157,16 +157,18 @@ def test_a_repeated_deformable_layer_needs_no_python(device, memory_format, auto
         out = call()
         return [out.detach(), *torch.autograd.grad(out, leaves, out.detach())]
 
-    first = results()
+    def second_derivative():
+        (grad,) = torch.autograd.grad(call().sum(), predicted, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), predicted)
+
+    by_python, first = second_derivative(), results()
     results()
     ours.report(clear=True)
     again, entered = with_python_calls(results)
     assert entered == 0
     assert_same(again, first, tolerance=0)
     assert [(row.our_calls, row.stock_calls) for row in ours.report()] == [(1, 0)] * (3 - bool(frozen))
-    (grad,) = torch.autograd.grad(call().sum(), predicted, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        grad.sum().backward()
+    assert_same(second_derivative(), by_python, tolerance=0)
 
 
 def test_a_failed_build_is_a_warning(serving_the_cpu, monkeypatch):

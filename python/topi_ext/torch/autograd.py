@@ -12,6 +12,7 @@ from torch import Tensor
 from ..ops.operator import FORWARD, Axis, Plain
 from . import private, tape
 from .call import Pass
+from .pull_back import pull_back
 from .tensors import Shape
 
 
@@ -81,6 +82,8 @@ def _recipe(one: Pass, needed: tuple[bool, ...]) -> _Recipe:
     ]
     read = collections.Counter(at for _, inputs, _ in steps for at in inputs)
     kept = [len(one.gives) + at in read for at in range(len(one.reads + one.gives))]
+    if places and not one.is_differentiable:  # Its formula reads all that it does.
+        kept[: len(one.reads)] = [True] * len(one.reads)
     wants_bias = any(wanted[len(one.reads) :])
     sums = wants_bias and steps and one.operands[steps[0][0].gives[0]].first_axis is Axis.WEIGHTS
     summed = one.call.slots[one.gives[0]].operand if sums else None
@@ -96,7 +99,7 @@ def gradients(one: Pass, tensors: list[Any], shapes: Sequence[Shape], wanted: Se
 
 def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Shape]) -> list[Tensor | None]:
     if not one.is_differentiable:
-        raise NotImplementedError(f"second derivatives of this {one.call.operator.title} are not supported")
+        return _formula_gradients(one, recipe.wanted, tensors, shapes)
     found: list[Tensor | None] = [None] * len(recipe.wanted)
     is_plain = private.is_plain(tensors)
     for at in recipe.shared if is_plain else ():  # Copied here if need be, and not for each pass.
@@ -109,8 +112,10 @@ def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Sha
         arguments = [tensors[at] for at in inputs], [shapes[at] for at in outputs]
         if is_last_derivative:
             grads: Sequence[Tensor] = other.call.reading(tensors[0]).passes[other.name].compute(*arguments, summed)
+        elif private.has_tangents() and not other.is_differentiable:
+            grads = _by_formula(other, *arguments)
         else:
-            grads = _differentiable(other, *arguments) or run(other, *arguments)
+            grads = run(other, *arguments)
         if summed:
             found[-1], summed = grads[-1], None
         for at, grad in zip(outputs, grads):
@@ -118,15 +123,29 @@ def _follow(recipe: _Recipe, one: Pass, tensors: list[Any], shapes: Sequence[Sha
     return found
 
 
-def _differentiable(one: Pass, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor] | None:
-    """A backward pass by PyTorch's operators, if it may be differentiated in turn and our own cannot be."""
-    if one.is_differentiable or not (torch.is_grad_enabled() or private.has_tangents()):
-        return None
+def _by_formula(one: Pass, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
+    """A backward pass by PyTorch's operators, for the derivatives that no kernel of ours gives."""
     tape.abandon()
-    names = [slot.operand for slot in one.call.slots]
-    read = {names[at]: tensor for at, tensor in zip(one.reads, tensors)}
-    found = one.call.differentiable_pass(one.site(tensors, shapes), read)
-    return None if found is None else [found[names[at]] for at in one.gives]
+    slots = one.call.slots
+    read = {slots[at].operand: tensor for at, tensor in zip(one.reads, tensors)}
+    with private.without_autocast():
+        found = one.call.differentiable_pass(one.site(tensors, shapes), read)
+    return [found[slots[at].operand].to(getattr(torch, slots[at].dtype)) for at in one.gives]
+
+
+def _formula_gradients(
+    one: Pass, wanted: Sequence[bool], tensors: Sequence[Any], shapes: Sequence[Shape]
+) -> list[Tensor | None]:
+    """The gradients of a backward pass's own tensors. Its kernel ran, so only a second derivative costs the formula."""
+    grads, inputs = tensors[: len(one.gives)], tensors[len(one.gives) :][: len(one.reads)]
+    moving = [at for at, is_wanted in enumerate(wanted) if is_wanted]
+
+    def formula(*values: Tensor) -> list[Tensor]:
+        given = dict(zip(moving, values))
+        return _by_formula(one, [given.get(at, tensor) for at, tensor in enumerate(inputs)], shapes)
+
+    found = dict(zip(moving, pull_back(formula, [inputs[at] for at in moving], grads)))
+    return [found.get(at) for at in range(len(wanted))]
 
 
 @contextlib.contextmanager
@@ -159,7 +178,7 @@ class _Node(torch.autograd.Function):
             ctx.save_for_forward(*inputs)
         ctx.set_materialize_grads(False)
         sizes = [tensor.shape if has else () for tensor, has in zip(inputs, one.has_gradient)]
-        ctx.kept = one, recipe, shapes, sizes
+        ctx.kept = one, recipe, shapes, sizes if one.is_differentiable else shapes
         if noted:
             noted.is_final &= one.name == FORWARD  # The shapes of another's inputs may hold a number of boxes.
             constants = dict(name=one.name, shapes=flatten(sizes), call=one.call.text, wanted=recipe.wanted)
@@ -173,7 +192,7 @@ class _Node(torch.autograd.Function):
         tensors = [grad for grad in grads if grad is not None]
         if not tensors or not any(recipe.wanted):
             return (None,) * (3 + len(recipe.wanted))
-        if len(tensors) < len(told):  # Some levels of a pyramid were not used.
+        if len(tensors) < len(told):  # Some levels of a pyramid, or some gradients, were not used.
             grads = tuple(tensors[0].new_zeros(shape) if grad is None else grad for grad, shape in zip(grads, told))
         tensors = [*grads, *ctx.saved_tensors]
         if not torch.compiler.is_dynamo_compiling():  # Compiled autograd traces this method.

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from ..tensors import (
     dtype_name,
     layout_of,
 )
+from . import sampling_formulas as formulas
 
 _FORWARD, _BACKWARD = "torchvision::deform_conv2d", "torchvision::_deform_conv2d_backward"
 
@@ -69,6 +70,14 @@ class DeformableConvolution(Call):
 
     def result_shape(self, site: Site) -> Shape:
         return site.first.shape[0], site.shape("kernel")[0], *site.shape("offset")[2:]
+
+    def differentiable_pass(self, site: Site, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        grad, w = tensors[RESULT], self.workload(site)
+        known = {"kernel": grad.new_zeros(site.shape("kernel")), **tensors}  # Its own gradient does not depend on it.
+        names = [slot.operand for slot in self.slots if slot.operand != RESULT]
+        geometry = [(stride, before, gap) for stride, (before, _), gap in zip(w.stride, w.padding, w.dilation)]
+        formula = functools.partial(formulas.deformed_convolution, geometry)
+        return dict(zip(names, formulas.gradients(formula, grad, *(known[name] for name in names))))
 
     def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         known = dict(zip(OPERATOR.passes[site.pass_name].reads, tensors))

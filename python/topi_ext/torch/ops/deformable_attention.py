@@ -47,7 +47,7 @@ class DeformableAttention(Call):
         batch, _, heads, channels = site.shape("value")
         return [(batch, site.shape("locations")[1], heads * channels)]
 
-    def differentiable_gradients(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def differentiable_pass(self, site: Site, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         formula = functools.partial(self._formula, tensors["shapes"])
         found = formulas.gradients(formula, tensors[RESULT], *(tensors[name] for name in _DIFFERENTIABLE))
         return dict(zip(_DIFFERENTIABLE, found))

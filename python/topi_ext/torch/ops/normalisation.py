@@ -85,7 +85,7 @@ class Normalisation(Call):
         slots = (slot._replace(layout=layout) if slot.operand == RESULT else slot for slot in self.slots)
         return dataclasses.replace(self, slots=tuple(slots))
 
-    def differentiable_gradients(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    def differentiable_pass(self, site: Site, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         return formulas.gradients(self, tensors)
 
     def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

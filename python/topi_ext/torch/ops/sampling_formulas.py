@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...ops.grid_sample.geometry import BICUBIC, BILINEAR, CUBIC_ALPHA, REFLECTION, ZEROS
+from ..pull_back import pull_back
 
 Tap = tuple[Tensor, Tensor]  # A whole position along one axis, and its weight.
 _FAR = 2.0**31  # Outside any image.
@@ -18,8 +19,7 @@ _FAR = 2.0**31  # Outside any image.
 def gradients(function: Callable[..., Tensor], grad: Tensor, *tensors: Tensor) -> list[Tensor]:
     """Those of the function's arguments, which it gets in at least float32."""
     wide = torch.promote_types(grad.dtype, torch.float32)
-    _, pull_back, *_ = torch.func.vjp(lambda *given: function(*(one.to(wide) for one in given)), *tensors)
-    return list(pull_back(grad.to(wide)))
+    return pull_back(lambda *given: [function(*(one.to(wide) for one in given))], tensors, [grad.to(wide)])
 
 
 def linear_taps(at: Tensor) -> list[Tap]:
@@ -68,3 +68,24 @@ def _grid_taps(coordinate: Tensor, length: int, mode: str, padding: str, align_c
     near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (fraction, 1 - fraction)]
     far = [a * (((d - 5) * d + 8) * d - 4) for d in (1 + fraction, 2 - fraction)]
     return [(padded(low + step), weight) for step, weight in enumerate((far[0], *near, far[1]), -1)]
+
+
+def deformed_convolution(
+    geometry: Sequence[Sequence[int]], input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor | None = None
+) -> Tensor:
+    """`geometry` has each axis's stride, padding at its start, and dilation."""
+    (batch, channels, *size), (filters, group_channels, *window) = input.shape, weight.shape
+    out_size, taps, groups = offset.shape[2:], math.prod(window), channels // group_channels
+    offset_groups = offset.shape[1] // (taps * len(size))
+    counts = torch.meshgrid([torch.arange(n, device=input.device) for n in (*window, *out_size)], indexing="ij")
+    moves = offset.unflatten(1, (offset_groups, *window, len(size))).unbind(2 + len(size))
+    axes = [
+        linear_taps((move + (pixel * stride - padding + tap * dilation)).flatten(2))
+        for move, tap, pixel, (stride, padding, dilation) in zip(moves, counts, counts[len(size) :], geometry)
+    ]
+    rows = input.flatten(2).unflatten(1, (offset_groups, -1)).transpose(2, 3)
+    samples = weighted_sum(lambda pixel: rows.gather(2, pixel[..., None].expand(-1, -1, -1, rows.shape[3])), axes, size)
+    if mask is not None:
+        samples = samples * mask.reshape(*samples.shape[:3], 1)
+    columns = samples.transpose(2, 3).reshape(batch, groups, group_channels * taps, math.prod(out_size))
+    return (weight.reshape(groups, filters // groups, -1) @ columns).reshape(batch, filters, *out_size)
