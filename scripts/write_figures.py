@@ -159,18 +159,30 @@ def stored(name: str) -> list[Measurement]:
     return list(csv.DictReader((ROOT / "benchmarks" / name).read_text().splitlines()))
 
 
-def main() -> None:
+def stored_families() -> dict[object, list[Measurement]]:
     measured = grouped(stored("h100.csv"), lambda row: row["family"])
-    families = {family: measured[family] for family in FAMILIES if family in measured}
-    draw(families, ROOT / "docs/families.svg")
+    return {family: measured[family] for family in FAMILIES if family in measured}
+
+
+def pages(families: dict[object, list[Measurement]]) -> dict[Path, str]:
+    """The text of each page that has figures, with those between its markers written anew."""
     parts = {
         **step_tables([*map(json.loads, (ROOT / "benchmarks/h100_steps.jsonl").read_text().splitlines())]),
         "summary": summary(families),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
     }
-    for page in (ROOT / "README.md", ROOT / "docs/performance.md"):
-        marked = r"(<!-- (\w+) -->\n).*?(<!-- end -->)"
-        page.write_text(re.sub(marked, lambda m: f"{m[1]}{parts[m[2]]}\n{m[3]}", page.read_text(), flags=re.DOTALL))
+    marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+    return {
+        page: marked.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", page.read_text())
+        for page in (ROOT / "README.md", ROOT / "docs/performance.md")
+    }
+
+
+def main() -> None:
+    families = stored_families()
+    draw(families, ROOT / "docs/families.svg")
+    for page, text in pages(families).items():
+        page.write_text(text)
 
 
 if __name__ == "__main__":

@@ -24,7 +24,8 @@ def test_the_wheel_works_outside_the_checkout_with_its_logs_and_without_torch(tm
     subprocess.run(
         [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, source], check=True, capture_output=True
     )
-    (wheel,) = tmp_path.glob("*.whl")
+    (wheel,), (archive,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+    subprocess.run([sys.executable, "-m", "twine", "check", "--strict", wheel, archive], check=True)
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     (metadata,) = (tmp_path / "site").glob("*.dist-info/METADATA")
     assert all("extra ==" in line for line in re.findall("Requires-Dist: xgboost.*", metadata.read_text()))
