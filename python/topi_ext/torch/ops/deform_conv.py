@@ -76,7 +76,7 @@ class DeformableConvolution(Call):
         known = {"kernel": grad.new_zeros(site.shape("kernel")), **tensors}  # Its own gradient does not depend on it.
         names = [slot.operand for slot in self.slots if slot.operand != RESULT]
         geometry = [(stride, before, gap) for stride, (before, _), gap in zip(w.stride, w.padding, w.dilation)]
-        formula = functools.partial(formulas.deformed_convolution, geometry)
+        formula = functools.partial(formulas.filtered_at_offsets, geometry)
         return dict(zip(names, formulas.gradients(formula, grad, *(known[name] for name in names))))
 
     def stock(self, site: Site, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -70,7 +70,7 @@ def _grid_taps(coordinate: Tensor, length: int, mode: str, padding: str, align_c
     return [(padded(low + step), weight) for step, weight in enumerate((far[0], *near, far[1]), -1)]
 
 
-def deformed_convolution(
+def filtered_at_offsets(
     geometry: Sequence[Sequence[int]], input: Tensor, weight: Tensor, offset: Tensor, mask: Tensor | None = None
 ) -> Tensor:
     """`geometry` has each axis's stride, padding at its start, and dilation."""
