@@ -1,8 +1,11 @@
 """Exported functions around our operators, for which TVM's own converters give other values than PyTorch."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
+from support.emulated_graph import run_emulated
 
 from topi_ext.relax import from_exported_program
 
@@ -57,13 +60,51 @@ def test_the_values_and_the_dtype_are_pytorchs(name):
     torch.testing.assert_close(compiled(imported(function, *tensors))(*tensors), [want], rtol=1e-5, atol=0)
 
 
+WHOLE = slice(None)
+PAIR, COLUMN = torch.tensor([2, -2]), torch.tensor([[1], [-1], [0]], dtype=torch.int32)
+
+
 @pytest.mark.parametrize(
-    ("function", "message"),
+    ("key", "values"),
     [
-        (lambda x: x[x > 0].sum(), "use torch.where"),
-        (lambda x: assigned(x, (..., x[0, 0, 0].long()), 0), "only the first axis may be whole"),
+        ((WHOLE, PAIR), (2, 1, 6)),
+        ((WHOLE, PAIR), (3, 1, 5, 1)),
+        ((PAIR,), (6,)),
+        ((PAIR,), (2, 4, 5, 6)),
+        ((WHOLE, WHOLE, WHOLE, PAIR), (2,)),
+        ((WHOLE, PAIR, COLUMN), (3, 3, 2, 6)),
+        ((WHOLE, PAIR, WHOLE, COLUMN), (3, 2, 3, 5)),
+        ((PAIR, PAIR, PAIR, PAIR), (1,)),
+        ((WHOLE, PAIR[:0]), (1,)),
     ],
 )
-def test_what_relax_cannot_compute_is_refused(function, message):
-    with pytest.raises(ValueError, match=message):
+def test_assigned_values_broadcast_as_in_pytorch(key, values):
+    def function(x, y, *indices):
+        given = iter(indices)
+        return assigned(x, tuple(one if one is WHOLE else next(given) for one in key), y)
+
+    numbered = [torch.arange(math.prod(shape)).float().view(shape) for shape in ((3, 4, 5, 6), values)]
+    tensors = numbered[0], -1 - numbered[1], *(one.clone() for one in key if one is not WHOLE)
+    torch.testing.assert_close(compiled(imported(function, *tensors))(*tensors), [function(*tensors)], rtol=0, atol=0)
+
+
+def test_accumulation_adds_every_repeat_of_an_index_with_any_batch_and_on_cuda():
+    def function(x, index, y):
+        return x.index_put((index,), y, accumulate=True)
+
+    def tensors(batch, count):
+        return torch.ones(batch, 3), torch.arange(count) % 3 - 1, torch.arange(3.0)
+
+    batch, count = torch.export.Dim("batch", min=2), torch.export.Dim("count")
+    program = torch.export.export(Call(function), tensors(4, 5), dynamic_shapes=[({0: batch}, {0: count}, None)])
+    given = tensors(6, 20000)
+    torch.testing.assert_close(compiled(from_exported_program(program))(*given), [function(*given)], rtol=0, atol=0)
+    given = tensors(4, 50)
+    (got,) = run_emulated(imported(function, *given), *(one.numpy() for one in given))
+    assert got.tolist() == function(*given).tolist()
+
+
+@pytest.mark.parametrize("function", [lambda x: x[x > 0].sum(), lambda x: assigned(x, x[:, 0, 0, 0] > -1, x * 2)])
+def test_a_mask_that_selects_elements_is_refused(function):
+    with pytest.raises(ValueError, match=r"use torch\.where"):
         imported(function, BLOCK)

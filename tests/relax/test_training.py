@@ -309,6 +309,70 @@ def test_what_cannot_be_a_step_is_refused_by_name(function, message):
         training_step(torch.export.export(model, (torch.ones(2, 4, 4), torch.ones(1))))
 
 
+def test_batches_of_padded_images_get_their_own_draws():
+    class Dropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.ones(64, 1, 8, 8))
+
+        def forward(self, x):
+            return F.dropout(self.weights + x).sum()
+
+    model, batches = Dropping(), [F.pad(torch.rand(64, 1, 6, 6), [1] * 4) for _ in range(2)]
+    step = compiled(training_step(torch.export.export(model, (batches[0],))))
+    first, second = (step(x, model.weights)[1] for x in batches)
+    assert (first == second).float().mean().item() == pytest.approx(0.5, abs=0.05)
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def under_autocast(x):
+    with torch.autocast("cpu"):
+        return StraightThrough.apply(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "strict", "named"),
+    [
+        (StraightThrough.apply, False, "the autograd function StraightThrough,"),
+        (StraightThrough.apply, True, "the autograd function StraightThrough,"),
+        (under_autocast, False, "the autograd function StraightThrough,"),
+        (Reversal.apply, False, r"an autograd function or a backward hook at .*test_training\.py:\d+,"),
+    ],
+)
+def test_a_custom_backward_that_export_dropped_is_refused(function, strict, named):
+    program = torch.export.export(OfWeights(lambda w, _: function(w)), (torch.ones(1),), strict=strict)
+    with pytest.raises(ValueError, match=named):
+        training_step(program)
+
+
+def test_a_custom_backward_that_no_gradient_reaches_does_no_harm():
+    def function(w, x):
+        return w * StraightThrough.apply(x) + StraightThrough.apply(w.detach()) + (w + (w.round() - w).detach())
+
+    model, x = OfWeights(function, (5,)), torch.randn(5) * 3
+    assert_same(step_of(model, x), pytorchs(model, x))
+
+
 def test_bad_arguments_are_named():
     model, inputs = WithLoss(nn.Linear(4, 4), loss=F.mse_loss), (torch.ones(3, 4), torch.ones(3, 4))
     with pytest.raises(TypeError, match=r"program must come from torch\.export\.export, got WithLoss"):

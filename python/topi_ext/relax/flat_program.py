@@ -7,6 +7,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.node import map_aggregate
 
+from .custom_gradients import refuse_custom_gradients
 from .decompositions import DECOMPOSITIONS, without_gradient
 from .importers import decomposed
 
@@ -24,6 +25,7 @@ def flattened(program: Any, dtype: str | None) -> FlatProgram:
     """Traced under autocast, if there is a `dtype`."""
     if not isinstance(program, torch.export.ExportedProgram):
         raise TypeError(f"program must come from torch.export.export, got {type(program).__name__}")
+    refuse_custom_gradients(program)
     inputs = _example_inputs(program)
     parameters, buffers = _distinct(program.named_parameters()), _distinct(program.named_buffers())
     tensors = (*inputs.values(), *parameters.values(), *buffers.values())

@@ -32,7 +32,10 @@ def _seed(*tensors: te.Tensor) -> te.Tensor:
     sample = te.reduce_axis((0, _SAMPLES), "sample")
     place, hashes = sample.var.astype("int64"), []
     for number, tensor in enumerate(tensors):
-        value = _element(tensor, place * math.prod(map(int, tensor.shape)) // _SAMPLES).astype("float32")
+        count = math.prod(map(int, tensor.shape))
+        # At even steps they could all be the same corner of each image, which padding makes constant.
+        flat = place * count // _SAMPLES + _mixed(place + 1) % max(1, count // _SAMPLES)
+        value = _element(tensor, flat).astype("float32")
         bits = tirx.reinterpret("int32", value).astype("int64")
         hashes.append(_mixed(bits + (place + number * _SAMPLES) * _FACTOR))
     return te.compute((1,), lambda _: te.sum(sum(hashes), sample), "seed")

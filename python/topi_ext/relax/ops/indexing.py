@@ -1,6 +1,8 @@
 """Exported indexing that TVM's importer gets wrong, such as what `run_decompositions` makes of an interpolation."""
 
+import functools
 import math
+from collections.abc import Collection
 from typing import Any
 
 from tvm import relax
@@ -28,14 +30,19 @@ def _index(node: Any, importer: Any) -> relax.Expr:
     return bb.emit(importer._index_tensor(node))
 
 
+def _others_and_place(rank: int, indexed: Collection[int]) -> tuple[list[int], int]:
+    """The whole axes, and where the picked ones go among them: first unless they are neighbours, as in NumPy."""
+    are_neighbours = max(indexed) - min(indexed) < len(indexed)
+    return [axis for axis in range(rank) if axis not in indexed], min(indexed) if are_neighbours else 0
+
+
 def _take_together(bb: relax.BlockBuilder, data: relax.Expr, indices: dict[int, relax.Expr]) -> relax.Expr:
-    """From their axes merged into one. That comes first if they are not neighbours, as in NumPy."""
+    """From their axes merged into one."""
     shape, flat = shape_of("data", data.ty), relax.const(0, "int64")
     for axis, index in indices.items():
         length = relax.const(shape[axis], "int64")
         flat = bb.emit(flat * length + relax.op.floor_mod(as_dtype(bb, index, "int64"), length))
-    others = [axis for axis in range(len(shape)) if axis not in indices]
-    place = min(indices) if max(indices) - min(indices) < len(indices) else 0
+    others, place = _others_and_place(len(shape), indices)
     before, after = others[:place], others[place:]
     lengths = [shape[axis] for axis in others]
     lengths.insert(place, math.prod(shape[axis] for axis in indices))
@@ -44,7 +51,7 @@ def _take_together(bb: relax.BlockBuilder, data: relax.Expr, indices: dict[int, 
 
 
 def _index_put(node: Any, importer: Any) -> relax.Expr:
-    """TVM would read a mask as indices, and pair the whole axes with each other."""
+    """TVM would read a mask as indices, pair the whole axes with each other, and read past values that broadcast."""
     bb, (data, indices, values, *accumulate) = importer.block_builder, importer.retrieve_args(node)
     whole = [index is None for index in indices]
     mask = indices[-1]
@@ -53,9 +60,35 @@ def _index_put(node: Any, importer: Any) -> relax.Expr:
         mask = relax.op.expand_dims(mask, list(last_axes)) if last_axes else mask
         return bb.emit(relax.op.where(mask, data + values if any(accumulate) else values, data))
     _refuse_masks(indices)
-    if any(whole[1:]):
-        raise ValueError("only the first axis may be whole beside the indices of an assignment")
-    return importer._index_put(node)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    return _scattered(bb, data, given, values, "add" if any(accumulate) else "update")
+
+
+def _scattered(
+    bb: relax.BlockBuilder, data: relax.Expr, indices: dict[int, relax.Expr], values: relax.Expr, reduction: str
+) -> relax.Expr:
+    """With the indexed axes first. `scatter_nd` goes through the indices in order, so a repeated one loses nothing."""
+    shape, wide = shape_of("data", data.ty), {axis: as_dtype(bb, index, "int64") for axis, index in indices.items()}
+    picked = shape_of("index", bb.normalize(functools.reduce(relax.op.add, wide.values())).ty)
+    others, place = _others_and_place(len(shape), indices)
+    lengths, count = [shape[axis] for axis in others], math.prod(picked)
+    if isinstance(count, int) and not count:
+        return data
+    values = relax.op.broadcast_to(values, [*lengths[:place], *picked, *lengths[place:]])
+    rows = relax.op.reshape(values, [*lengths[:place], count, *lengths[place:]])
+    rows = relax.op.permute_dims(rows, [place, *range(place), *range(place + 1, len(others) + 1)])
+    places = (
+        relax.op.floor_mod(relax.op.broadcast_to(index, list(picked)), _length_tensor(shape[axis]))
+        for axis, index in wide.items()
+    )
+    table = relax.op.concat([relax.op.reshape(one, [count, 1]) for one in places], 1)
+    order = [*indices, *others]
+    out = relax.op.scatter_nd(relax.op.permute_dims(data, order), table, rows, reduction)
+    return bb.emit(relax.op.permute_dims(out, [order.index(axis) for axis in range(len(shape))]))
+
+
+def _length_tensor(length: Any) -> relax.Expr:
+    return relax.const(length, "int64") if isinstance(length, int) else relax.op.arange(length, length + 1, 1, "int64")
 
 
 def _refuse_masks(indices: list[Any]) -> None:
