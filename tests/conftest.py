@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 
 import pytest
@@ -24,9 +25,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.sanitize)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection goes through all the objects of PyTorch and TVM.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_folders(tmp_path_factory):
-    """Keeps the user's log and build cache out of the tests."""
-    folder = tmp_path_factory.mktemp("home")
-    os.environ["TOPI_EXT_LOG"] = str(folder / "tuning.jsonl")
-    os.environ["TOPI_EXT_CACHE"] = str(folder / "cache")
+    """Keeps the user's log and build cache out of the tests. Parallel workers share their builds."""
+    own = tmp_path_factory.getbasetemp()
+    of_the_run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["TOPI_EXT_LOG"] = str(own / "tuning.jsonl")
+    os.environ["TOPI_EXT_CACHE"] = str(of_the_run / "cache")
