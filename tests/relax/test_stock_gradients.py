@@ -14,6 +14,20 @@ CASES = {
     "erf": (op.erf, torch.erf, X),
     "rsqrt": (lambda x: op.rsqrt(op.exp(x)), lambda x: x.exp().rsqrt(), X),
     "square": (op.square, torch.square, X),
+    "trigonometry": (
+        lambda x: op.tan(op.tanh(x)) * op.atan(x) + op.asin(op.sin(x) * op.cos(x)) * op.acos(op.sigmoid(x)),
+        lambda x: x.tanh().tan() * x.atan() + (x.sin() * x.cos()).asin() * x.sigmoid().acos(),
+        X,
+    ),
+    "hyperbolic": (lambda x: op.sinh(x) * op.cosh(x), lambda x: x.sinh() * x.cosh(), X),
+    "atan2": (op.atan2, torch.atan2, X, (3, 1)),
+    "through integers": (lambda x: x * op.astype(op.astype(x * x, "int32"), "float32"), lambda x: x * (x * x).int(), X),
+    "cumsum": (
+        lambda x: op.cumsum(x, 1) * op.cumsum(x, -1, exclusive=True),
+        lambda x: x.cumsum(1) * (x.cumsum(2) - x),
+        X,
+    ),
+    "flat cumsum": (op.cumsum, lambda x: x.flatten().cumsum(0), X),
     "gelu": (op.nn.gelu, F.gelu, X),
     "gelu_tanh": (op.nn.gelu_tanh, lambda x: F.gelu(x, approximate="tanh"), X),
     "softplus": (lambda x: op.nn.softplus(x, 2.0, 1.5), lambda x: F.softplus(x, 2, 1.5), X),
@@ -86,17 +100,17 @@ def test_a_batch_may_be_symbolic(name):
 
 
 def test_one_error_names_every_op_that_lacks_a_gradient():
-    with pytest.raises(ValueError, match=r"have no gradient: relax.atan, relax.cosh, relax.tan$"):
-        with_gradients(lambda x: op.tan(op.cosh(x)) + op.atan(op.tan(x)), variables(normal(X)))
+    with pytest.raises(ValueError, match=r"have no gradient: relax.acosh, relax.asinh, relax.atanh$"):
+        with_gradients(lambda x: op.asinh(op.acosh(x)) + op.atanh(op.asinh(x)), variables(normal(X)))
 
 
 def test_an_op_that_needs_no_gradient_may_lack_one_and_the_function_is_kept():
     x, w = params = variables(arrays := normal(X, X))
-    mod = module(lambda x, w: op.sum(op.tan(x) * w * op.astype(op.greater(op.cosh(w), x), "float32")), params)
+    mod = module(lambda x, w: op.sum(op.asinh(x) * w * op.astype(op.greater(op.asinh(w), x), "float32")), params)
     result = relax.transform.Gradient("main", w)(mod)
     tvm.ir.assert_structural_equal(result["main"], mod["main"])
     adjoint = result["main_adjoint"].with_attr("global_symbol", "main")
     _, (gradient,) = compiled(tvm.IRModule({"main": adjoint}))(*arrays)
-    np.testing.assert_allclose(gradient, np.tan(arrays[0]) * (np.cosh(arrays[1]) > arrays[0]), rtol=1e-5)
-    with pytest.raises(ValueError, match=r"no gradient: relax.tan$"):
+    np.testing.assert_allclose(gradient, np.arcsinh(arrays[0]) * (np.arcsinh(arrays[1]) > arrays[0]), rtol=1e-5)
+    with pytest.raises(ValueError, match=r"no gradient: relax.asinh$"):
         relax.transform.Gradient("main", x)(mod)

@@ -181,7 +181,21 @@ def without_gradients(x, _):
     return x * scale
 
 
+def assigned_slices(x, _):
+    y = x.sin()
+    y[:, 1:3] *= x[:, :2]
+    y[..., 1::3], y[1], y[:, :, -2:] = x[..., :2].exp(), x[0], 0
+    return y
+
+
 FUNCTIONS = {
+    "through integers": lambda x, _: (x * 9 - (x * 9).long()) * (x * 9).int().remainder(4) * x.relu().bool(),
+    "own labels": lambda x, _: F.cross_entropy(x, x.argmax(1)),
+    "extremes": lambda x, _: x.relu().max(1)[0] + x.min(1)[0] + x.topk(2, 1)[0].sum(1) + x.median(1)[0],
+    "assigned slices": assigned_slices,
+    "diagonals": lambda x, _: torch.cat([x.diagonal(1, 2, 1), x.diagonal(-2, 1, -1)], -1),
+    "remainders": lambda x, _: (x * 5) % (x[0].abs() + 1) + x.fmod(0.3) + x * x.div(0.3, rounding_mode="floor"),
+    "empty parts": lambda x, _: torch.cat([x[:0], *x.split([0, 1, 1])[::-1], *x.split(2)]),
     "detach": lambda x, _: x * x.detach(),
     "no_grad": without_gradients,
     "weighted loss": lambda x, labels: F.cross_entropy(x, labels, x.detach()[0, :, 0, 0].abs(), ignore_index=1),
@@ -259,6 +273,11 @@ def test_in_16_bits_a_deformable_convolution_is_too():
     torch.testing.assert_close(compiled(mod)(*inputs, *model.parameters()), pytorchs(model, *inputs), rtol=0, atol=5e-3)
 
 
+def test_in_16_bits_einsum_takes_mixed_dtypes_as_under_autocast():
+    model, x = OfWeights(lambda w, _: torch.einsum("ij,kj->ik", w @ w, w), (4, 4)), torch.ones(1)
+    torch.testing.assert_close(step_of(model, x, dtype="float16"), pytorchs(model, x), rtol=0.01, atol=0.1)
+
+
 def test_a_16_bit_module_keeps_its_dtype_and_sums_in_float32():
     for dtype in (torch.bfloat16, torch.float16):
         model, x = WithLoss(nn.Linear(1, 1, bias=False), loss=lambda out, _: out.mean()).to(dtype), torch.ones(2**17, 1)
@@ -296,17 +315,40 @@ def test_dropout_drops_its_share_anew_in_each_step_and_repeatably(drop):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x, _: x.tan().cosh().sum(), "have no gradient: relax.cosh, relax.tan$"),
+        (lambda x, _: x.asinh().cumprod(0).sum(), "have no gradient: relax.asinh, relax.cumprod$"),
         (lambda x, _: torch.cond(x.sum() > 0, torch.sum, torch.mean, (x,)), "must have no torch.cond"),
         (lambda x, _: x.sum(0), r"must return just its loss, a float scalar, but returns torch.float32 \[4, 4\]"),
         (lambda x, _: (x.sum(), x.sum()), "must return just its loss"),
-        (lambda x, _: (x + torch.randn_like(x)).sum(), "draws random numbers in ways that a step cannot: randn_like"),
+        (lambda x, _: (x + torch.randint_like(x, 3)).sum(), "draws random numbers in ways that a step cannot: randint"),
     ],
 )
 def test_what_cannot_be_a_step_is_refused_by_name(function, message):
     model = WithLoss(nn.Linear(4, 4), loss=function)
     with pytest.raises(ValueError, match=message):
         training_step(torch.export.export(model, (torch.ones(2, 4, 4), torch.ones(1))))
+
+
+@pytest.mark.parametrize(
+    ("draw", "distribution"),
+    [
+        (torch.randn_like, torch.distributions.Normal(0, 1)),
+        (lambda x: torch.empty_like(x).exponential_(3), torch.distributions.Exponential(3.0)),
+    ],
+)
+def test_noise_has_its_distribution_and_is_new_for_a_new_batch(draw, distribution):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weights = nn.Parameter(torch.ones(40000))
+
+        def forward(self, x):
+            return (self.weights * draw(x)).sum()
+
+    model, x = Noisy(), torch.ones(40000)
+    step = compiled(training_step(torch.export.export(model, (x,))))
+    first, second = (step(batch, model.weights)[1] for batch in (x, x * 2))
+    torch.testing.assert_close(distribution.cdf(first.sort()[0]), torch.linspace(0, 1, len(x)), rtol=0, atol=0.01)
+    assert abs(torch.stack([first, second]).corrcoef()[0, 1]) < 0.02
 
 
 def test_batches_of_padded_images_get_their_own_draws():

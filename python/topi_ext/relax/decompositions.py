@@ -1,4 +1,4 @@
-"""How a training step splits the operators whose pieces would have another gradient than the whole has in PyTorch.
+"""How a training step splits the operators that would otherwise have no gradient, or another than in PyTorch.
 
 The gradient of `where` selects and does not multiply, so it stops the NaN that arises at a singular point.
 """
@@ -60,7 +60,31 @@ def _binary_cross_entropy(x: torch.Tensor, target: torch.Tensor, weight: Any = N
     return (torch.clone, torch.mean, torch.sum)[reduction](losses).to(x.dtype)
 
 
+def _slice_scatter(
+    x: torch.Tensor, part: torch.Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> torch.Tensor:
+    """What assigning to a slice becomes."""
+    places = range(x.shape[dim])[start:end:step]
+    if not places:
+        return x.clone()
+    if places.step == 1:
+        after = x.narrow(dim, places.stop, x.shape[dim] - places.stop)
+        return torch.cat([x.narrow(dim, 0, places.start), part.to(x.dtype), after], dim)
+    offset = torch.arange(x.shape[dim], device=x.device) - places.start
+    is_assigned = (offset >= 0) & (offset % places.step == 0) & (offset < len(places) * places.step)
+    spread = part.to(x.dtype).index_select(dim, (offset // places.step).clamp(0, len(places) - 1))
+    return torch.where(is_assigned.view(-1, *[1] * (x.ndim - 1 - dim % x.ndim)), spread, x)
+
+
+def _diagonal(x: torch.Tensor, offset: int = 0, first: int = 0, second: int = 1) -> torch.Tensor:
+    rows, columns = (matrices := x.movedim((first, second), (-2, -1))).shape[-2:]
+    count = max(0, min(rows + min(offset, 0), columns - max(offset, 0)))
+    return matrices.flatten(-2)[..., max(offset, -offset * columns) :: columns + 1][..., :count].clone()
+
+
 DECOMPOSITIONS = {
+    aten.slice_scatter.default: _slice_scatter,
+    aten.diagonal.default: _diagonal,
     aten.binary_cross_entropy.default: _binary_cross_entropy,
     aten.sinc.default: lambda x: _STOCK[aten.sinc.default](_flat_at_zero(x)),
     aten.xlogy.Tensor: lambda x, y: x * torch.where((x == 0) & (y <= 0), 1, y).log(),

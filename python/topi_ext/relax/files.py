@@ -1,13 +1,14 @@
 """Reads a model from a file."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import logging
 import os
 import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from .extract import count_workloads
 from .importers import from_exported_program, from_onnx, require_onnx
 from .input_shapes import Declared, Shapes, spelled, static_shapes, symbolic_inputs
 from .layer import plain
+from .ops.noise import AS_ZEROS
 
 
 def is_model_file(path: Path) -> bool:
@@ -35,9 +37,12 @@ def load_module(path: str | os.PathLike, shapes: Shapes | None = None) -> ir.IRM
 
     `shapes` gives inputs a static shape, by name. PyTorch unpickles a `.pt2` file, so load only one that you trust.
     """
-    path = Path(path)
+    return _loaded(Path(path), shapes, _LOADERS)
+
+
+def _loaded(path: Path, shapes: Shapes | None, loaders: Mapping[str, Callable[..., ir.IRModule]]) -> ir.IRModule:
     try:
-        return _LOADERS.get(path.suffix.lower(), _load_json)(path, shapes or {})
+        return loaders.get(path.suffix.lower(), _load_json)(path, shapes or {})
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
 
@@ -50,8 +55,8 @@ def workloads_in_file(
 
 
 def load_with_layers(path: str | os.PathLike, shapes: Shapes | None) -> ir.IRModule:
-    """`load_module`, which also says if some or all of the model's layers can have no workload."""
-    mod = load_module(path, shapes)
+    """A module to take the layers from, and not to run. It says if some or all of them can have no workload."""
+    mod = _loaded(Path(path), shapes, _LOADERS | {".pt2": functools.partial(_load_exported, converters=AS_ZEROS)})
     declared = _inputs_of(mod)
     advice = "; ".join(
         f"input {name!r} is {spelled(declared[name])}, so give it a static shape"
@@ -122,7 +127,7 @@ def _load_onnx(path: Path, shapes: Shapes) -> ir.IRModule:
         return from_onnx(model, {name: list(shape) for name, shape in static.items()})
 
 
-def _load_exported(path: Path, shapes: Shapes) -> ir.IRModule:
+def _load_exported(path: Path, shapes: Shapes, converters: Any = None) -> ir.IRModule:
     try:
         torch = importlib.import_module("torch")
     except ModuleNotFoundError:
@@ -135,7 +140,7 @@ def _load_exported(path: Path, shapes: Shapes) -> ir.IRModule:
     if shapes:
         program = _exported_again(torch, program, shapes)
     with _failing_as("cannot be imported as an exported program"):
-        return from_exported_program(program)
+        return from_exported_program(program, custom_convert_map=converters)
 
 
 @contextlib.contextmanager
@@ -170,4 +175,4 @@ def _exported_again(torch: Any, program: Any, shapes: Shapes) -> Any:
         return torch.export.export(program.module(), *program.call_spec.in_spec.unflatten(leaves))
 
 
-_LOADERS = {".onnx": _load_onnx, ".pt2": _load_exported}
+_LOADERS: dict[str, Callable[..., ir.IRModule]] = {".onnx": _load_onnx, ".pt2": _load_exported}

@@ -93,6 +93,10 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def _narrowed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.get_autocast_dtype("cpu")) if tensor.dtype == torch.float32 else tensor
+
+
 # These operators' arguments under autocast, as `enable()` has them. Torchvision would widen all, or refuse a mix.
 _IN_FEATURES_DTYPE: dict[str, Callable[..., tuple[Any, ...]]] = {
     "deform_conv2d.default": _for_deform_conv,
@@ -122,6 +126,8 @@ class _Replay(torch.fx.Interpreter):
         if name in _IN_FEATURES_DTYPE and torch.is_autocast_enabled(args[0].device.type):
             with torch.autocast(args[0].device.type, enabled=False):
                 return target(*_IN_FEATURES_DTYPE[name](*args), **kwargs)
+        if name == "einsum.default" and torch.is_autocast_enabled("cpu"):  # A trace misses its products' casts.
+            args = args[0], [*map(_narrowed, args[1])]
         if name == "wrap_with_set_grad_enabled":
             enabled, body, *rest = args
             return _Replay(body, self.buffers).run(*(rest if enabled else map_aggregate(rest, self._cut)))

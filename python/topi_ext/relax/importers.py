@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tvm import ir, relax
 
 from . import ops
-from .layer import imported_name
+from .layer import imported_name, plain
 from .promotion import promoted
 from .registration import mend_lowering
 
@@ -63,7 +63,7 @@ def from_exported_program(
     for name, convert in ops.EXPORTED.items():
         importer.convert_map[name] = functools.partial(_convert_exported, convert, importer=importer)
     for name, convert in importer.convert_map.items():
-        importer.convert_map[name] = functools.partial(promoted, convert, importer=importer)
+        importer.convert_map[name] = functools.partial(_held_to_shape, convert, importer=importer)
     options = (keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple, custom_convert_map)
     return importer.from_exported_program(program, *options)
 
@@ -90,6 +90,21 @@ def _convert_exported(convert: Callable[..., relax.Expr], node: Any, importer: A
         result = convert(node, importer)
     gives_list = node.target.namespace == "topi_ext" and not isinstance(result.ty, relax.TupleType)
     return relax.Tuple([result]) if gives_list else result
+
+
+def _held_to_shape(convert: Callable[[Any], relax.Expr], node: Any, importer: Any) -> relax.Expr:
+    """A converter that misreads an argument often shows it in the shape, which broadcasting could then hide."""
+    result = promoted(convert, node, importer)
+    theirs = getattr(node.meta.get("val"), "shape", None)
+    ours = getattr(getattr(getattr(result, "ty", None), "shape", None), "values", None)
+    if theirs is not None and ours is not None:
+        ours = plain(ours)
+        static = [(one, other) for one, other in zip(ours, theirs) if isinstance(one, int) and isinstance(other, int)]
+        if len(ours) != len(theirs) or any(one != other for one, other in static):
+            raise ValueError(
+                f"{node.target}: TVM converts it to the shape {list(ours)}, but PyTorch's is {list(theirs)}"
+            )
+    return result
 
 
 @contextlib.contextmanager

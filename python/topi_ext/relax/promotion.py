@@ -3,6 +3,7 @@
 TVM's compute in the dtype of the tensor that they get, so `pixels / 255` would round and `labels * 0.5` be zero.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,12 @@ from tvm import relax
 from .translation import dtype_of
 from .views import as_dtype
 
+_NARROW = ("float16", "bfloat16")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _IN_RESULTS_DTYPE = ("any", "cat", "cumprod", "cumsum", "prod")  # As the pointwise operators are.
-_WITH_WIDE_NUMBERS = ("add", "sub", "mul", "div", "pow")  # A Python number may not fit 16 bits.
+_OF_FLAGS_AS_NUMBERS = ("add", "mul", "max", "min", "maximum", "minimum")  # TVM has none of them for bool.
+_NOT_IN_16_BITS = re.compile(r"a(sin|cos|tan)h?|atan2|sinh|cosh|fmod|pow|isnan|isinf")  # Some target lacks each.
+_WITH_WIDE_NUMBERS = ("add", "sub", "mul", "div")  # A Python number may not fit 16 bits.
 
 
 def promoted(convert: Callable[[Any], relax.Expr], node: Any, importer: Any) -> relax.Expr:
@@ -47,7 +51,11 @@ def _working_dtype(node: Any) -> str | None:
         values = (one.meta["val"] if isinstance(one, torch.fx.Node) else one for one in node.args[:2])
         common = torch.result_type(*(0 if isinstance(one, torch.SymInt) else one for one in values))
         return str(common).removeprefix("torch.")
-    if name in _WITH_WIDE_NUMBERS and dtype in ("float16", "bfloat16") and not all(map(_is_tensor, node.args)):
+    if name in _OF_FLAGS_AS_NUMBERS and dtype == "bool":
+        return "int32"
+    if name in _WITH_WIDE_NUMBERS and dtype in _NARROW and not all(map(_is_tensor, node.args)):
+        return "float32"
+    if _NOT_IN_16_BITS.fullmatch(name) and (dtype_of(node.args[0]) if dtype == "bool" else dtype) in _NARROW:
         return "float32"
     is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return dtype if name in _IN_RESULTS_DTYPE or (is_pointwise and dtype != "bool") else None

@@ -64,6 +64,8 @@ class Draws:
             "native_dropout.default": self._dropout,
             **dict.fromkeys(("bernoulli.p", "bernoulli.default"), self._bernoulli),
             **dict.fromkeys(("rand.default", "rand_like.default"), self._rand),
+            **dict.fromkeys(("randn.default", "randn_like.default"), self._randn),
+            "exponential.default": self._exponential,
         }
 
     def _draw(self, like: Any, importer: Any) -> relax.Expr:
@@ -79,6 +81,22 @@ class Draws:
     def _rand(self, node: Any, importer: Any) -> relax.Expr:
         like = node.meta["val"]
         return importer.block_builder.emit(relax.op.astype(self._draw(like, importer), dtype_of(node)))
+
+    def _unit_exponential(self, node: Any, importer: Any) -> relax.Expr:
+        """Finite and above zero, since a Gumbel draw takes its logarithm."""
+        return -relax.op.log(relax.op.maximum(self._draw(node.meta["val"], importer), relax.const(2.0**-25)))
+
+    def _exponential(self, node: Any, importer: Any) -> relax.Expr:
+        rate = relax.const(exported_arguments(node, importer)["lambd"], "float32")
+        return importer.block_builder.emit(
+            relax.op.astype(self._unit_exponential(node, importer) / rate, dtype_of(node))
+        )
+
+    def _randn(self, node: Any, importer: Any) -> relax.Expr:
+        """By Box and Muller's transform."""
+        radius = relax.op.sqrt(self._unit_exponential(node, importer) * relax.const(2.0))
+        angle = self._draw(node.meta["val"], importer) * relax.const(math.tau)
+        return importer.block_builder.emit(relax.op.astype(radius * relax.op.cos(angle), dtype_of(node)))
 
     def _bernoulli(self, node: Any, importer: Any) -> relax.Expr:
         given, like = exported_arguments(node, importer), node.meta["val"]

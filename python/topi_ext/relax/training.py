@@ -36,7 +36,7 @@ def training_step(program: Any, *, dtype: Any = None) -> ir.IRModule:
         raise ValueError("program has no parameter that requires a gradient")
     mod = _imported(flat.program, [*range(len(flat.inputs)), trained[0], trained[-1]])
     own_types = [parameter.ty for parameter in mod["main"].params]
-    mod["main"] = _for_the_gradient_pass(_WideSums(mod).visit_expr(mod["main"]), trained)
+    mod["main"] = _for_the_gradient_pass(_FlatIntegers(mod).visit_expr(_WideSums(mod).visit_expr(mod["main"])), trained)
     mod = rewritten(mod, fuse_into_norms)  # Before their gradients, which then include the activation's.
     mod = relax.transform.Gradient("main", [mod["main"].params[place] for place in trained])(mod)
     names = [re.sub(r"\W", "_", name) for name in (*flat.inputs, *flat.parameters, *flat.buffers)]
@@ -72,6 +72,16 @@ class _WideSums(relax.PyExprMutator):
             return call
         args = [relax.op.astype(one, "float32") if isinstance(one.ty, relax.TensorType) else one for one in call.args]
         return relax.op.astype(relax.Call(call.op, args, call.attrs), dtype)
+
+
+@relax.expr_functor.mutator
+class _FlatIntegers(relax.PyExprMutator):
+    """As in PyTorch, integers that come of floats end a gradient's path, such as the indices of a sort."""
+
+    def visit_call_(self, call: relax.Call) -> relax.Expr:
+        result, *args = (str(getattr(one.ty, "dtype", "")) for one in (call, *call.args))
+        call = self.visit_expr_post_order(call)
+        return relax.op.grad.no_grad(call) if "int" in result and any("float" in one for one in args) else call
 
 
 def _inlined(bb: relax.BlockBuilder, function: relax.Function, args: Sequence[relax.Var]) -> relax.Expr:

@@ -53,9 +53,55 @@ def _elu(node: Any, importer: Any) -> relax.Expr:
     return as_dtype(bb, bb.emit(scale * relax.op.where(is_positive, x, below)), dtype_of(node))
 
 
-def _extreme(reduce: Any, node: Any, importer: Any) -> relax.Expr:
-    given = exported_arguments(node, importer)
-    return importer.block_builder.emit(reduce(given["input"], given["dim"] or None, given["keepdim"]))
+def _reduced(reduce: Any, node: Any, importer: Any) -> relax.Expr:
+    """An empty list of axes means all of them."""
+    bb, given = importer.block_builder, exported_arguments(node, importer)
+    return bb.emit(reduce(as_dtype(bb, given["input"], dtype_of(node)), given["dim"] or None, given["keepdim"]))
+
+
+def _operands(node: Any, importer: Any) -> list[relax.Expr]:
+    """The two of a division, in at least float32 if they are floats."""
+    bb, wide = importer.block_builder, _wide(dtype_of(node))
+    given = importer.retrieve_args(node)[:2]
+    return [as_dtype(bb, one, wide) if isinstance(one, relax.Expr) else relax.const(one, wide) for one in given]
+
+
+def _floored(bb: relax.BlockBuilder, left: relax.Expr, right: relax.Expr) -> tuple[relax.Expr, relax.Expr]:
+    """The quotient and the remainder. For floats TVM's start from a rounded ratio, so 1 // 0.1 would be 10."""
+    op, dtype = relax.op, str(left.ty.dtype)
+    if dtype not in FLOAT_DTYPES:
+        return op.floor_divide(left, right), op.floor_mod(left, right)
+    zero, rest = relax.const(0, dtype), bb.emit(op.mod(left, right))
+    is_past = bb.emit(op.less(op.sign(rest) * op.sign(right), zero))
+    whole = op.round((left - rest) / right) - op.astype(is_past, dtype)
+    return op.where(op.equal(right, zero), op.floor(left / right), whole), op.where(is_past, rest + right, rest)
+
+
+def _divided(node: Any, importer: Any) -> relax.Expr:
+    bb, (left, right), mode = importer.block_builder, _operands(node, importer), node.kwargs.get("rounding_mode")
+    if mode == "floor":
+        return bb.emit(_floored(bb, left, right)[0])
+    is_rounded = mode == "trunc" and dtype_of(node) in FLOAT_DTYPES  # Integers divide towards zero.
+    return bb.emit(relax.op.trunc(left / right) if is_rounded else left / right)
+
+
+def _remainder(node: Any, importer: Any) -> relax.Expr:
+    return importer.block_builder.emit(_floored(importer.block_builder, *_operands(node, importer))[1])
+
+
+def _arange(node: Any, importer: Any) -> relax.Expr:
+    """TVM miscounts one that steps down, and may round the count of floats the other way."""
+    given, (count,), dtype = exported_arguments(node, importer), node.meta["val"].shape, dtype_of(node)
+    start, step = given["start"], given["step"]
+    if isinstance(start, int) and step == 1 and not isinstance(given["end"], float):
+        return importer._arange(node)
+    if not all(isinstance(one, int | float) for one in (start, step, count)):
+        if isinstance(step, int | float) and step < 0:
+            raise ValueError("a range that steps down must have static bounds: flip one that steps up")
+        return importer._arange(node)
+    wide = "float64" if dtype in FLOAT_DTYPES else "int64"
+    numbers = relax.op.arange(0, count, 1, wide) * relax.const(step, wide) + relax.const(start, wide)
+    return importer.block_builder.emit(relax.op.astype(numbers, dtype))
 
 
 def _comparison(of_tensors: Any, of_numbers: Any, node: Any, importer: Any) -> relax.Expr:
@@ -88,8 +134,12 @@ EXPORTED = {
     **dict.fromkeys(("add.Tensor", "add.Scalar"), functools.partial(_with_alpha, relax.op.add, operator.add)),
     **dict.fromkeys(("sub.Tensor", "sub.Scalar"), functools.partial(_with_alpha, relax.op.subtract, operator.sub)),
     "elu.default": _elu,
-    "amax.default": functools.partial(_extreme, relax.op.max),
-    "amin.default": functools.partial(_extreme, relax.op.min),
+    "amax.default": functools.partial(_reduced, relax.op.max),
+    "amin.default": functools.partial(_reduced, relax.op.min),
+    "mean.dim": functools.partial(_reduced, relax.op.mean),
+    **dict.fromkeys(("div.Tensor_mode", "div.Scalar_mode"), _divided),
+    **dict.fromkeys(("remainder.Tensor", "remainder.Scalar"), _remainder),
+    "arange.start_step": _arange,
     **{
         f"{name}.{other}": functools.partial(_comparison, getattr(relax.op, relax_name), getattr(operator, name))
         for name, relax_name in _COMPARISONS.items()

@@ -1,6 +1,7 @@
 """Exported indexing that TVM's importer gets wrong, such as what `run_decompositions` makes of an interpolation."""
 
 import functools
+import itertools
 import math
 from collections.abc import Collection
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from tvm import relax
 
 from ..layer import same_length, shape_of
+from ..translation import exported_arguments
 from ..views import as_dtype
 
 
@@ -119,11 +121,61 @@ def _clamp(node: Any, importer: Any) -> relax.Expr:
 
 
 def _select(node: Any, importer: Any) -> relax.Expr:
-    """TVM reads before the tensor's start for a negative index."""
+    """TVM reads before the tensor's start for a negative index, and prints a warning for any other."""
     data, axis, index = importer.retrieve_args(node)
-    if not isinstance(index, int) or index >= 0:
+    if not isinstance(index, int):
         return importer._select(node)
     return importer.block_builder.emit(relax.op.take(data, relax.const(index, "int64"), axis, mode="wrap"))
 
 
-EXPORTED = {"index.Tensor": _index, "index_put.default": _index_put, "select.int": _select, "clamp.default": _clamp}
+def _is_empty(like: Any) -> bool:
+    return all(isinstance(length, int) for length in like.shape) and not like.numel()
+
+
+def _empty(bb: relax.BlockBuilder, like: Any) -> relax.Expr:
+    return bb.emit(relax.op.zeros(list(like.shape), str(like.dtype).removeprefix("torch.")))
+
+
+def _slice(node: Any, importer: Any) -> relax.Expr:
+    """TVM refuses one that ends before it starts."""
+    like = node.meta["val"]
+    return _empty(importer.block_builder, like) if _is_empty(like) else importer._slice(node)
+
+
+def _split(node: Any, importer: Any) -> relax.Expr:
+    """TVM's takes no empty part, and has no gradient for a single one."""
+    bb, given = importer.block_builder, exported_arguments(node, importer)
+    sizes = [size for size, like in zip(given["split_sizes"], node.meta["val"]) if not _is_empty(like)]
+    if len(sizes) == len(node.meta["val"]) > 1:
+        return importer._split(node)
+    parts = [given["input"]]
+    if len(sizes) > 1:
+        split = bb.emit(relax.op.split(given["input"], [*itertools.accumulate(sizes[:-1])], given["dim"]))
+        parts = [bb.emit(split[place]) for place in range(len(sizes))]
+    return relax.Tuple([_empty(bb, like) if _is_empty(like) else parts.pop(0) for like in node.meta["val"]])
+
+
+def _cat(node: Any, importer: Any) -> relax.Expr:
+    """TVM's gradient takes no empty part."""
+    bb, axis = importer.block_builder, exported_arguments(node, importer)["dim"]
+    parts = [importer.env[part] for part in node.args[0] if not _is_empty(part.meta["val"])]
+    return bb.emit(relax.op.concat(parts, axis)) if parts else _empty(bb, node.meta["val"])
+
+
+def _as_strided(node: Any, importer: Any) -> relax.Expr:
+    """TVM makes it a reshape, whatever the order in which PyTorch stores the tensor."""
+    if not (like := node.args[0].meta["val"]).is_contiguous() or like.storage_offset():
+        raise ValueError("its input must be contiguous, and start where its storage does")
+    return importer._as_strided(node)
+
+
+EXPORTED = {
+    "index.Tensor": _index,
+    "index_put.default": _index_put,
+    "select.int": _select,
+    "slice.Tensor": _slice,
+    "split_with_sizes.default": _split,
+    "cat.default": _cat,
+    "as_strided.default": _as_strided,
+    "clamp.default": _clamp,
+}
