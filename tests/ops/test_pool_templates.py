@@ -8,7 +8,7 @@ from support.running import CUDA_SITES, built, check, default_config, random_con
 from topi_ext.ops.border_pad import PadWorkload
 from topi_ext.ops.pooling import PoolWorkload
 from topi_ext.ops.pooling.geometry import window_count
-from topi_ext.runtime.workload import FLOAT_DTYPES, relative_error
+from topi_ext.runtime.workload import FLOAT_DTYPES, LAYOUTS, relative_error
 
 each_direction = pytest.mark.parametrize("direction", ["forward", "backward"])
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
@@ -78,6 +78,14 @@ def test_the_general_templates(site, direction, seed):
     check_pooling(site, task, default_config(task, "pool_general.cuda"))
     task = task_at(site, random_padding(seed, direction))
     check(site, task, default_config(task, "pad_general.cuda"))
+
+
+@pytest.mark.parametrize(("site", "name"), [("emulated", "pool_general.cuda"), ("cpu", "pool.cpu")])
+def test_a_window_of_one_tap_has_indices(site, name):
+    task = task_at(
+        site, PoolWorkload.create("max", (2, 3, 5, 4), 1, 2, 0, 1, dtype="float32", layout=LAYOUTS[0], index="pixel")
+    )
+    check_pooling(site, task, default_config(task, name))
 
 
 @each_direction

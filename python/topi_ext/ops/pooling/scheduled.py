@@ -16,8 +16,9 @@ from .workload import PoolWorkload
 
 def _stages(w: PoolWorkload, s: s_tir.Schedule) -> Iterator[tuple[SBlockRV, SBlockRV]]:
     """Each output's stage, and the reduction that it finishes."""
-    for name, role, _ in zip((w.op, stage_name(w, "index")), REDUCTIONS, w.outputs if w.batch else ()):
-        yield s.get_sblock(name), s.get_sblock(stage_name(w, role))
+    for name, role, spec in zip((w.op, stage_name(w, "index")), REDUCTIONS, w.outputs if w.batch else ()):
+        if spec.dtype != "int64" or max(w.kernel) > 1:  # The pixel that a window of one tap picks needs no reduction.
+            yield s.get_sblock(name), s.get_sblock(stage_name(w, role))
 
 
 class General(Template):
