@@ -190,6 +190,7 @@ def assigned_slices(x, _):
 
 FUNCTIONS = {
     "through integers": lambda x, _: (x * 9 - (x * 9).long()) * (x * 9).int().remainder(4) * x.relu().bool(),
+    "bits": lambda x, _: x * ((x * 9).int() & 3).float() + (x.relu().bool() ^ (x < 0.5)).float(),
     "own labels": lambda x, _: F.cross_entropy(x, x.argmax(1)),
     "extremes": lambda x, _: x.relu().max(1)[0] + x.min(1)[0] + x.topk(2, 1)[0].sum(1) + x.median(1)[0],
     "assigned slices": assigned_slices,

@@ -65,9 +65,8 @@ def _flat(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: re
 
 @rule("astype")
 def _astype(bb: relax.BlockBuilder, call: relax.Call, result: relax.Expr, grad: relax.Expr) -> Partials:
-    """TVM's also passes through integers, and is cut to a whole number there."""
-    dtypes = [str(one.ty.dtype) for one in (call.args[0], result)]
-    return [op.astype(grad, dtypes[0])] if all("float" in dtype for dtype in dtypes) else []
+    """Zero for a cast to integers. TVM's passes the gradient on, cut to a whole number."""
+    return [op.astype(grad, call.args[0].ty.dtype)] if "float" in str(result.ty.dtype) else []
 
 
 @rule("atan2")
