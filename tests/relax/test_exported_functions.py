@@ -40,6 +40,7 @@ CASES = {
     "mixed dtypes": (lambda x: torch.cat([x, torch.where(x > 1, x, x / 4)]), COUNTS),
     "wide number": (lambda x: x * 1e-8 + x / 1e5, COUNTS.half() * 200),
     "nan": (lambda x: torch.stack([x == x, x != x, x != 1, ~(x > 1)]), torch.tensor([torch.nan, 1, 2])),
+    "times zero": (lambda x: torch.cat([x * 0, 0 / x, x * torch.tensor(0.0), x.add(x, alpha=0)]), EXTREMES),
     "log1p": (torch.log1p, SMALL),
     "expm1": (torch.expm1, SMALL),
     "paired indices": (lambda x, i, j: x[i, j] + x[:, i, j] + x[i, :, j], BLOCK, ROWS, COLUMNS),
@@ -138,7 +139,7 @@ def test_a_mask_that_selects_elements_is_refused(function):
 
 def test_extremes_are_right_on_cuda():
     def function(x):
-        return *x.max(1), *x.min(0), x // 0.1
+        return *x.max(1), *x.min(0), x // 0.1, x * 0
 
     got = run_emulated(imported(function, EXTREMES), EXTREMES.numpy())
     torch.testing.assert_close([*map(torch.tensor, got)], [*function(EXTREMES)], equal_nan=True)

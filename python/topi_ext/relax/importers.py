@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tvm import ir, relax
 
 from . import ops
+from .index_bounds import bounded
 from .layer import imported_name, plain
 from .promotion import promoted
 from .registration import mend_lowering
@@ -94,7 +95,7 @@ def _convert_exported(convert: Callable[..., relax.Expr], node: Any, importer: A
 
 def _held_to_shape(convert: Callable[[Any], relax.Expr], node: Any, importer: Any) -> relax.Expr:
     """A converter that misreads an argument often shows it in the shape, which broadcasting could then hide."""
-    result = promoted(convert, node, importer)
+    result = bounded(functools.partial(promoted, convert, importer=importer), node, importer)
     theirs = getattr(node.meta.get("val"), "shape", None)
     ours = getattr(getattr(getattr(result, "ty", None), "shape", None), "values", None)
     if theirs is not None and ours is not None:

@@ -8,10 +8,10 @@ from tvm import ir, relax
 from tvm.target import Target
 
 from ..runtime.target import is_cuda
-from . import extremes, gradients, ops, stock_gradients, targets
+from . import gradients, keeping_nan, ops, stock_gradients, targets
 from .differentiation import with_clear_errors
-from .extremes import Lowering
 from .gpu_schedules import take_gradient, with_our_rules
+from .keeping_nan import Lowering
 from .layer import OPS, resolve
 from .legalize import legalize, target_of
 from .rewriting import before_lowering
@@ -38,7 +38,7 @@ def register() -> None:
 @functools.cache
 def mend_lowering() -> None:
     """The part of `register` that an imported model needs too. Relax's own convolutions stay TVM's."""
-    for name, lowering in extremes.LOWERINGS.items():
+    for name, lowering in keeping_nan.LOWERINGS.items():
         _lower_with(name, lowering)
     cuda = relax.backend.cuda.pipeline
     stock = cuda.legalize_passes

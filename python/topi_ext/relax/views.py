@@ -19,6 +19,13 @@ def is_nan(bb: relax.BlockBuilder, floats: relax.Expr) -> relax.Expr:
     return relax.op.isnan(as_dtype(bb, floats, accumulator(str(floats.ty.dtype))))
 
 
+def length_tensor(length: Any) -> relax.Expr:
+    """A scalar that holds a static or symbolic length."""
+    if isinstance(length, int):
+        return relax.const(length, "int64")
+    return relax.op.reshape(relax.op.arange(length, length + 1, 1, "int64"), [])
+
+
 def letters(layout: str) -> str:
     """One for each axis. A small one is the inner part of its capital."""
     return re.sub(r"\d", "", layout)

@@ -10,7 +10,7 @@ from tvm import relax
 
 from ..layer import same_length, shape_of
 from ..translation import exported_arguments
-from ..views import as_dtype
+from ..views import as_dtype, length_tensor
 
 
 def _index(node: Any, importer: Any) -> relax.Expr:
@@ -80,17 +80,13 @@ def _scattered(
     rows = relax.op.reshape(values, [*lengths[:place], count, *lengths[place:]])
     rows = relax.op.permute_dims(rows, [place, *range(place), *range(place + 1, len(others) + 1)])
     places = (
-        relax.op.floor_mod(relax.op.broadcast_to(index, list(picked)), _length_tensor(shape[axis]))
+        relax.op.floor_mod(relax.op.broadcast_to(index, list(picked)), length_tensor(shape[axis]))
         for axis, index in wide.items()
     )
     table = relax.op.concat([relax.op.reshape(one, [count, 1]) for one in places], 1)
     order = [*indices, *others]
     out = relax.op.scatter_nd(relax.op.permute_dims(data, order), table, rows, reduction)
     return bb.emit(relax.op.permute_dims(out, [order.index(axis) for axis in range(len(shape))]))
-
-
-def _length_tensor(length: Any) -> relax.Expr:
-    return relax.const(length, "int64") if isinstance(length, int) else relax.op.arange(length, length + 1, 1, "int64")
 
 
 def _refuse_masks(indices: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Lowers the ops that take a maximum or a minimum so that a NaN comes through, as in PyTorch and ONNX.
+"""Lowers maxima, minima and products so that a NaN comes through, as in PyTorch and ONNX.
 
 TVM's own drop it or not, by the target and the order of the operands: ReLU gives 0, and a clip its upper bound.
 """
@@ -14,6 +14,7 @@ from ..kernels import builder as k
 from ..runtime.target import is_cuda
 from ..runtime.workload import FLOAT_DTYPES, accumulator
 from .legalize import target_of
+from .rewriting.graph import number_in
 from .views import as_dtype
 
 Lowering: TypeAlias = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
@@ -80,6 +81,11 @@ def _along_axes(worst: float, stock: Lowering, bb: relax.BlockBuilder, call: rel
     return op.astype(op.where(op.isnan(count), count, found), dtype)
 
 
+def _product(stock: Lowering, bb: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM would write a constant 0 into the kernel, and simplify the product away. So that one stays a tensor."""
+    return bb.call_te(topi.multiply, *call.args) if 0 in map(number_in, call.args) else stock(bb, call)
+
+
 def _for_floats(ours: Callable[..., relax.Expr], stock: Lowering, bb: relax.BlockBuilder, call: relax.Call) -> Any:
     return ours(stock, bb, call) if str(call.ty.dtype) in FLOAT_DTYPES else stock(bb, call)
 
@@ -87,6 +93,7 @@ def _for_floats(ours: Callable[..., relax.Expr], stock: Lowering, bb: relax.Bloc
 _OURS: dict[str, Callable[..., relax.Expr]] = {
     "nn.relu": _relu,
     "clip": _clip,
+    "multiply": _product,
     "maximum": functools.partial(_of_two, ">"),
     "minimum": functools.partial(_of_two, "<"),
     "max": functools.partial(_along_axes, -math.inf),
