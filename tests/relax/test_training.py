@@ -225,9 +225,10 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_keeps_its_arguments_and_its_gradient(name):
+def test_a_function_keeps_its_arguments_and_its_gradient(name, capfd):
     model, labels = OfWeights(FUNCTIONS[name]), torch.randint(4, (2, 7, 7))
     torch.testing.assert_close(step_of(model, labels), pytorchs(model, labels), rtol=1e-4, atol=1e-4)
+    assert "BlockBuilder destroyed" not in capfd.readouterr().err
 
 
 class Tangled(nn.Module):

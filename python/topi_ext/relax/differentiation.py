@@ -22,8 +22,9 @@ def with_clear_errors(make_gradient: Callable[..., tvm.transform.Pass]) -> Calla
             flow = _Flow(mod[name], require_grads, target_index)
             if any(not isinstance(call.op, ir.Op) for call in flow.lacking):  # TVM would give such a call zeros.
                 raise flow.error()
-            with contextlib.suppress(Exception):
-                return gradient(mod)
+            if not flow.has_constant_without_gradient():  # A try that fails prints a warning.
+                with contextlib.suppress(Exception):
+                    return gradient(mod)
             changed = mod.clone()
             changed[name] = flow.with_constants_marked()
             try:
@@ -82,6 +83,10 @@ class _Flow:
             if binding.var in self.read and (binding.var in self.varying or not is_call):
                 self.read.update(reads[binding.var])
                 self.lacking += [binding.value] if is_call and not _has_gradient(binding.value.op) else []
+
+    def has_constant_without_gradient(self) -> bool:
+        constants = (one for one in self.block.bindings if one.var not in self.varying and not _is_flag(one.var.ty))
+        return any(_op_name(one.value) and not _has_gradient(one.value.op) for one in constants)
 
     def error(self) -> ValueError:
         names = sorted({str(_op_name(call)) for call in self.lacking})
