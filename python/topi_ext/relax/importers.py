@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tvm import ir, relax
 
 from . import ops
-from .index_bounds import bounded
+from .index_bounds import ONNX_NODES, BoundedOnnxNode, bounded
 from .layer import imported_name, plain
 from .promotion import promoted
 from .registration import mend_lowering
@@ -38,7 +38,8 @@ def from_onnx(model: Any, *args: Any, **keywords: Any) -> ir.IRModule:
     ours = {name: _OnnxConverter(name, convert) for name, convert in ops.ONNX.items()}
     with _importing:  # This importer takes no converters as an argument.
         stock = frontend._get_convert_map
-        frontend._get_convert_map = lambda: stock() | ours
+        checked = {name: BoundedOnnxNode(stock()[name]) for name in ONNX_NODES}
+        frontend._get_convert_map = lambda: stock() | checked | ours
         try:
             return frontend.from_onnx(model, *args, **keywords)
         finally:
