@@ -46,7 +46,7 @@ def _holds_floats(ty: ir.Type) -> bool:
 
 
 def _is_flag(ty: ir.Type) -> bool:
-    """A comparison ends a gradient's path. Rounding to integers does not: zeros there would be a surprise."""
+    """A comparison ends a gradient's path. Integers do not, so that an op on them can refuse its gradient."""
     return isinstance(ty, relax.TensorType) and str(ty.dtype) == "bool"
 
 

@@ -11,7 +11,7 @@ from tvm import ir, relax
 
 from . import ops
 from .index_bounds import ONNX_NODES, BoundedOnnxNode, bounded
-from .layer import imported_name, plain
+from .layer import imported_name, known_lengths
 from .promotion import promoted
 from .registration import mend_lowering
 
@@ -38,7 +38,7 @@ def from_onnx(model: Any, *args: Any, **keywords: Any) -> ir.IRModule:
     ours = {name: _OnnxConverter(name, convert) for name, convert in ops.ONNX.items()}
     with _importing:  # This importer takes no converters as an argument.
         stock = frontend._get_convert_map
-        checked = {name: BoundedOnnxNode(stock()[name]) for name in ONNX_NODES}
+        checked = {name: BoundedOnnxNode(converter) for name, converter in stock().items() if name in ONNX_NODES}
         frontend._get_convert_map = lambda: stock() | checked | ours
         try:
             return frontend.from_onnx(model, *args, **keywords)
@@ -64,8 +64,9 @@ def from_exported_program(
     # Not as custom converters, which TVM calls wrongly in the branches of `torch.cond`.
     for name, convert in ops.EXPORTED.items():
         importer.convert_map[name] = functools.partial(_convert_exported, convert, importer=importer)
-    for name, convert in importer.convert_map.items():
-        importer.convert_map[name] = functools.partial(_held_to_shape, convert, importer=importer)
+    for wrapper in (promoted, bounded, _held_to_shape):
+        for name, convert in importer.convert_map.items():
+            importer.convert_map[name] = functools.partial(wrapper, convert, importer=importer)
     options = (keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple, custom_convert_map)
     return importer.from_exported_program(program, *options)
 
@@ -96,11 +97,9 @@ def _convert_exported(convert: Callable[..., relax.Expr], node: Any, importer: A
 
 def _held_to_shape(convert: Callable[[Any], relax.Expr], node: Any, importer: Any) -> relax.Expr:
     """A converter that misreads an argument often shows it in the shape, which broadcasting could then hide."""
-    result = bounded(functools.partial(promoted, convert, importer=importer), node, importer)
-    theirs = getattr(node.meta.get("val"), "shape", None)
-    ours = getattr(getattr(getattr(result, "ty", None), "shape", None), "values", None)
-    if theirs is not None and ours is not None:
-        ours = plain(ours)
+    result = convert(node)
+    ours, theirs = known_lengths(result), getattr(node.meta.get("val"), "shape", None)
+    if ours is not None and theirs is not None:
         static = [(one, other) for one, other in zip(ours, theirs) if isinstance(one, int) and isinstance(other, int)]
         if len(ours) != len(theirs) or any(one != other for one, other in static):
             raise ValueError(

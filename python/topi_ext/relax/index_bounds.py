@@ -11,8 +11,8 @@ import numpy as np
 from tvm import ir, relax
 from tvm.relax import op
 
-from .layer import shape_of
-from .translation import dtype_of
+from .layer import known_lengths, shape_of
+from .translation import dtype_of, operator_name
 from .views import as_dtype, length_tensor
 
 ONNX_NODES = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
@@ -48,7 +48,7 @@ class BoundedOnnxNode(NamedTuple):
 
     def _convert(self, convert: Any, bb: relax.BlockBuilder, inputs: Any, attrs: Any, params: Any) -> relax.Expr:
         data, index, name = inputs[0], inputs[1], self.stock.__name__
-        if not all(hasattr(getattr(getattr(one, "ty", None), "shape", None), "values") for one in (data, index)):
+        if known_lengths(data) is None or known_lengths(index) is None:
             return convert(bb, inputs, attrs, params)  # Such as a length that is picked from a shape.
         shape = shape_of("data", data.ty)
         if name.endswith("ND"):  # The last axis of the indices holds coordinates.
@@ -86,7 +86,7 @@ def _uses(node: Any, importer: Any) -> list[_Use]:
     def length(axis: int) -> Any:
         return (shape_of("input", importer.block_builder.normalize(importer.env[node.args[0]]).ty) or (1,))[axis]
 
-    match str(node.target.__name__).partition(".")[0]:
+    match operator_name(node):
         case "gather" | "index_select" | "scatter":
             return [_Use(node.args[2], length(node.args[1]))]
         case "embedding":

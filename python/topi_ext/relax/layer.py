@@ -171,6 +171,12 @@ def plain(value: Any) -> Any:
     return str(value) if isinstance(value, str | ir.PrimType) else value
 
 
+def known_lengths(value: Any) -> tuple[Any, ...] | None:
+    """A tensor's, static or symbolic. None if its shape is unknown, or the value is no tensor."""
+    ty = getattr(value, "ty", None)
+    return plain(getattr(ty.shape, "values", None)) if isinstance(ty, relax.TensorType) else None
+
+
 def shape_of(name: str, ty: ir.Type) -> tuple[Any, ...]:
     """A tensor's lengths or a shape's values: numbers where they are static."""
     values = getattr(ty.shape, "values", None) if isinstance(ty, relax.TensorType) else ty.values

@@ -7,15 +7,14 @@ from typing import Any
 from tvm import ir, relax
 
 from ..ops import arguments
-from ..runtime.workload import accumulator
+from ..runtime.workload import NARROW_DTYPES
 from .importers import from_exported_program
 from .randomness import Draws
 from .registration import register
 from .rewriting.graph import rewritten
 from .rewriting.norm_epilogues import fuse_into_norms
-from .views import as_dtype
+from .views import as_dtype, widened
 
-_NARROW = ("float16", "bfloat16")
 # TVM adds in the dtype of the terms, and PyTorch in float32.
 _SUMS = re.compile(r"relax\.(sum|mean|variance|std|cumsum|collapse_sum_\w+|nn\.(log_)?softmax|\w+\.avg_pool\w+)")
 
@@ -29,7 +28,7 @@ def training_step(program: Any, *, dtype: Any = None) -> ir.IRModule:
     from .flat_program import flattened  # It imports PyTorch.
 
     register()
-    narrow = None if dtype is None else arguments.one_of("dtype", str(dtype).removeprefix("torch."), _NARROW)
+    narrow = None if dtype is None else arguments.one_of("dtype", str(dtype).removeprefix("torch."), NARROW_DTYPES)
     flat = flattened(program, narrow)
     trained = [len(flat.inputs) + place for place, one in enumerate(flat.parameters.values()) if one.requires_grad]
     if not trained:
@@ -68,7 +67,7 @@ class _WideSums(relax.PyExprMutator):
     def visit_call_(self, call: relax.Call) -> relax.Expr:
         dtype, name = str(getattr(call.ty, "dtype", "")), getattr(call.op, "name", "")
         call = self.visit_expr_post_order(call)
-        if dtype not in _NARROW or not _SUMS.fullmatch(name):
+        if dtype not in NARROW_DTYPES or not _SUMS.fullmatch(name):
             return call
         args = [relax.op.astype(one, "float32") if isinstance(one.ty, relax.TensorType) else one for one in call.args]
         return relax.op.astype(relax.Call(call.op, args, call.attrs), dtype)
@@ -97,10 +96,6 @@ def _inlined(bb: relax.BlockBuilder, function: relax.Function, args: Sequence[re
     return function.body.body
 
 
-def _widened(bb: relax.BlockBuilder, tensor: relax.Expr) -> relax.Expr:
-    return as_dtype(bb, tensor, accumulator(str(tensor.ty.dtype)))
-
-
 def _for_the_gradient_pass(function: relax.Function, trained: Sequence[int]) -> relax.Function:
     """That pass takes no bfloat16 parameter or loss. The result becomes (the loss in float32, the old result)."""
     params = [
@@ -113,7 +108,7 @@ def _for_the_gradient_pass(function: relax.Function, trained: Sequence[int]) -> 
     with bb.function("main", params):
         with bb.dataflow():
             result = _inlined(bb, function, params)
-            outputs = [bb.emit_output(_widened(bb, bb.emit(result[0]))), bb.emit_output(result)]
+            outputs = [bb.emit_output(widened(bb, bb.emit(result[0]))), bb.emit_output(result)]
         bb.emit_func_output(outputs)
     return bb.get()["main"]
 

@@ -88,6 +88,11 @@ def exported_arguments(node: Any, importer: Any) -> dict[str, Any]:
     return dict(map_arg(named.kwargs, importer.env.__getitem__))
 
 
+def operator_name(node: Any) -> str:
+    """That of an exported node, without its overload."""
+    return str(node.target.__name__).partition(".")[0]
+
+
 def dtype_of(node: Any) -> str:
     """That of an exported node's result."""
     return str(node.meta["val"].dtype).removeprefix("torch.")

@@ -14,9 +14,14 @@ def as_dtype(bb: relax.BlockBuilder, tensor: relax.Expr, dtype: str) -> relax.Ex
     return tensor if str(tensor.ty.dtype) == dtype else bb.emit(relax.op.astype(tensor, dtype))
 
 
+def widened(bb: relax.BlockBuilder, tensor: relax.Expr) -> relax.Expr:
+    """In at least float32."""
+    return as_dtype(bb, tensor, accumulator(str(tensor.ty.dtype)))
+
+
 def is_nan(bb: relax.BlockBuilder, floats: relax.Expr) -> relax.Expr:
     """In at least float32, since TVM's `isnan` does not take bfloat16."""
-    return relax.op.isnan(as_dtype(bb, floats, accumulator(str(floats.ty.dtype))))
+    return relax.op.isnan(widened(bb, floats))
 
 
 def length_tensor(length: Any) -> relax.Expr:

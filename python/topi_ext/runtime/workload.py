@@ -14,6 +14,7 @@ from tvm import te, tirx
 from .lengths import Length, evaluate, with_lengths
 
 FLOAT_DTYPES = ("float32", "float16", "bfloat16", "float64")
+NARROW_DTYPES = ("float16", "bfloat16")
 CHANNELS_FIRST, CHANNELS_LAST = LAYOUTS = ("channels_first", "channels_last")
 INT32_LIMIT = 2**31 - 1
 # The most elements that 32-bit indices serve. Halo coordinates lie outside an array, so their indices need headroom.

@@ -29,16 +29,19 @@ def _product(node: Any, importer: Any) -> relax.Expr:
     return as_dtype(bb, bb.emit(sum(rest, first)), dtype_of(node))
 
 
+def _operands(node: Any, importer: Any, *further: Any) -> list[relax.Expr]:
+    """The node's first two and any `further` ones, as tensors. Floats have at least float32."""
+    bb, wide = importer.block_builder, _wide(dtype_of(node))
+    given = (*importer.retrieve_args(node)[:2], *further)
+    return [as_dtype(bb, one, wide) if isinstance(one, relax.Expr) else relax.const(one, wide) for one in given]
+
+
 def _with_alpha(of_tensors: Any, of_numbers: Any, node: Any, importer: Any) -> relax.Expr:
     """left + alpha x right, or the difference."""
     alpha = node.kwargs.get("alpha", node.args[2] if node.args[2:] else 1)
     if alpha == 1:
         return importer._binary_op(of_tensors, of_numbers)(node)
-    bb, wide = importer.block_builder, _wide(dtype_of(node))
-    left, right, alpha = (
-        as_dtype(bb, one, wide) if isinstance(one, relax.Expr) else relax.const(one, wide)
-        for one in (*importer.retrieve_args(node)[:2], alpha)
-    )
+    bb, (left, right, alpha) = importer.block_builder, _operands(node, importer, alpha)
     return as_dtype(bb, bb.emit(of_tensors(left, alpha * right)), dtype_of(node))
 
 
@@ -57,13 +60,6 @@ def _reduced(reduce: Any, node: Any, importer: Any) -> relax.Expr:
     """An empty list of axes means all of them."""
     bb, given = importer.block_builder, exported_arguments(node, importer)
     return bb.emit(reduce(as_dtype(bb, given["input"], dtype_of(node)), given["dim"] or None, given["keepdim"]))
-
-
-def _operands(node: Any, importer: Any) -> list[relax.Expr]:
-    """The two of a division, in at least float32 if they are floats."""
-    bb, wide = importer.block_builder, _wide(dtype_of(node))
-    given = importer.retrieve_args(node)[:2]
-    return [as_dtype(bb, one, wide) if isinstance(one, relax.Expr) else relax.const(one, wide) for one in given]
 
 
 def _floored(bb: relax.BlockBuilder, left: relax.Expr, right: relax.Expr) -> tuple[relax.Expr, relax.Expr]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import relax
 
-from ..translation import dtype_of
+from ..translation import dtype_of, operator_name
 
 
 def _refuse(node: Any, importer: Any) -> relax.Expr:
@@ -14,7 +14,7 @@ def _refuse(node: Any, importer: Any) -> relax.Expr:
 def _bernoulli(node: Any, importer: Any) -> relax.Expr:
     """Channel dropout and stochastic depth divide it by its chance. Like plain dropout, they then drop nothing."""
     like, chance = importer.retrieve_args(node)
-    if not all(user.target.__name__.startswith("div.") and user.args[1] == chance for user in node.users):
+    if not all(operator_name(user) == "div" and user.args[1] == chance for user in node.users):
         return _refuse(node, importer)
     return importer.block_builder.emit(relax.op.full_like(like, relax.const(chance, dtype_of(node))))
 

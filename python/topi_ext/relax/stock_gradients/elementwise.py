@@ -9,8 +9,8 @@ from tvm.relax import op
 
 from ..gradients import Partials
 from ..layer import plain
-from ..views import as_dtype
-from .rules import along_axis, fitted, like, rule, widened
+from ..views import as_dtype, widened
+from .rules import along_axis, fitted, like, rule
 
 
 def _elementwise(name: str, partial: Callable[..., relax.Expr]) -> None:

@@ -10,8 +10,8 @@ from ...runtime.workload import accumulator
 from ..gradients import Partials
 from ..layer import plain, same_length, shape_of
 from ..stock import translated_partials
-from ..views import as_dtype
-from .rules import TVMS_RULES, along_axis, like, rule, widened
+from ..views import as_dtype, widened
+from .rules import TVMS_RULES, along_axis, like, rule
 
 
 @rule("squeeze", "flatten")

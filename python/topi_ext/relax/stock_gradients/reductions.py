@@ -8,8 +8,8 @@ from tvm.relax import op
 from ...runtime.workload import accumulator
 from ..gradients import Partials
 from ..layer import shape_of
-from ..views import as_dtype
-from .rules import TVMS_RULES, fitted, like, rule, widened
+from ..views import as_dtype, widened
+from .rules import TVMS_RULES, fitted, like, rule
 
 
 def _unreduced(call: relax.Call, reduced: relax.Expr) -> relax.Expr:

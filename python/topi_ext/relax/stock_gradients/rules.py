@@ -6,10 +6,9 @@ from typing import TypeAlias
 from tvm import ir, relax
 from tvm.relax import op
 
-from ...runtime.workload import accumulator
 from ..gradients import Partials
 from ..layer import same_length, shape_of
-from ..views import as_dtype
+from ..views import as_dtype, widened
 
 # From the builder, the call, its result and that one's gradient. Arguments after the last partial get none.
 Rule: TypeAlias = Callable[[relax.BlockBuilder, relax.Call, relax.Expr, relax.Expr], Partials]
@@ -23,10 +22,6 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
         return function
 
     return enter
-
-
-def widened(bb: relax.BlockBuilder, tensor: relax.Expr) -> relax.Expr:
-    return as_dtype(bb, tensor, accumulator(str(tensor.ty.dtype)))
 
 
 def like(tensor: relax.Expr, value: float) -> relax.Expr:
