@@ -330,3 +330,14 @@ def test_the_timed_engine_is_right_and_runs_in_a_graph(direction):
         call()
     graph.replay()
     assert error() <= task.workload.tolerance
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [3, 7, 100])
+def test_the_stopwatch_repeats_values_up_to_the_end_and_no_further(size):
+    values, got = np.arange(7, dtype="uint8"), np.empty(size + 1, "uint8")
+    with cudnn_timing.Stopwatch(0) as watch, watch.memory(got.nbytes) as pointer:
+        watch.poison(pointer, got.nbytes)
+        watch.fill(pointer, size, values)
+        watch.download(pointer, got)
+    assert got.tolist() == [*np.resize(values, size), 0xFF]

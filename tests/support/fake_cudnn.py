@@ -38,8 +38,8 @@ class Stopwatch(contextlib.ExitStack):
         buffer = ctypes.create_string_buffer(size)
         yield ctypes.addressof(buffer)
 
-    def upload(self, pointer, array):
-        ctypes.memmove(pointer, array.ctypes.data, array.nbytes)
+    def fill(self, pointer, size, values):
+        ctypes.memmove(pointer, values.tobytes() * -(-size // values.nbytes), size)
 
     def download(self, pointer, array):
         ctypes.memmove(array.ctypes.data, pointer, array.nbytes)

@@ -12,7 +12,8 @@ from ..runtime.stopwatch import Stopwatch
 from ..runtime.workload import TensorSpec, relative_error
 from . import cudnn
 
-_COMPARED = 1 << 16  # Elements of each result, spread over all of it.
+_RANDOM_VALUES = 100_003  # An input repeats so many. It is a prime, so that the repeats line up with no axis.
+_STRETCHES, _STRETCH = 64, 1024  # Results are compared on so many stretches of so many elements.
 _log = logging.getLogger(__name__)
 
 
@@ -44,18 +45,24 @@ def _fastest(problem: cudnn.Problem, device: int, most: int, limit: int | None, 
     with Stopwatch(device) as watch:
         pointers = [watch.enter_context(watch.memory(spec.nbytes)) for spec in specs]
         for spec, pointer in zip(inputs, pointers):
-            watch.upload(pointer, spec.random(rng, 0.25))  # Small, so that a long sum fits float16.
-        result = np.empty(out.size, out.dtype)
-        compared = np.append(rng.integers(out.size, size=_COMPARED), (0, out.size - 1))
+            values = spec._replace(shape=(_RANDOM_VALUES,)).random(rng, 0.25)  # Small, so that a long sum fits float16.
+            watch.fill(pointer, spec.nbytes, values)
         for name, size in engines:
             with contextlib.suppress(MemoryError, cudnn.CudnnError), watch.memory(size) as workspace:
                 run = functools.partial(cudnn.run_engine, problem, name, pointers, workspace)
                 watch.poison(pointers[-1], out.nbytes)
                 run()
-                watch.download(pointers[-1], result)
-                if np.isfinite(sample := result[compared].astype(np.float64)).all():
+                if np.isfinite(sample := _sample(watch, pointers[-1], out)).all():
                     trials.append(_Trial(name, watch.seconds(run), sample))
     return min(_agreeing(trials, tolerance), key=lambda trial: trial.seconds).engine if trials else None
+
+
+def _sample(watch: Stopwatch, pointer: int, result: TensorSpec) -> np.ndarray:
+    """From its first element to its last. Copying all of it would take far longer than the timing."""
+    stretches = np.empty((_STRETCHES, min(_STRETCH, result.size)), result.dtype)
+    for stretch, start in zip(stretches, np.linspace(0, result.size - stretches.shape[1], _STRETCHES, dtype=int)):
+        watch.download(pointer + int(start) * stretch.itemsize, stretch)
+    return stretches.ravel().astype(np.float64)
 
 
 def _agreeing(trials: list[_Trial], tolerance: float) -> list[_Trial]:

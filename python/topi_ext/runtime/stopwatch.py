@@ -36,8 +36,13 @@ class Stopwatch(contextlib.ExitStack):
             driver.cuStreamSynchronize(0)
             driver.cuMemFree(pointer)
 
-    def upload(self, pointer: int, array: np.ndarray) -> None:
-        checked(driver.cuMemcpyHtoD(pointer, array.ctypes.data, array.nbytes))
+    def fill(self, pointer: int, size: int, values: np.ndarray) -> None:
+        """Repeats `values` over `size` bytes."""
+        filled = min(size, values.nbytes)
+        checked(driver.cuMemcpyHtoD(pointer, values.ctypes.data, filled))
+        while filled < size:
+            checked(driver.cuMemcpyDtoD(pointer + filled, pointer, min(filled, size - filled)))
+            filled *= 2
 
     def download(self, pointer: int, array: np.ndarray) -> None:
         checked(driver.cuMemcpyDtoH(array.ctypes.data, pointer, array.nbytes))
