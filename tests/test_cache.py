@@ -6,6 +6,7 @@ import pytest
 
 from topi_ext import strategy
 from topi_ext.ops.resize import ResizeWorkload
+from topi_ext.runtime import cache
 from topi_ext.runtime.cache import Library
 from topi_ext.runtime.faults import CacheError, MachineError
 
@@ -93,3 +94,23 @@ def test_a_temporary_folder_with_no_room_does_not_end_the_process(build):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert callable(build().load())
+
+
+def test_the_cache_keeps_its_latest_entries_within_its_limit_and_is_seldom_listed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOPI_EXT_CACHE", str(tmp_path))
+    monkeypatch.setenv("TOPI_EXT_CACHE_MB", "1")
+    monkeypatch.setattr(cache, "_BUILDERS", 1)
+    listings, evict, paths = [], cache._evict, []
+    monkeypatch.setattr(cache, "_evict", lambda *args: listings.append(args) or evict(*args))
+
+    def write(path):
+        path.write_bytes(bytes(20_000))
+        return Library(path, ())
+
+    for number in range(150):
+        paths.append(cache.cached_file(number, write).path)
+        for file in tmp_path.glob(f"{paths[-1].stem}.*"):
+            os.utime(file, (number, number))
+        assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 1.01 * 2**20
+    assert [path.exists() for path in (*paths[:90], *paths[-40:])] == [False] * 90 + [True] * 40
+    assert len(listings) < 25

@@ -33,6 +33,9 @@ _DEFAULT_MEGABYTES = 1024
 _GRACE_SECONDS = 60  # Another process may be about to load an entry that it used this recently.
 _TEMPORARY_BYTES = 8 << 20  # Several times what a large build writes.
 _ENTRY_FILE = re.compile(r"([0-9a-f]{32})\.(so|json|lock|\d+\.so)")
+_SPARE = 0.1  # The share of a full cache that is freed at once.
+_BUILDERS = 64  # So many processes may fill it at once, and it still keeps to its limit.
+_unlisted_room: dict[tuple[Path, float], float] = defaultdict(float)  # By folder and limit.
 _may_build = contextvars.ContextVar("may_build", default=True)
 
 
@@ -169,7 +172,7 @@ def cached_file(identity: Any, build: Callable[[Path], Library]) -> Library:
             built.path.chmod(built.path.stat().st_mode & 0o755)
             built.path.replace(path)
             path.with_suffix(".json").write_text(json.dumps(manifest))
-            _evict(path.parent, limit)
+            _keep_within(path, limit)
     return Library(path, built.scratch)
 
 
@@ -203,8 +206,16 @@ def _size_limit() -> float:
     return float(text) * 2**20
 
 
-def _evict(folder: Path, limit: float) -> None:
-    """Deletes the entries that were used longest ago, until the rest fit in `limit` bytes."""
+def _keep_within(added: Path, limit: float) -> None:
+    """Listing a large cache takes longer than a build, so a process first uses up its share of the free room."""
+    key, spare = (added.parent, limit), limit * _SPARE
+    _unlisted_room[key] -= added.stat().st_size
+    if _unlisted_room[key] < 0:
+        _unlisted_room[key] = (_evict(added.parent, limit - spare) + spare) / _BUILDERS
+
+
+def _evict(folder: Path, limit: float) -> float:
+    """Deletes the entries that were used longest ago, until the rest fit in `limit` bytes. Returns the room left."""
     entries: dict[str, dict[Path, os.stat_result]] = defaultdict(dict)
     for path in folder.iterdir():
         if name := _ENTRY_FILE.fullmatch(path.name):
@@ -220,6 +231,7 @@ def _evict(folder: Path, limit: float) -> None:
             for path in files:
                 with contextlib.suppress(OSError):  # It is gone already, or another user's.
                     path.unlink()
+    return max(limit, 0)
 
 
 def _read(path: Path) -> Library | None:
