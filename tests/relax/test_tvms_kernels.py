@@ -1,6 +1,7 @@
 """The CUDA kernels of Relax's own elementwise ops and sums, and the values that TVM's lowering gets wrong."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -79,6 +80,19 @@ def test_a_long_sum_is_shared_among_many_blocks(site, function, shape):
     mod = imported(function, arrays := [one + 1 for one in normal(shape, dtype="float16")])
     assert_close(run(site, mod, arrays), [function(*doubles(arrays))], "float16")
     assert "partial_sums" in sources(mod)[0]
+
+
+@pytest.mark.parametrize("site", CUDA_SITES)
+@pytest.mark.parametrize("shape", [(37,), (4, 1000)])
+@pytest.mark.parametrize("function", [torch.mean, torch.var, lambda x: x.square().sum().sqrt(), lambda x: x.amax() * 2])
+def test_a_short_reduction_to_one_number_is_not_launched_in_a_loop(site, function, shape):
+    mod = imported(function, arrays := [one + 1 for one in normal(shape)])
+    assert_close(run(site, mod, arrays), [function(*doubles(arrays))], "float32")
+    with cuda_target(90) as target:
+        scheduled = tvm.transform.Sequential(relax.backend.cuda.pipeline.legalize_passes(target))(mod)
+    outermost = re.findall(r"^ {8}for .* in (.*):$", scheduled.script(), re.MULTILINE)
+    assert outermost
+    assert [loop for loop in outermost if "thread_binding" not in loop] == []
 
 
 def test_a_16_bit_activation_stores_nothing_wide_for_its_gradient():

@@ -1,5 +1,6 @@
 """Schedules TVM's own kernels for CUDA where it would crash, or give a wrong or a slow one."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,16 @@ def _is_whole_product(func: tirx.PrimFunc) -> bool:
     return bool(widths) and all(isinstance(width, tirx.IntImm) and int(width) % _WIDEST_TILE == 0 for width in widths)
 
 
+def _launches_in_a_loop(s: s_tir.Schedule) -> bool:
+    """The general rule for reductions gives the mean of a whole tensor a launch for each element."""
+    for block in s.get_child_blocks(s.get_sblock("root")) if has_root(s.mod["main"]) else ():
+        loops = [s.get(loop) for loop in s.get_loops(block)]
+        on_host = itertools.takewhile(lambda loop: loop.kind != tirx.ForKind.THREAD_BINDING, loops)
+        if any(not isinstance(loop.extent, tirx.IntImm) or int(loop.extent) > 1 for loop in on_host):
+            return True
+    return False
+
+
 class _Guarded(dlight.ScheduleRule):
     """A rule that declines a function which it would crash on, such as a sum over an axis of length 1, or get wrong."""
 
@@ -44,8 +55,9 @@ class _Guarded(dlight.ScheduleRule):
             if isinstance(self.rule, dlight.gpu.GEMV) and not _is_whole_product(func):
                 return None
             s = self.rule.apply(func, target, tunable)
-            is_spoiled = s is not None and "pow" in _called_in(func) and _uses_tensor_cores(s.mod["main"])
-            return None if is_spoiled else s
+            if s is None or ("pow" in _called_in(func) and _uses_tensor_cores(s.mod["main"])):
+                return None
+            return _Plain().apply(func, target, tunable) if _launches_in_a_loop(s) else s
         except Exception:  # They fail by assertions, and by errors of the schedule's primitives.
             return None
 
