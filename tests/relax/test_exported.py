@@ -172,3 +172,15 @@ def test_a_traced_gradient_of_our_own_function_is_refused_by_name(place, name):
     gradient = torch.func.grad(lambda x, w: ours.conv1d(x, w).square().sum(), place)
     with pytest.raises((ValueError, AssertionError), match=name):
         imported(make_fx(gradient)(*map(torch.tensor, arrays)), arrays)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_weights_may_lie_on_a_gpu_and_channels_last(device, dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(48, 2)).eval()
+    (x,) = normal((2, 3, 5, 6), dtype=dtype)
+    model.to(device, getattr(torch, dtype), memory_format=torch.channels_last)
+    mod = from_exported_program(torch.export.export(model, (doubles([x])[0].to(device, getattr(torch, dtype)),)))
+    got = compiled(mod, "llvm" if device == "cpu" else "cuda")(x)
+    assert_close(got, [model.to("cpu", torch.float64)(*doubles([x]))], dtype)

@@ -61,6 +61,8 @@ def from_exported_program(
     mend_lowering()
     program = decomposed(exported_program) if run_ep_decomposition else exported_program
     importer = ExportedProgramImporter()
+    kept = set(map(id, program.parameters() if keep_params_as_input else ()))
+    importer._convert_pytorch_tensor_to_tvm = functools.partial(_stored, importer._convert_pytorch_tensor_to_tvm, kept)
     # Not as custom converters, which TVM calls wrongly in the branches of `torch.cond`.
     for name, convert in ops.EXPORTED.items():
         importer.convert_map[name] = functools.partial(_convert_exported, convert, importer=importer)
@@ -69,6 +71,11 @@ def from_exported_program(
             importer.convert_map[name] = functools.partial(wrapper, convert, importer=importer)
     options = (keep_params_as_input, unwrap_unit_return_tuple, no_bind_return_tuple, custom_convert_map)
     return importer.from_exported_program(program, *options)
+
+
+def _stored(convert: Callable[[Any], Any], kept: set[int], tensor: Any) -> Any:
+    """TVM reads a constant on the host, in row-major order. Tensors that are `kept` as inputs stay on their device."""
+    return convert((tensor if id(tensor) in kept else tensor.cpu()).to_dense().contiguous())
 
 
 class _OnnxConverter(NamedTuple):
