@@ -21,11 +21,15 @@ SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 DTYPES = ["float16", "bfloat16", "float32"]
 
 
+def benchmark_workloads(*names):
+    selection, folder = Selection(re.compile(""), DTYPES, LAYOUTS, None, True), Path(__file__).parents[1] / "benchmarks"
+    return [one for name in names for one in distinct_workloads(read_rows(folder / f"{name}.json", selection))]
+
+
 def hungriest_defaults(target):
     """For each implementation, its default on the benchmark workload where that asks for the most shared memory."""
-    selection = Selection(re.compile(""), DTYPES, LAYOUTS, None, True)
     found = {}
-    for workload in distinct_workloads(read_rows(Path(__file__).parents[1] / "benchmarks/workloads.json", selection)):
+    for workload in benchmark_workloads("workloads", "sampling"):
         task = strategy.create_task(workload, target)
         for config in task.defaults():
             if not task.templates[config.implementation].is_extern:
@@ -68,3 +72,11 @@ def test_only_the_last_wgmma_of_a_tile_is_waited_for(name, layout, tmp_path):
     (tmp_path / "kernel").write_bytes(nvrtc.compile_cubin(source, "sm_90a"))
     code = subprocess.check_output([cuobjdump, "-sass", tmp_path / "kernel"], text=True)
     assert ["gsb0" in line for line in code.splitlines() if "HGMMA" in line] == [False, False, False, True]
+
+
+def test_no_oracle_for_a_gpu_works_on_the_host():
+    target = cuda_target(90)
+    for workload in {one.op: one for one in benchmark_workloads("workloads", "norm_pool", "sampling")}.values():
+        template = next(iter(strategy.create_task(workload, target).templates.values()))
+        script = template.oracle(workload, target).func.script()
+        assert "threadIdx.x" in script and "T.parallel" not in script, workload.op

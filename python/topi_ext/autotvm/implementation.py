@@ -88,7 +88,8 @@ class Template:
 
     def oracle(self, workload: Any, target: Target) -> Program:
         """The definition under a plain schedule. The tuner holds every trial to its results."""
-        return Template().program(ConfigEntity(), workload, target)
+        with target:  # A scatter is written for the target in force.
+            return Template().program(ConfigEntity(), workload, target)
 
     def signature(self, workload: Any, target: Target) -> Workload:
         """A workload that knows the function's inputs and outputs."""

@@ -12,7 +12,6 @@ from ..autotvm.implementation import Template
 from ..autotvm.space import ConfigEntity
 from ..kernels import builder as k
 from ..kernels.builder import Expr
-from ..runtime.build import Program
 from ..runtime.schedule import LEAST_PARALLEL_WORK
 from ..runtime.target import is_cuda
 
@@ -23,9 +22,6 @@ class ScatterTemplate(Template):
     def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
         with target:
             return workload.define(*inputs)
-
-    def oracle(self, workload: Any, target: Target) -> Program:
-        return ScatterTemplate().program(ConfigEntity(), workload, target)
 
 
 def is_for_gpu() -> bool:
