@@ -5,10 +5,11 @@ import dataclasses
 import numpy as np
 import pytest
 from support.running import CUDA_SITES, built, check, default_config, random_config, task_at
-from support.sampling import attention, random_attention, random_grid_sample, with_wild_values
+from support.sampling import KERNEL_DTYPES, attention, random_attention, random_grid_sample, with_wild_values
 
 from topi_ext.ops import weighted_pixels
 from topi_ext.ops.grid_sample import GridSampleWorkload
+from topi_ext.ops.grid_sample.geometry import PADDINGS
 from topi_ext.runtime.workload import FLOAT_DTYPES
 
 GRID_KERNELS = [
@@ -51,6 +52,41 @@ def test_grid_kernels(site, seed, name, direction):
     check_kernel(site, name, w, dataclasses.replace(w, batch=w.batch + 1, **sizes), seed)
 
 
+@pytest.mark.parametrize("name", ["grid_sample_planes.cuda"])
+@sites_and_seeds(4, 6)
+def test_planes_in_bands(site, seed, name):
+    options = ("bilinear", "nearest")[seed % 4 == 3], PADDINGS[seed % 3], seed % 2 == 0
+    shapes = [2, 3, (13, 7, 1, 30)[seed % 4], 2 * seed + 6], [2, 2, 150 * seed + 40, 2]
+    w = GridSampleWorkload.create(*shapes, *options, dtype=KERNEL_DTYPES[seed % 3], grid_dtype="float32")
+    task = task_at(site, w)
+    check(site, task, random_config(task, name, seed), True)
+
+
+@each_site
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_a_nan_position_gives_nan_on_an_aligned_axis_of_one_pixel(site, mode):
+    task = task_at(
+        site, w := GridSampleWorkload.create([1, 1, 1, 3], [1, 1, 2, 2], mode, "zeros", True, dtype="float32")
+    )
+    inputs = [np.float32([[[[1, 2, 3]]]]), np.float32([[[[0, np.nan], [0, 7]]]])]
+    with built(site, task, default_config(task, "grid_sample_gather.cuda")) as kernel:
+        np.testing.assert_array_equal(kernel(w, inputs, True)[0].ravel(), [np.nan, 2])
+
+
+@each_site
+@pytest.mark.parametrize("padding", PADDINGS)
+@pytest.mark.parametrize(("name", "direction"), [*GRID_KERNELS[:2], ("grid_sample_planes.cuda", "forward")])
+def test_a_nan_position_can_be_dropped(site, name, direction, padding):
+    w = GridSampleWorkload.create([1, 2, 9, 8], [1, 5, 6, 2], padding_mode=padding, dtype="float32")
+    w = dataclasses.replace(w.for_pass(direction), drops_nan=True)
+    *_, grid = inputs = w.sample_inputs(np.random.default_rng(0))
+    grid.reshape(-1)[[0, 3, 8, 9, 20, 23]] = [np.nan] * 4 + [np.inf, -np.inf]
+    with built(site, task := task_at(site, w), default_config(task, name)) as kernel:
+        got = kernel(w, inputs, True)
+    assert np.isfinite(got).all()
+    assert_close_with_nans(w, got, w.reference(*inputs))
+
+
 @pytest.mark.parametrize(("name", "direction"), ATTENTION_KERNELS)
 @sites_and_seeds(2, 4)
 def test_attention_kernels(site, seed, name, direction):
@@ -87,7 +123,10 @@ def assert_close_with_nans(w, got, want):
 
 
 @each_site
-@pytest.mark.parametrize(("name", "direction"), [*GRID_KERNELS, ("grid_sample_general.cuda", "backward")])
+@pytest.mark.parametrize(
+    ("name", "direction"),
+    [*GRID_KERNELS, ("grid_sample_planes.cuda", "forward"), ("grid_sample_general.cuda", "backward")],
+)
 def test_wild_and_piled_grids(site, name, direction):
     """The second image's samples share a cell, which the sort cannot rank."""
     padding = "zeros" if direction == "backward_grid" else "border"

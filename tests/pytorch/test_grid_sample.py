@@ -161,7 +161,7 @@ def test_rerouted_calls_have_stocks_values_and_strides(device, align_corners, la
         ("bilinear", "zeros", False, [0, 0, 0, 0, 6.5]),
         ("nearest", "zeros", True, [0, 0, 0, 0, 7]),
         ("bilinear", "border", True, [5, 8, 5, 8, 6.5]),
-        ("bilinear", "reflection", False, [5, 5, 5, 6.5, 6.5]),
+        ("bilinear", "reflection", False, [5, 5, 5, 5, 6.5]),
     ],
 )
 def test_rerouted_positions_that_are_not_finite_read_as_on_cuda(device, mode, padding, align_corners, want):
@@ -169,7 +169,7 @@ def test_rerouted_positions_that_are_not_finite_read_as_on_cuda(device, mode, pa
     grid = torch.tensor([[[[at, 0] for at in (math.nan, math.inf, -math.inf, 3e38, 0)]]], device=device)
     function = functools.partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=align_corners)
     if device == "cuda":
-        assert function(x, grid).flatten().tolist()[:3] == want[:3]  # Its reflection of 3e38 overflows.
+        assert function(x, grid).flatten().tolist() == want
     with at_once():
         for _ in range(4):  # Native code makes the last call.
             (out, *grads), entered = with_python_calls(lambda: output_and_gradients(function, [x, grid]))
@@ -179,12 +179,15 @@ def test_rerouted_positions_that_are_not_finite_read_as_on_cuda(device, mode, pa
         assert not entered and ran_ours() == PASSES
 
 
-def test_an_aligned_axis_of_one_pixel_is_left_to_stock(device):
-    """Normalising a position along it divides by zero, and no finite coordinate lies outside it."""
-    x, grid = tensors(device, shape=(1, 2, 1, 3))
+def test_a_rerouted_nan_lies_outside_even_an_aligned_axis_of_one_pixel(device):
+    x = torch.tensor([[[[1.0, 2, 3]]]], device=device)
+    grid = torch.tensor([[[[0, math.nan], [0, 7]]]], device=device)
+    function = functools.partial(F.grid_sample, mode="nearest", align_corners=True)
+    if device == "cuda":
+        assert function(x, grid).flatten().tolist() == [0, 2]
     with at_once():
-        output_and_gradients(functools.partial(F.grid_sample, mode="nearest", align_corners=True), [x, grid])
-    assert ran_ours() == {"grid_sample_backward"}
+        assert output_and_gradients(function, [x, grid])[0].flatten().tolist() == [0, 2]
+    assert ran_ours() == PASSES
 
 
 def test_stock_runs_until_ours_is_built_and_refuses_what_it_would(device):

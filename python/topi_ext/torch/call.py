@@ -77,10 +77,6 @@ class Call:
         """The call whose backward passes are to take this gradient of its result."""
         return self
 
-    def kernel_inputs(self, pass_name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """What our kernel gets in place of the tensors that a pass reads. A change must keep to tape.py."""
-        return tensors
-
     def differentiable_pass(self, site: Site, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """A backward pass by PyTorch's operators, by operand. It gives a call that is not linear higher derivatives."""
         raise NotImplementedError(f"second derivatives of this {self.operator.title} are not supported")
@@ -240,10 +236,7 @@ class Pass:
     ) -> list[Tensor]:
         """PyTorch does what the kernel leaves out: the bias, its gradient, or a change of layout."""
         inputs = tensors[: kernel.input_count if kernel else len(self.reads)]
-        if kernel:
-            outputs = tape.launch(kernel, self.call.kernel_inputs(self.name, inputs))
-        else:
-            outputs = self.without_kernel(inputs, shapes)
+        outputs = tape.launch(kernel, inputs) if kernel else self.without_kernel(inputs, shapes)
         is_laid_out = kernel is None or kernel.signature.results == kernel.signature.promised
         if len(tensors) > len(inputs):
             return [tape.with_bias(outputs[0], tensors[-1], None if is_laid_out else self._layouts[0])]

@@ -31,7 +31,7 @@ class Gather(Template):
     """With `copied` it reads a channels-last copy of the input. `parts` of the channels go to different blocks."""
 
     name = "grid_sample_gather.cuda"
-    resizable = True
+    fuses = resizable = True
 
     def define_knobs(self, cfg: ConfigEntity, workload: GridSampleWorkload, target: Target) -> None:
         w = workload

@@ -1,17 +1,19 @@
 """From a grid's coordinate to the pixels that it reads along one axis, by PyTorch's rules."""
 
+import math
 from typing import NamedTuple
 
 from tvm import tirx
 
 from ...kernels import builder as k
 from ...kernels.builder import Expr
-from ...kernels.taps import Bind, LinearTaps, Tap, choose, clamped, like, tap_at, zero_unless_nan
+from ...kernels.taps import Bind, LinearTaps, Tap, choose, clamped, is_finite, like, tap_at, zero_unless_nan
 
 BILINEAR, NEAREST, BICUBIC = MODES = ("bilinear", "nearest", "bicubic")
 ZEROS, BORDER, REFLECTION = PADDINGS = ("zeros", "border", "reflection")  # Both are in the order of PyTorch's numbers.
 TAPS = {BILINEAR: 2, NEAREST: 1, BICUBIC: 4}  # Along each axis.
 CUBIC_ALPHA = -0.75
+_OUTSIDE = -2  # No tap of this position is in the image.
 
 
 class Position(NamedTuple):
@@ -24,6 +26,7 @@ class SampledAxis(NamedTuple):
     mode: str
     padding: str
     align_corners: bool
+    drops_nan: bool
     bind: Bind
 
     def position(self, coordinate: Expr) -> Position:
@@ -31,8 +34,15 @@ class SampledAxis(NamedTuple):
         span = like(coordinate, self.length - 1 if self.align_corners else self.length)
         half, one = like(coordinate, 0.5), like(coordinate, 1)
         at = (coordinate + one) * (span * half)
+        if self.align_corners and self.length == 1:  # TVM takes any product with 0 for 0.
+            at = choose(is_finite(coordinate), like(at, 0), like(at, math.nan))
         found = Position(self.bind(at if self.align_corners else at - half), span * half)
-        return found if self.mode == BICUBIC else self._padded(found)
+        if self.mode == BICUBIC:
+            return found
+        at, slope = self._padded(found)
+        if self.drops_nan:
+            at = self.bind(choose(tirx.isnan(at), like(at, _OUTSIDE if self.padding == ZEROS else 0), at))
+        return Position(at, slope)
 
     def _padded(self, position: Position) -> Position:
         if self.padding == ZEROS:

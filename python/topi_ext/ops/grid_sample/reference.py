@@ -50,6 +50,8 @@ def _taps(w: "GridSampleWorkload", coordinate: np.ndarray, length: int) -> list[
         pixels = (_padded(w, low + step, length)[0] for step in range(-1, 3))
         return [(pixel, one(fraction), one.deriv()(fraction) * scale) for pixel, one in zip(pixels, _CUBIC)]
     at, sign = _padded(w, at, length)
+    if w.drops_nan:
+        at = np.where(np.isnan(at), -_FAR if w.padding_mode == "zeros" else 0, at)
     if w.mode == "nearest":
         return [(np.rint(at), at * 0 + 1, np.zeros_like(at))]
     (low, fraction), slope = np.divmod(at, 1), sign * scale + at * 0

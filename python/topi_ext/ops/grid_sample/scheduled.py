@@ -5,7 +5,9 @@ from ..scatter import ScatterTemplate
 
 class General(ScatterTemplate):
     name = "grid_sample_general.cuda"
+    fuses = True
 
 
 class Cpu(ScatterTemplate):
     name = "grid_sample.cpu"
+    fuses = True

@@ -3,9 +3,10 @@
 from tvm.target import Target
 
 from ...strategy import OpStrategy, register
-from ..operator import BACKWARD
+from ..operator import BACKWARD, FORWARD
 from .cuda_atomic import Atomic
 from .cuda_gather import Gather
+from .cuda_planes import Planes, planes_pay
 from .cuda_sorted import Sorted
 from .scheduled import Cpu, General
 from .workload import GridSampleWorkload
@@ -21,6 +22,8 @@ def _on_cuda(strategy: OpStrategy, w: GridSampleWorkload, target: Target) -> Non
         strategy.add_template(Sorted(), plevel=10)
     else:
         strategy.add_template(Gather(), plevel=10)
+    if w.direction == FORWARD:
+        strategy.add_template(Planes(), plevel=12 if planes_pay(w) else 8)
     strategy.add_template(General(), plevel=1)
 
 

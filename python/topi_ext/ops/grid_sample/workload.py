@@ -34,6 +34,7 @@ class GridSampleWorkload(PassWorkload):
         "spread": 0.001,
     }
     RUNTIME_FIELDS: ClassVar = ("spread",)
+    FUSED_FIELDS: ClassVar = ("drops_nan",)
     NONDETERMINISTIC: ClassVar = ("grid_sample_atomic.cuda",)
     channels: int
     size: tuple[int, ...]
@@ -47,6 +48,7 @@ class GridSampleWorkload(PassWorkload):
     mixed_layouts: bool = False  # The result, or its gradient, is in the other layout.
     deterministic: bool = False
     spread: float | None = None  # To time on: positions lie about so many pixels from a regular grid, or anywhere.
+    drops_nan: bool = False  # As in PyTorch's CUDA kernels, a NaN position reads zero, or with other paddings pixel 0.
 
     @classmethod
     def create(
@@ -117,7 +119,8 @@ class GridSampleWorkload(PassWorkload):
         return 0 in (self.batch, self.channels, self.samples)
 
     def axes(self, bind: Bind = unbound) -> list[SampledAxis]:
-        return [SampledAxis(length, self.mode, self.padding_mode, self.align_corners, bind) for length in self.size]
+        options = self.mode, self.padding_mode, self.align_corners, self.drops_nan
+        return [SampledAxis(length, *options, bind) for length in self.size]
 
     def _specs(self) -> tuple[TensorSpec, TensorSpec, TensorSpec]:
         return (

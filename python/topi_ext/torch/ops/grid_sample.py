@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...ops import arguments
 from ...ops.grid_sample import BACKWARD_GRID, OPERATOR, GridSampleWorkload
-from ...ops.grid_sample.geometry import BICUBIC, BILINEAR, MODES, PADDINGS, REFLECTION, ZEROS
+from ...ops.grid_sample.geometry import BICUBIC, BILINEAR, MODES, PADDINGS, ZEROS
 from ...ops.operator import BACKWARD, FORWARD, RESULT
 from ...runtime.workload import CHANNELS_FIRST
 from .. import autograd, private, tape
@@ -22,8 +22,6 @@ from . import sampling_formulas as formulas
 
 _CUDNN = "aten::cudnn_grid_sampler"
 _CUDNN_OPTIONS = MODES.index(BILINEAR), PADDINGS.index(ZEROS), True  # The only ones that it has.
-_OUTSIDE = -5.0  # A coordinate that is over a pixel before the start of any axis.
-_REFLECTION_PERIOD = 4.0
 Options = Sequence[Any]  # As PyTorch's kernels take them: the numbers of the mode and the padding, and align_corners.
 
 
@@ -48,23 +46,9 @@ class GridSample(Call):
         )
         if self.rerouted and workload.is_empty:
             raise ValueError("a tensor is empty")
-        has_no_outside = self.align_corners and self.padding_mode == ZEROS and 1 in workload.size
-        if has_no_outside and self._replaces_nan(site.pass_name):
-            raise ValueError("with align_corners, an axis of one pixel has no outside to stand for a NaN")
-        return workload.for_pass(site.pass_name, site.flags.deterministic)
-
-    def _replaces_nan(self, pass_name: str) -> bool:
-        return self.rerouted and self.mode != BICUBIC and pass_name != BACKWARD
-
-    def kernel_inputs(self, pass_name: str, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Our kernels pass a NaN position on. PyTorch's for CUDA read zero there, or with other paddings pixel 0."""
-        if not self._replaces_nan(pass_name):
-            return tensors
-        *others, grid = tensors
-        if self.padding_mode == REFLECTION:  # An infinity becomes NaN, as in theirs, and nothing overflows later.
-            grid = tape.call(torch.ops.aten.fmod.Scalar, grid, _REFLECTION_PERIOD)
-        stand_in = -1.0 if self.padding_mode == REFLECTION else _OUTSIDE
-        return [*others, tape.call(torch.ops.aten.nan_to_num.default, grid, stand_in)]
+        workload = workload.for_pass(site.pass_name, site.flags.deterministic)
+        drops_nan = self.rerouted and self.mode != BICUBIC and site.pass_name != BACKWARD
+        return dataclasses.replace(workload, drops_nan=drops_nan)
 
     def result_shape(self, site: Site) -> Shape:
         return *site.shape("data")[:2], *site.shape("grid")[1:-1]
@@ -167,7 +151,7 @@ def _kernel(
     call = _call((input.dtype, grid.dtype), layouts, True, MODES[mode], PADDINGS[padding], align_corners)
     shapes = {FORWARD: [], BACKWARD: [input.shape], BACKWARD_GRID: [grid.shape]}[name]
     kernel = call.passes[name].kernel(tensors, shapes, None, lambda: [theirs()])
-    return None if kernel is None else lambda: tape.launch(kernel, call.kernel_inputs(name, tensors))[0]
+    return None if kernel is None else lambda: tape.launch(kernel, tensors)[0]
 
 
 def _forward(input: Tensor, grid: Tensor, options: Options, theirs: Callable[[], Tensor]) -> Tensor:
