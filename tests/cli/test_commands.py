@@ -122,6 +122,17 @@ def test_stopping_keeps_the_trials_so_far_and_leaves_no_worker(stop, layer, tmp_
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, timeout=60)[1])
 
 
+def test_bench_can_time_the_compiled_peer_too(layer, monkeypatch):
+    torch, ran = pytest.importorskip("torch"), []
+
+    def backend(graph, _):
+        return lambda *tensors: ran.append(graph) or graph(*tensors)
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    assert main(["bench", *layer, "--target", "llvm", "--compile"]) == 0
+    assert len(ran) > 3
+
+
 @pytest.mark.parametrize("command", ["tune", "check", "bench"])
 def test_a_workload_larger_than_the_device_is_refused(command, tmp_path, capsys):
     (path := tmp_path / "layers.json").write_text(json.dumps([{**LAYER, "input": [1 << 20, 16, 4096, 4096]}]))

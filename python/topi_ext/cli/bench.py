@@ -110,7 +110,7 @@ def _error(call: Call, wanted: list[str], grad: torch.Tensor) -> float:
     return errors.max().nan_to_num(math.inf, math.inf).item()
 
 
-def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]:
+def _measure(row: LayerPass, clock: _Clock, compiles: bool) -> tuple[float, float, float, float]:
     torch.manual_seed(0)
     call = call_of(row.layer, row.variant, clock.device)
     wanted = [name for name in LAYERS[row.layer["op"]].passes[row.variant.pass_name] if name in call.tensors]
@@ -123,6 +123,9 @@ def _measure(row: LayerPass, clock: _Clock) -> tuple[float, float, float, float]
     if LAYERS[row.layer["op"]].autocast_widens and grad.element_size() == 2:
         widened = lambda **tensors: _peer_in(call, torch.float32)(**tensors).to(grad.dtype)  # noqa: E731
         routes = [*routes, widened] if clock.on_gpu else [widened]
+    if compiles:
+        torch.compiler.reset()
+        routes.append(torch.compile(routes[0], dynamic=False))
     times = [
         clock.median_us(functools.partial(_one_pass, route, call.tensors, wanted, grad))
         for route in (call.ours, *routes)
@@ -155,7 +158,7 @@ def run(rows: Sequence[LayerPass], target: Target, args: argparse.Namespace) -> 
         advance = stack.enter_context(progress("timing", len(rows)))
         for row in rows:
             with _backends(row.layer.get("allow_tf32", True), True, row.layer.get("deterministic", False)):
-                floor, peer, mine, error = _measure(row, clock)
+                floor, peer, mine, error = _measure(row, clock, args.compile)
             ran = {line.op: line.implementation for line in ours.report(clear=True)}
             chosen = "+".join(ran[workload.op] for workload in row.workloads)
             right = error <= max(TF32_TOLERANCE, *(workload.tolerance for workload in row.workloads))

@@ -176,6 +176,7 @@ def _parser() -> argparse.ArgumentParser:
     command("check", inspect.check, "compare the chosen kernels with the NumPy references")
     bench = command("bench", _bench, "time the chosen kernels beside PyTorch and the device's floor")
     bench.add_argument("--out", type=Path, help="also write the rows to this CSV file")
+    bench.add_argument("--compile", action="store_true", help="PyTorch's time is the better of eager and torch.compile")
     explain = command("explain", inspect.explain, "say which kernel is chosen, and why")
     explain.add_argument("--schedule", action="store_true", help="print the scheduled function")
     explain.add_argument("--source", action="store_true", help="print the CUDA source")
