@@ -1,8 +1,8 @@
 """Measures whole networks in Relax beside eager PyTorch and `torch.compile`, as one JSON line a model.
 
 A step gives the loss and all gradients under autocast, with no optimiser. With --inference it is the forward pass of
-a 16-bit model. The side "graph" is Relax replayed as a CUDA graph. `ms` is the median wall-clock time. `error` is
-the distance of the gradients, or the output, from those in float32, relative to their norm; dropout is off for it.
+a 16-bit model. The side "graph" is Relax replayed as a CUDA graph. `ms` is the median wall-clock time. `error` has
+the distance of each kind of result from that in float32, relative to its norm; dropout is off for it.
 """
 
 import argparse
@@ -47,6 +47,8 @@ class Measured(nn.Module):
         for layer in network.modules():
             if isinstance(layer, nn.Dropout):  # Each side would draw its own.
                 layer.p = 0.0
+            if isinstance(layer, ZOO.resnet.Bottleneck):  # At 1, rounding to 16 bits changes the gradients wholly.
+                nn.init.constant_(layer.bn3.weight, 0.02)
 
     def forward(self, images: Tensor) -> Tensor:
         out = self.network(images)
@@ -60,6 +62,7 @@ def in_pytorch(model: nn.Module, images: Tensor, dtype: torch.dtype, is_compiled
     if not model.training:
         model, images = model.to(dtype), images.to(dtype)
     forward = torch.compile(model) if is_compiled else model
+    parameters, buffers = list(model.parameters()), list(model.buffers())
 
     def step() -> Sequence[Tensor]:
         if not model.training:
@@ -67,7 +70,7 @@ def in_pytorch(model: nn.Module, images: Tensor, dtype: torch.dtype, is_compiled
                 return [forward(images)]
         with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
             loss = forward(images)
-        return torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return loss, *torch.autograd.grad(loss, parameters, materialize_grads=True), *buffers
 
     return step
 
@@ -83,17 +86,18 @@ def compile_in_relax(model: nn.Module, images: Tensor, dtype: torch.dtype) -> tv
 
 def in_relax(built: tvm.runtime.Module, model: nn.Module, images: Tensor, dtype: torch.dtype, as_graph: bool) -> Step:
     tensors = [images, *model.parameters(), *model.buffers()] if model.training else [images.to(dtype)]
-    wanted = slice(1, 1 + len([*model.parameters()])) if model.training else slice(1)
     arguments = [tvm.runtime.from_dlpack(one.detach()) for one in tensors]
     if as_graph:
-        run: Callable[[], Any] = topi_ext.relax.CudaGraph(built, *arguments)
-    else:
-        run = functools.partial(relax.VirtualMachine(built, tvm.cuda())["main"], *arguments)
-    return lambda: run()[wanted]
+        return topi_ext.relax.CudaGraph(built, *arguments)
+    return functools.partial(relax.VirtualMachine(built, tvm.cuda())["main"], *arguments)
 
 
-def flat(tensors: Sequence[Any]) -> Tensor:
-    return torch.cat([torch.from_dlpack(one).flatten().float() for one in tensors])
+def by_kind(model: nn.Module, results: Sequence[Any]) -> dict[str, Tensor]:
+    tensors = [(one.detach() if isinstance(one, Tensor) else torch.from_dlpack(one)).flatten() for one in results]
+    end = 1 + len(list(model.parameters()))
+    running = [one for one in tensors[end:] if one.is_floating_point()]
+    kinds = {"output": tensors[:1], "gradients": tensors[1:end], "statistics": running}
+    return {kind: torch.cat(some).float() for kind, some in kinds.items() if some}
 
 
 def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
@@ -103,17 +107,24 @@ def measure(name: str, args: argparse.Namespace) -> dict[str, Any]:
     model, images = (laid_out(one, images.ndim, False) for one in (model, images))
     start = time.perf_counter()
     built = compile_in_relax(model, images, dtype)
-    compile_s = {"relax": round(time.perf_counter() - start, 1)}
+    compile_s, first = {"relax": round(time.perf_counter() - start, 1)}, {}
     steps = {"eager": in_pytorch(model, images, dtype)}
+    first["eager"] = by_kind(model, steps["eager"]())  # It also lets cuDNN time its engines, which is not compiling.
     if args.compile:
         start, steps["torch.compile"] = time.perf_counter(), in_pytorch(model, images, dtype, True)
-        milliseconds(steps["torch.compile"])
+        first["torch.compile"] = by_kind(model, steps["torch.compile"]())
         compile_s["torch.compile"] = round(time.perf_counter() - start, 1)
-    steps |= {side: in_relax(built, model, images, dtype, side == "graph") for side in ("relax", "graph")}
+    for side in ("relax", "graph"):
+        steps[side] = in_relax(built, model, images, dtype, side == "graph")
+        first[side] = by_kind(model, steps[side]())
     with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-        exact = flat(in_pytorch(model, images, torch.float32)())
-    error = {side: float((flat(step()) - exact).norm() / exact.norm()) for side, step in steps.items()}
+        exact = by_kind(model, in_pytorch(model, images, torch.float32)())
+    error = {side: {kind: distance(got[kind], want) for kind, want in exact.items()} for side, got in first.items()}
     return {"ms": median_milliseconds(steps, args.repeat), "compile_s": compile_s, "error": error}
+
+
+def distance(got: Tensor, want: Tensor) -> float:
+    return float(f"{(got - want).norm() / want.norm():.3g}")
 
 
 def median_milliseconds(steps: dict[str, Step], repeat: int) -> dict[str, float]:
@@ -136,7 +147,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help="in place of each model's own")
     parser.add_argument("--repeat", type=int, default=11)
     parser.add_argument("--inference", action="store_true")
-    parser.add_argument("--channels-last", action="store_true", help="in Relax")
+    parser.add_argument("--channels-last", action=argparse.BooleanOptionalAction, help="in Relax (default: its choice)")
     parser.add_argument("--no-externs", action="store_true", help="leave cuDNN out of Relax")
     parser.add_argument("--compile", action="store_true", help="time torch.compile too")
     parser.add_argument("--out", type=argparse.FileType("a"), default=sys.stdout, help="a file to append to")

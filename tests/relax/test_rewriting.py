@@ -63,7 +63,8 @@ def test_inference_is_one_kernel_for_each_convolution():
     mod = from_exported_program(torch.export.export(model, (x,)))
     assert_same(compiled(mod)(x), [model(x)])
     narrow = from_exported_program(torch.export.export(model.half(), (x.half(),)))
-    assert kernels(narrow) == [*["conv2d"] * 4, "conv2d_backward_data", *["conv2d"] * 3]
+    fused = [*["conv2d"] * 4, "conv2d_backward_data", *["conv2d"] * 3]
+    assert kernels(narrow) == ["transpose", *fused, "fused_transpose"]
 
 
 def test_a_folded_scale_may_be_out_of_the_range_of_16_bits():
@@ -253,3 +254,20 @@ def test_a_random_network_on_the_gpu(seed):
         return [*map(torch.tensor, graphs.compiled(mod, "cuda")(*(one.detach().numpy() for one in tensors)))]
 
     check_random_network(seed, run)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layers", "groups", "layout"),
+    [
+        ("bfloat16", 4, 1, "channels_last"),
+        ("bfloat16", 3, 1, "channels_first"),
+        ("bfloat16", 4, 4, "channels_first"),
+        (None, 4, 1, "channels_first"),
+    ],
+)
+def test_a_network_of_dense_16_bit_layers_runs_channels_last_unless_told_not_to(dtype, layers, groups, layout):
+    model = WithLoss(*(nn.Conv2d(4, 4, 3, padding=1, groups=groups) for _ in range(layers)))
+    mod = training_step(torch.export.export(model, (torch.randn(2, 4, 4, 6), torch.randint(4, (2, 4, 6)))), dtype=dtype)
+    assert {one.layout for one in count_workloads(mod)} == {layout}
+    with options(channels_last=False):
+        assert {one.layout for one in count_workloads(mod)} == {"channels_first"}

@@ -13,7 +13,7 @@ class Settings(NamedTuple):
     allow_tf32: bool = False
     deterministic: bool = False
     chunk: int = 8
-    channels_last: bool = False
+    channels_last: bool | None = None  # With None, the network decides.
 
 
 _settings = contextvars.ContextVar("settings", default=Settings())  # noqa: B039  It is immutable.
@@ -32,8 +32,9 @@ def options(
     """Changes how the modules that are compiled or searched for tasks inside it get their kernels.
 
     `externs=False` leaves cuDNN out. `chunk` is the number of images that one launch takes from a symbolic batch.
-    `channels_last=True` runs a channels-first network in that layout. `allow_tf32=True` lets tensor cores round float32
-    operands to TF32, and `deterministic=True` keeps to kernels that give the same bits on every run.
+    `channels_last` says whether a channels-first network runs in that layout, as a 16-bit one does by default.
+    `allow_tf32=True` lets tensor cores round float32 operands to TF32, and `deterministic=True` keeps to kernels that
+    give the same bits on every run.
     An option that is left out keeps its value.
     """
     flags = {

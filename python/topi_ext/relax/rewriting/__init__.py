@@ -9,7 +9,7 @@ from ..layer import OPS, calls_in
 from .constants import fold_constants
 from .epilogues import fuse_epilogues
 from .graph import rewritten
-from .layout import to_channels_last
+from .layout import to_channels_last, to_faster_layout
 from .long_sums import split_long_sums
 from .norm_epilogues import fuse_into_norms
 from .recompute import recompute_cheap_values
@@ -20,7 +20,7 @@ from .stock_calls import as_our_calls, frozen_norms_in_pieces
 
 def with_final_workloads(mod: ir.IRModule, stock_too: bool = True) -> ir.IRModule:
     """After the rewrites that change what there is to tune. With `stock_too`, Relax's own ops count as ours."""
-    layout = [to_channels_last] * settings.current().channels_last
+    layout = {None: [to_faster_layout], True: [to_channels_last], False: []}[settings.current().channels_last]
     return rewritten(mod, *[as_our_calls] * stock_too, simplify, fuse_into_norms, *layout)
 
 

@@ -12,11 +12,13 @@ from tvm import relax
 from ...ops.arguments import SPATIAL_LETTERS
 from ...ops.filter_layers import kernel_layout
 from ...ops.operator import FORWARD, Plain, Weights
-from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST
+from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, NARROW_DTYPES
 from ..layer import OPS, SHAPE_OPERAND, attributes, plain, resolve
 from .graph import ELEMENTWISE, Graph, is_tensor, op_name, reduced_axes, static_shape, with_arguments
 
 _RANKS = (4, 5)
+_CONVOLUTIONS = ("topi_ext.conv2d", "topi_ext.conv3d")
+_MANY_LAYERS = 4
 _REDUCTIONS = ("sum", "mean", "variance", "max", "min")
 
 
@@ -48,6 +50,13 @@ def to_channels_last(graph: Graph) -> None:
     for var, call in graph.calls():
         if (value := layouts.ours(call) if call.op.name in OPS else layouts.stock(call)) is not None:
             graph.replace({var: value})
+
+
+def to_faster_layout(graph: Graph) -> None:
+    """Tensor cores read 16-bit images channels last. A few layers would not repay the copies at the network's edges."""
+    layers = (resolve(call).workload for _, call in graph.calls() if call.op.name in _CONVOLUTIONS)
+    if sum(w.groups == 1 and w.dtype in NARROW_DTYPES and w.layout == CHANNELS_FIRST for w in layers) >= _MANY_LAYERS:
+        to_channels_last(graph)
 
 
 class _Layouts:
