@@ -26,13 +26,24 @@ FAMILIES = {
     "deform": "Deformable convolution",
     "repeatable": "Deformable convolution, deterministic",
     "roi": "ROIAlign",
+    "grid": "Grid sampling",
+    "attention": "Deformable attention",
+    "batchnorm": "Batch norm",
+    "groupnorm": "Group, instance and layer norm",
+    "pool": "Pooling and padding",
     "dense2d": "Dense conv2d",
     "dense3d": "Dense conv3d",
     "transposed": "Transposed conv3d",
 }
+RUNS = ("h100.csv", "h100_norm_pool.csv")
+OTHER_RUNS = {
+    "h100_norm_pool_bfloat16.csv": "bfloat16",
+    "h100_norm_pool_compiled.csv": "float16, and the peer may use `torch.compile`",
+}
 DEVICE = "NVIDIA H100 80GB HBM3"
 DENSE = ("dense2d", "dense3d")
 BESIDE_CUDNN = (*DENSE, "transposed")
+MEANS = ("Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor")
 Measurement = dict[str, str]
 
 
@@ -55,27 +66,39 @@ def table(titles: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *lines))
 
 
-def summary(families: dict[object, list[Measurement]]) -> str:
-    def cells(rows: list[Measurement]) -> list[str]:
-        if not rows:
+def means(rows: list[Measurement]) -> list[str]:
+    """The cells under `MEANS`."""
+
+    def cells(some: list[Measurement]) -> list[str]:
+        if not some:
             return ["", ""]
-        gains, over_floor = ratios(rows, "peer", "ours"), statistics.geometric_mean(ratios(rows, "ours", "floor"))
+        gains, over_floor = ratios(some, "peer", "ours"), statistics.geometric_mean(ratios(some, "ours", "floor"))
         return [f"**{statistics.geometric_mean(gains):.1f}x** (worst {min(gains):.2f}x)", f"{over_floor:.1f}"]
 
-    lines = []
-    for family, rows in families.items():
-        by_half = halves(rows)
-        lines.append([FAMILIES[family], *cells(by_half["backward"]), *cells(by_half["forward"])])
+    return [*cells(halves(rows)["backward"]), *cells(halves(rows)["forward"])]
+
+
+def other_conditions() -> str:
+    lines = (
+        [FAMILIES[family], condition, *means(rows)]
+        for name, condition in OTHER_RUNS.items()
+        for family, rows in grouped(stored(name), lambda row: row["family"]).items()
+    )
+    return table(["Family", "Condition", *MEANS], lines)
+
+
+def summary(families: dict[object, list[Measurement]]) -> str:
+    lines = ([FAMILIES[family], *means(rows)] for family, rows in families.items())
     dense = [short(row["implementation"]) for family in DENSE for row in families[family]]
     return (
-        table(["Family", "Backward speed-up", "Time / floor", "Forward speed-up", "Time / floor"], lines)
+        table(["Family", *MEANS], lines)
         + f"\n\nAll these layers are tuned. Of the {len(dense)} dense rows, {dense.count('cuDNN')} "
         "run cuDNN's kernel, which beat ours."
     )
 
 
 def draw(families: dict[object, list[Measurement]], path: Path) -> None:
-    figure = Figure((9, 3.8), layout="constrained")
+    figure = Figure((9, 0.42 * len(families)), layout="constrained")
     panels = {"Speed-up over the peer": ("peer", "ours"), "Time over the card's floor": ("ours", "floor")}
     for axes, (title, columns) in zip(figure.subplots(1, 2, sharey=True), panels.items()):
         for shift, half in ((-0.2, "backward"), (0.2, "forward")):
@@ -128,7 +151,7 @@ def details(rows: list[Measurement]) -> str:
     lines = []
     for (name, pass_name), same in grouped(rows, lambda row: (row["name"], row["pass"])).items():
         found = {(row["dtype"], row["layout"]): row for row in same}
-        lines.append([name, pass_name, *(cell(found[variant]) for variant in VARIANTS)])
+        lines.append([name, pass_name, *(cell(found[one]) if one in found else "" for one in VARIANTS)])
     return table(
         ["Layer", "Pass", *(f"{dtype} {layout.removeprefix('channels_')}" for dtype, layout in VARIANTS)], lines
     )
@@ -160,7 +183,7 @@ def stored(name: str) -> list[Measurement]:
 
 
 def stored_families() -> dict[object, list[Measurement]]:
-    measured = grouped(stored("h100.csv"), lambda row: row["family"])
+    measured = grouped((row for name in RUNS for row in stored(name)), lambda row: row["family"])
     return {family: measured[family] for family in FAMILIES if family in measured}
 
 
@@ -169,6 +192,7 @@ def pages(families: dict[object, list[Measurement]]) -> dict[Path, str]:
     parts = {
         **step_tables([*map(json.loads, (ROOT / "benchmarks/h100_steps.jsonl").read_text().splitlines())]),
         "summary": summary(families),
+        "conditions": other_conditions(),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
     }
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
