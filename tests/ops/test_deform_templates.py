@@ -97,6 +97,8 @@ def test_windows(site, seed):
     ("name", "dtype", "change"),
     [
         ("columns_weight", "float16", {"tile": (128, 128)}),
+        ("columns_weight", "float32", {"tile": (128, 144)}),
+        ("columns_weight", "float32", {"tile": (64, 192)}),
         ("fused_weight_wgmma", "float16", {"filters": 128}),
         ("fused_weight_wgmma", "bfloat16", {"filters": 64, "in_flight": 2}),
         ("windows", "float16", {"tile": (64, 128)}),

@@ -62,9 +62,10 @@ class Matmul:
         self.use = typical(math.prod(shape[:2])) / typical(math.prod(self.covered))
         self._batch = batch
         self._stages = [(self.slots * tile.size, tile.dtype) for tile in (product.a, product.b)]
+        self._stages += product.own_stages
         self._staging = product.staging(out_dtype, by_column)
         self.shared_bytes = max(k.shared_bytes(*self._stages), k.shared_bytes(self._staging))
-        self.registers = product.registers + 32
+        self.registers = product.kernel_registers(product.registers + 32)
 
     def launch(
         self,

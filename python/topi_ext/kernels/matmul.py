@@ -1,6 +1,6 @@
 """Matrix products: a block's sums over tiles in shared memory, and the loop that feeds them.
 
-They run on tensor cores, or with plain multiply-adds for float32 that may not be rounded.
+They run on tensor cores, which take float32 as TF32. `float32_products.py` has those that keep its accuracy.
 """
 
 import math
@@ -58,11 +58,15 @@ class Tile:
 
     def fill(self, stage: Array, at: Expr, source: Array, place: Place, thread: Expr, threads: int) -> None:
         """Starts copying the tile to stage[at:], with zeros for what does not exist."""
-        outer, inner = (self.depth, self.length) if self.depth_first else (self.length, self.depth)
-        for line, start in _vectors(outer, inner, self.vector, thread, threads):
-            along, deep = (start, line) if self.depth_first else (line, start)
+        for along, deep in self.own_vectors(thread, threads):
             exists, index = place(along, deep)
             copy_async(stage, at + self.index(along, deep), source, index, self.vector, exists)
+
+    def own_vectors(self, thread: Expr, threads: int) -> Iterable[tuple[Expr, Expr]]:
+        """Where those that this thread copies start."""
+        outer, inner = (self.depth, self.length) if self.depth_first else (self.length, self.depth)
+        for line, start in _vectors(outer, inner, self.vector, thread, threads):
+            yield (start, line) if self.depth_first else (line, start)
 
 
 def _vectors(lines: int, length: int, width: int, thread: Expr, threads: int) -> Iterable[tuple[Expr, Expr]]:
@@ -80,9 +84,10 @@ class BlockProduct:
     """One block's sums over tiles `a` (rows) and `b` (columns), shared among a grid of warps."""
 
     is_async = False
+    own_stages: Sequence[tuple[int, str]] = ()  # Shared memory for `prepare`, which follows the two operands'.
 
-    def __init__(self, a: Tile, b: Tile, warps: Sequence[int], tensor_cores: bool) -> None:
-        self.a, self.b, self.warps, self.tensor_cores = a, b, warps, tensor_cores
+    def __init__(self, a: Tile, b: Tile, warps: Sequence[int]) -> None:
+        self.a, self.b, self.warps = a, b, warps
         self.threads = math.prod(warps) * WARP
         self.warp_rows, self.warp_columns = a.length // warps[0], b.length // warps[1]
         self._tiles = (self.warp_rows // TILE_ROWS, self.warp_columns // TILE_COLUMNS)
@@ -95,6 +100,10 @@ class BlockProduct:
         """Whether every warp gets whole fragments."""
         return self.a.length % (self.warps[0] * _BLOCK) == 0 and self.b.length % (self.warps[1] * _BLOCK) == 0
 
+    def kernel_registers(self, plain: int) -> int:
+        """What a kernel needs with this product, if with one of unsplit operands it would need `plain`."""
+        return plain
+
     def begin(self, thread: Expr) -> None:
         self._thread = thread
         down, across, self._lane = map(held, k.unravel(thread, [*self.warps, WARP]))
@@ -102,25 +111,31 @@ class BlockProduct:
         self._row, self._pair = k.unravel(self._lane, [8, 4])
         self._sums = cleared("sums", self.sums_per_thread, "float32")
 
+    def prepare(self, stages: Sequence[Array], slot: Expr, turn: Expr) -> None:
+        """Work on this thread's own vectors of a turn's tiles, between their arrival and the barrier."""
+
     def multiply(self, a: Array, a_at: Expr, b: Array, b_at: Expr, steps: range | None = None) -> None:
         """Adds some or all steps of the product of the tiles at a[a_at:] and b[b_at:]."""
         steps, per_step = range(self.steps) if steps is None else steps, 2 * self.a.vector
         a_at, b_at = a_at + self.a.index(self._first_row, 0), b_at + self.b.index(self._first_column, 0)
-        if not self.tensor_cores:
-            for deep in k.serial(len(steps) * per_step):
-                self._multiply_exactly(a, a_at, b, b_at, steps.start * per_step + deep)
-            return
         for step in k.unrolled(len(steps)):
             deep = (steps.start + step) * per_step
             rows = self._fragments(self.a, a, a_at, deep, self.warp_rows, depth_inner=False)
             columns = self._fragments(self.b, b, b_at, deep, self.warp_columns, depth_inner=True)
-            for j in k.unrolled(self._tiles[1]):
-                for i in k.unrolled(self._tiles[0]):
-                    multiply_add(self.a.dtype, self._sums, self._sums_at(i, j), rows, 4 * i, columns, 2 * j)
+            self._multiply_fragments(self.a.dtype, rows, columns)
+
+    def _multiply_fragments(self, dtype: str, rows: Array, columns: Array) -> None:
+        for j in k.unrolled(self._tiles[1]):
+            for i in k.unrolled(self._tiles[0]):
+                multiply_add(dtype, self._sums, self._sums_at(i, j), rows, 4 * i, columns, 2 * j)
 
     def barrier(self) -> None:
         """After it, the tiles that threads wrote may be multiplied, and those that were may be overwritten."""
         k.barrier()
+
+    def _finish(self) -> None:
+        """Comes before the sums are read."""
+        self.barrier()
 
     def _sums_at(self, i: Expr, j: Expr) -> Expr:
         return (i * self._tiles[1] + j) * 4
@@ -148,14 +163,6 @@ class BlockProduct:
                 load_matrices(registers, 4 * block, 4, stage.at(start), tile.depth_first)
         return registers
 
-    def _multiply_exactly(self, a: Array, a_at: Expr, b: Array, b_at: Expr, deep: Expr) -> None:
-        for i in k.unrolled(self._tiles[0]):
-            for j in k.unrolled(self._tiles[1]):
-                for part in k.unrolled(4):
-                    left = a[a_at + self.a.index(i * TILE_ROWS + part // 2 * 8 + self._row, deep)]
-                    right = b[b_at + self.b.index(j * TILE_COLUMNS + 2 * self._pair + part % 2, deep)]
-                    self._sums[self._sums_at(i, j) + part] += left * right
-
     def _places(self) -> Iterable[tuple[Expr, Expr, Expr]]:
         """Of each two neighbouring sums that this thread holds: the row, the first column and the first register."""
         for i in k.unrolled(self._tiles[0]):
@@ -174,14 +181,14 @@ class BlockProduct:
 
     def apply(self, change: Callable[[Expr, Expr, Expr], Expr]) -> None:
         """Replaces each finished sum by `change(row, column, sum)`."""
-        self.barrier()
+        self._finish()
         for row, column, at in self._places():
             for side in range(2):
                 self._sums[at + side] = change(row, column + side, self._sums[at + side])
 
     def store_directly(self, out: Array, place: Place, transposed: bool) -> None:
         """Writes the sums, or their transpose, from registers, which fills whole sectors only in float32."""
-        self.barrier()
+        self._finish()
         for row, column, pair in self._pairs(out.dtype):
             for side in range(1 + transposed):
                 exists, index = place(column + side, row) if transposed else place(row, column)
@@ -203,7 +210,7 @@ class BlockProduct:
         Where `add` holds, they are added to what is there.
         """
         result = self._result(out.dtype, by_column)
-        self.barrier()
+        self._finish()
         for row, column, pair in self._pairs(out.dtype):
             if by_column:
                 for side in range(2):
@@ -241,6 +248,7 @@ def main_loop(product: BlockProduct, stages: Sequence[Array], turns: Expr, slots
             start(turn, turn)
         for turn in range(turns):
             wait_for_copies(turns - 1 - turn)
+            product.prepare(stages, turn, turn)
             product.barrier()
             multiply(turn, steps)
         return
@@ -249,6 +257,7 @@ def main_loop(product: BlockProduct, stages: Sequence[Array], turns: Expr, slots
     slot, early = cleared("slot", 1, "int32"), len(steps) if product.is_async else 1
     for turn in k.serial(turns):
         wait_for_copies(ahead - 1)
+        product.prepare(stages, slot[0], turn)
         product.barrier()
         # With no branch round it, the copies' arithmetic hides among the multiplications.
         multiply(slot[0], steps[:early])

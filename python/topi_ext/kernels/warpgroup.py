@@ -17,11 +17,9 @@ from .tensor_core import TILE_ROWS, WARP
 _ROWS, _ROW_BYTES = 64, hopper.SWIZZLE_BYTES
 
 
-def why_not_warpgroups(dtype: str, tensor_cores: bool, depth: int, target: Target) -> str | None:
+def why_not_warpgroups(dtype: str, depth: int, target: Target) -> str | None:
     if not hopper.is_hopper(target):
         return "needs sm_90a"
-    if not tensor_cores:
-        return "would round float32 to TF32, which is not allowed"
     return None if depth * itemsize(dtype) == _ROW_BYTES else f"needs {_ROW_BYTES} bytes of channels at once"
 
 
@@ -34,7 +32,7 @@ class WarpgroupProduct(BlockProduct):
         """Only 16-bit tiles, in whole rows of 128 bytes, can be `depth_first`."""
         depth = _ROW_BYTES // itemsize(dtype)
         a, b = (Tile(length, depth, dtype, first, swizzled=True) for length, first in zip((rows, columns), depth_first))
-        super().__init__(a, b, (rows // TILE_ROWS, 1), tensor_cores=True)
+        super().__init__(a, b, (rows // TILE_ROWS, 1))
         self.registers = self.sums_per_thread + 16
 
     @property
@@ -60,13 +58,16 @@ class WarpgroupProduct(BlockProduct):
 
     def multiply_fragments(self, a: Array, b: Array, b_at: Expr) -> None:
         """The same with four registers of `a` for each step, which are in use until `wait`."""
+        self._start_fragments(self.a.dtype, a, b, b_at)
+        hopper.commit_products()
+
+    def _start_fragments(self, dtype: str, a: Array, b: Array, b_at: Expr) -> None:
         start = k.let(hopper.describe(b, b_at, hopper.swizzled()))
         hopper.pin(a)
         hopper.begin_products()
         for step in range(self.steps):
             registers, b_start = [a[4 * step + i] for i in range(4)], start + tirx.const(2 * step, "uint64")
-            hopper.multiply_add_async(self.a.dtype, self.b.length, self._sums, 0, registers, b_start)
-        hopper.commit_products()
+            hopper.multiply_add_async(dtype, self.b.length, self._sums, 0, registers, b_start)
 
     def wait(self, *operands: Array) -> None:
         hopper.wait_for_products()

@@ -86,7 +86,7 @@ class Product:
         else:
             depth = SWIZZLE_BYTES // itemsize(dtype)
             a, b = (Tile(length, depth, dtype, first) for length, first in zip(tile, depth_first))
-            self.block = BlockProduct(a, b, _WARPS[tile], tensor_cores=True)
+            self.block = BlockProduct(a, b, _WARPS[tile])
         self.shared = [*((self.slots * one.size, dtype) for one in (self.block.a, self.block.b)), (table, "int32")]
         self._needs = self.block.threads, k.shared_bytes(*self.shared), self.block.registers + 40
         self.resident = resident_blocks(target, *self._needs)

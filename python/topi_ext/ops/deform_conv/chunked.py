@@ -10,9 +10,8 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.batched_matmul import Matmul, Matrix
 from ...kernels.builder import Array, Expr
-from ...kernels.matmul import BlockProduct, Tile
+from ...kernels.matmul import Tile
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks
-from ...kernels.warpgroup import WarpgroupProduct
 from ...runtime.lengths import Length, typical
 from ...runtime.workload import TensorSpec
 from .packing import LINE_VECTORS, Packing
@@ -91,11 +90,17 @@ def takes_warpgroups(cfg: ConfigEntity) -> bool:
 
 
 def define_product(
-    cfg: ConfigEntity, packing: Packing, shape: Sequence[int], splits: int = 1, warpgroups: Sequence[bool] = (False,)
+    cfg: ConfigEntity,
+    packing: Packing,
+    shape: Sequence[int],
+    splits: int = 1,
+    warpgroups: Sequence[bool] = (False,),
+    transposes: bool = False,
 ) -> None:
     """Declares the knobs of a product of (rows, columns, depth) for each bundle.
 
-    `warpgroups` lists the kinds of tile to choose from, the preferred one first.
+    `warpgroups` lists the kinds of tile to choose from, the preferred one first. `transposes` says that warpgroups
+    would have to transpose float32 operands, in shared memory of their own.
     """
     rows, columns, depth = shape
 
@@ -110,10 +115,15 @@ def define_product(
         widest = 96 if slabs <= 4 else 128 if slabs <= 16 else 256
         return work * (1.4 if height * width > 128 * widest else 1)
 
-    kinds = [sorted(_WARPGROUP_TILES, key=cost) if kind else sorted(_TILES, key=cost)[:5] for kind in warpgroups]
+    large = _WARPGROUP_TILES + [(128, 144)] * transposes
+    if packing.splits or transposes:  # They take more registers and shared memory.
+        large = [tile for tile in large if tile[1] <= 192]
+    kinds = [sorted(large, key=cost) if kind else sorted(_TILES, key=cost)[:5] for kind in warpgroups]
     kinds = [ranked for ranked in kinds if cost(ranked[0]) <= 2 * cost(kinds[-1][0])]
     cfg.define_knob("tile", [tile for ranked in kinds for tile in ranked if cost(tile) <= 1.5 * cost(ranked[0])])
-    cfg.define_knob("slots", [4, 3, 6, 8] if slabs > 16 else [3, 2] if slabs > 4 else [2])
+    cfg.define_knob(
+        "slots", ([3, 4, 6, 8] if transposes else [4, 3, 6, 8]) if slabs > 16 else [3, 2] if slabs > 4 else [2]
+    )
 
 
 class Product:
@@ -134,9 +144,9 @@ class Product:
         if not takes_warpgroups(cfg):
             slab = min(LINE_VECTORS * packing.vector, k.round_up(typical(shape[2]), 2 * packing.vector))
             a, b = (Tile(length, slab, packing.w.dtype, first) for length, first in zip((height, width), depth_first))
-            block = BlockProduct(a, b, warps, packing.tensor_cores)
+            block = packing.block_product(a, b, warps, shape[2])
         else:
-            block = WarpgroupProduct(height, width, packing.w.dtype, depth_first)
+            block = packing.warpgroup_product(height, width, depth_first, shape[2])
         self.target = target
         self.matmul = Matmul(block, packing.bundles, shape, cfg["slots"].val, out_dtype, by_column, splits)
         self._needs = (block.threads, self.matmul.shared_bytes, self.matmul.registers)

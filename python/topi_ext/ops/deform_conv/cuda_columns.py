@@ -142,8 +142,9 @@ class ColumnsWeight(ChunkedTemplate):
         splits = max(1, min(2 * MULTIPROCESSORS // tiles, workload.batch * packing.pixels // 1024))
         cfg.define_knob("splits", [splits, 1])
         cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(packing, images, splits)))
-        kinds = [True] * (is_hopper(target) and workload.dtype != "float32") + [False]
-        define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), splits, kinds)
+        kinds = [True] * is_hopper(target) + [False]
+        shape, transposes = self._shape(packing, cfg["chunk"].val), workload.dtype == "float32"
+        define_product(cfg, packing, shape, splits, kinds, transposes)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         return self._product(cfg, Packing(workload, target), target, cfg["chunk"].val).features()

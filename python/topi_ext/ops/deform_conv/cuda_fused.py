@@ -11,7 +11,7 @@ from tvm.target import Target
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.matmul import BlockProduct, Tile
+from ...kernels.matmul import Tile
 from ...kernels.pixel_rows import Chunk
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
 from ...kernels.tensor_core import WARP
@@ -97,6 +97,7 @@ class Place(NamedTuple):
 
 class FusedKernel:
     waits_for_copies = False  # Itself, and so it can start beside the kernels that copy the image and the weights.
+    own_registers = 0  # Beside those of the product and the sampler.
 
     def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target) -> None:
         self.w, self.packing, self.by_column = w, Packing(w, target), w.result_layout == CHANNELS_FIRST
@@ -111,7 +112,8 @@ class FusedKernel:
         self.shared = [*self.stages, *self.sampler.shared]
         self.staging = product.staging(self.packing.out_dtype, self.by_column) if self.is_staged else self.stages[0]
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.staging))
-        self.registers = product.sums_per_thread + self.sampler.registers + 28
+        plain = product.sums_per_thread + self.sampler.registers + self.own_registers + 28
+        self.registers = product.kernel_registers(plain)
         self.resident = resident_blocks(target, product.threads, self.shared_bytes, self.registers)
 
     def _arrange(self, cfg: ConfigEntity) -> None:
@@ -120,7 +122,7 @@ class FusedKernel:
         self.sampler = WarpSampler(self.packing, pixels // warps, warps, cfg["in_flight"].val)
         a, b = (Tile(length, self.sampler.slab, self.w.dtype, False) for length in (pixels, filters))
         across = max(1, min(warps * WARP // pixels, filters // 16))
-        self.product = BlockProduct(a, b, (warps // across, across), self.packing.tensor_cores)
+        self.product = self.packing.block_product(a, b, (warps // across, across))
         self.stages = [(2 * tile.size, self.w.dtype) for tile in (a, b)]
         self.weights, self.is_staged = by_filter(self.packing), True
 

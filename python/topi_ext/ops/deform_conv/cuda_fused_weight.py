@@ -46,7 +46,7 @@ class FusedWeight(DeformTemplate):
             {"in_flight": 1},
             {"tap_warps": 1, "pixels": 16, "filters": 64},
         ]
-        set_default(self, cfg, workload, target, wishes)
+        set_default(self, cfg, workload, target, wishes, resident=1 + packing.splits)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(cfg, workload, target, self.warpgroups)
@@ -104,10 +104,10 @@ class _Kernel:
             self.samples, self.grads = self.product.a, self.product.b
         else:
             self.grads, self.samples = (Tile(length, pixels, w.dtype, True) for length in (filters, columns))
-            self.product = BlockProduct(self.grads, self.samples, (tap_warps, self.taps), packing.tensor_cores)
+            self.product = packing.block_product(self.grads, self.samples, (tap_warps, self.taps))
         self.shared = [(2 * self.grads.size, w.dtype), (2 * self.samples.size, w.dtype), *self.sampler.shared]
         self.shared_bytes = k.shared_bytes(*self.shared)
-        self.registers = self.product.sums_per_thread + self.sampler.registers + 28
+        self.registers = self.product.kernel_registers(self.product.sums_per_thread + self.sampler.registers + 28)
         self.resident = resident_blocks(target, self.product.threads, self.shared_bytes, self.registers)
         self.copies = [*packing.image.scratch(w.batch), *packing.grad.scratch(w.batch)]
         tiles = [packing.bundles, self.sampler.slabs, w.taps // self.taps, k.ceil_div(packing.bundle_filters, filters)]

@@ -10,11 +10,13 @@ from ...autotvm.space import require
 from ...kernels import builder as k
 from ...kernels.batched_matmul import Matrix
 from ...kernels.builder import Array, Expr
+from ...kernels.float32_products import SplitProduct, warpgroup_product
+from ...kernels.matmul import BlockProduct, Tile
 from ...kernels.memory import VECTOR_BYTES, vector_width
 from ...kernels.pixel_rows import Channels, Chunk, Repacker, Rows
 from ...kernels.reduce import sum_parts
 from ...kernels.tensor_core import round_to_tf32
-from ...kernels.warpgroup import why_not_warpgroups
+from ...kernels.warpgroup import WarpgroupProduct, why_not_warpgroups
 from ...runtime.lengths import Length, typical
 from ...runtime.target import capability
 from ...runtime.workload import CHANNELS_LAST, INT32_LIMIT, TensorSpec, itemsize
@@ -39,6 +41,7 @@ class Packing:
         require(w.batch != 0, "needs an image")
         self.w, self.vector = w, vector or VECTOR_BYTES // itemsize(w.dtype)
         self.tensor_cores = w.dtype != "float32" or w.tf32
+        self.splits = w.dtype == "float32" and not w.tf32  # Each operand, into a high and a low part.
         self.volume, self.pixels = math.prod(w.size), math.prod(w.out_size)
         most = min(LINE_VECTORS * self.vector // w.in_channels, _BUNDLE_FILTERS // w.out_channels)
         self.members = w.groups if vector else largest_divisor(w.groups, most)
@@ -58,8 +61,17 @@ class Packing:
         require(typical(longest) // self.vector <= INT32_LIMIT // 2, "has too many vectors to count in 32 bits")
 
     def require_warpgroups(self, depth: int, target: Target) -> None:
-        reason = why_not_warpgroups(self.w.dtype, self.tensor_cores, depth, target)
+        reason = why_not_warpgroups(self.w.dtype, depth, target)
         require(reason is None, str(reason))
+
+    def block_product(self, a: Tile, b: Tile, warps: Sequence[int], depth: Expr = None) -> BlockProduct:
+        """`depth` is the most terms of a sum, if that is known."""
+        return SplitProduct(a, b, warps, depth) if self.splits else BlockProduct(a, b, warps)
+
+    def warpgroup_product(
+        self, rows: int, columns: int, depth_first: Sequence[bool] = (False, False), depth: Expr = None
+    ) -> WarpgroupProduct:
+        return warpgroup_product(rows, columns, self.w.dtype, self.splits, depth_first, depth)
 
     def operand(self, value: Expr) -> Expr:
         """A float32 value on its way to the tensor cores."""

@@ -9,6 +9,7 @@ from tvm import tirx
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import move
+from ...kernels.split import correction
 from ...runtime.workload import TensorSpec
 from .packing import Packing
 
@@ -24,6 +25,7 @@ class Weights(NamedTuple):
     # From an index: whether it holds a filter, then which, the tap and the channel of the bundle.
     source: Callable[..., Sequence[Expr]] = lambda *index: (True, *index)
     order: Sequence[int] = ()  # The axes as threads take them, which is best as the kernel has them.
+    is_correction: Callable[..., Expr] | None = None  # From an index: whether that row holds the weights' corrections.
 
     @property
     def scratch(self) -> list[TensorSpec]:
@@ -54,6 +56,9 @@ class Weights(NamedTuple):
                     exists, index = packing.weight_index(kernel, *place)
                     value = k.let(k.select(k.all_of(has_filter, exists), kernel[index], tirx.const(0, out.dtype)))
                     values[i] = packing.operand(value)
+                    if self.is_correction:
+                        word = tirx.reinterpret("float32", correction(value, is_b=True))
+                        values[i] = k.select(self.is_correction(*row), word, value)
                 move(out, out.offset([*row, start * run], k.row_major(self.shape)), values, 0, run)
 
 
