@@ -13,6 +13,7 @@ from topi_ext.runtime.workload import LAYOUTS
 each_direction = pytest.mark.parametrize("direction", DIRECTIONS)
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
 FAST = {"forward": "roi_align_columns.cuda", "backward": "roi_align_backward_tiles.cuda"}
+STREAMED = "roi_align_streamed.cuda"
 NARROW_DTYPES = ["float32", "float16", "bfloat16"]
 
 
@@ -52,6 +53,41 @@ def test_fast(site, direction, seed):
     check_random(site, FAST[direction], random_roi_align(seed, direction, NARROW_DTYPES), seed)
 
 
+@pytest.mark.parametrize(
+    ("site", "seed"),
+    [
+        *(("emulated", seed) for seed in (0, 1, 2, 3, 9, 10)),
+        *(pytest.param("gpu", 8 * turn + low, marks=pytest.mark.gpu) for turn in range(3) for low in range(4)),
+    ],
+)
+def test_streamed(site, seed):
+    check_random(site, STREAMED, random_roi_align(seed, "forward", NARROW_DTYPES), seed)
+
+
+@each_site
+@pytest.mark.parametrize(("ratio", "in_flight", "layout"), [(2, 2, LAYOUTS[1]), (0, 1, LAYOUTS[1]), (0, 2, LAYOUTS[0])])
+def test_streamed_boxes_from_a_speck_to_past_the_map(site, ratio, in_flight, layout):
+    """Their samples are dense or skip rows, their bins have few or many pixels, and a column's parts are uneven."""
+    workload = RoiAlignWorkload.create([(2, 8, 70, 40)], (13, 3), 1, ratio, True, dtype="float32", layout=layout)
+    task = task_at(site, workload.timed_on(40, (0.5, 40)))
+    data, rois = awkward_inputs(task.workload)
+    rois[:3] = [[0, 1, 0, 39, 70], [1, 3, 33.499996, 9, 33.500004], [1, 2, -20, 30, 80]]
+    config = default_config(task, STREAMED)
+    config.values.update(in_flight=in_flight, parts=4)
+    check_on(site, task, config, [data, rois])
+
+
+@each_site
+def test_one_streamed_kernel_serves_pyramids_of_other_sizes(site):
+    def pyramid(batch, height, width):
+        shapes = [(batch, 8, height, width), (batch, 8, height // 2, width // 2)]
+        created = RoiAlignWorkload.create(shapes, 3, (0.25, 0.125), 0, dtype="float16", canonical_scale=60)
+        return created.timed_on(9, (4, 60))
+
+    task = task_at(site, pyramid(2, 16, 20).stand_in())
+    check(site, task, default_config(task, STREAMED), workloads=[pyramid(2, 16, 20), pyramid(3, 23, 17)])
+
+
 @each_site
 @each_direction
 @pytest.mark.parametrize(("layout", "bins", "ratio"), [(LAYOUTS[0], 14, 0), (LAYOUTS[1], 7, 2)])
@@ -60,8 +96,9 @@ def test_defaults_of_a_detector(site, direction, layout, bins, ratio):
         [(2, 256, 6, 12)], bins, 0.25, ratio, True, dtype="float16", direction=direction, layout=layout
     )
     task = task_at(site, workload.timed_on(5, (8, 24), objects=1))
-    assert task.defaults()[0].implementation == FAST[direction]
-    check(site, task, task.defaults()[0])
+    assert task.defaults()[0].implementation == (STREAMED if direction == "forward" else FAST[direction])
+    for config in task.defaults()[:-1]:
+        check(site, task, config)
 
 
 @each_site
