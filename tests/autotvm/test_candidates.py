@@ -86,7 +86,7 @@ def test_the_floor_is_the_larger_of_the_bytes_and_the_flops(monkeypatch):
     for options, rate in (
         (dict(dtype="bfloat16"), 790e12),
         (dict(dtype="float32", tf32=True), 395e12),
-        (dict(dtype="float32", tf32=False), 49.5e12),
+        (dict(dtype="float32", tf32=False), 198e12),
     ):
         workload = ConvWorkload.create([64, 256, 14, 14], [256, 256, 3, 3], 1, 1, **options)
         assert floor_seconds(workload, H100) == pytest.approx(workload.flops / rate, rel=0.01)

@@ -6,6 +6,7 @@ from support.deform import REAL_LAYERS, layer
 from support.running import CUDA_SITES, built, default_config, run, task_at
 
 from topi_ext.kernels.hopper import is_hopper
+from topi_ext.ops.conv import ConvWorkload
 from topi_ext.runtime.workload import LAYOUTS, relative_error
 
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
@@ -20,6 +21,9 @@ KERNELS = [
     ("deform_fused_weight", {}),
     ("deform_columns_weight", {"tile": (64, 64, 2, 2)}),
     ("deform_columns_weight", {"tile": (128, 144)}),
+    ("conv_mma", {}),
+    ("conv_wgmma", {}),
+    ("conv_mma_weight", {}),
 ]
 each_kernel = pytest.mark.parametrize(("name", "change"), KERNELS)
 
@@ -27,6 +31,10 @@ each_kernel = pytest.mark.parametrize(("name", "change"), KERNELS)
 def workload_of(name, shape, weight, padding=0, **options):
     direction = "backward_weight" if "weight" in name else "forward"
     groups = shape[1] // weight[1]
+    if name.startswith("conv"):
+        return ConvWorkload.create(
+            shape, weight, 1, padding, 1, groups, direction=direction, dtype="float32", **options
+        )
     return layer(shape, weight, 1, padding, 1, groups, direction=direction, dtype="float32", **options)
 
 
@@ -58,7 +66,8 @@ def test_huge_tiny_and_non_finite_values(site, name, change):
     workload = workload_of(name, [2, 40, 11, 10], [24, 40, 2, 2])
     inputs, is_weight = workload.sample_inputs(np.random.default_rng(0)), "weight" in name
     image, by_filter = (inputs[1], inputs[0].swapaxes(0, 1)) if is_weight else inputs[:2]
-    inputs[2][...] = 0.25  # No sample is outside the image, where it would be zero.
+    for offsets_or_mask in inputs[2:]:
+        offsets_or_mask[...] = 0.25  # No sample is outside the image, where it would be zero.
     low_nan = np.uint32(0x7F800001).view(np.float32)  # As TF32 it is an infinity.
     for number, value in enumerate([np.inf, -np.inf, np.nan, low_nan, np.finfo(np.float32).max]):
         by_filter[number, 0, 0, 0] = value
@@ -71,6 +80,36 @@ def test_huge_tiny_and_non_finite_values(site, name, change):
     assert np.isinf(want[:2]).any()
     np.testing.assert_array_equal(got[:4], want[:4])
     assert max(relative_error([a], [b]) for a, b in zip(got[4:], want[4:])) < TOLERANCE
+
+
+@each_site
+@pytest.mark.parametrize(
+    ("name", "direction", "shape", "weight", "stride", "dilation"),
+    [
+        ("conv_mma", "backward_data", [1, 20, 9, 10], [48, 20, 5, 5], 2, 1),
+        ("conv_wgmma", "backward_data", [2, 24, 3, 6, 9], [40, 24, 3, 3, 3], (1, 2, 2), 1),
+        ("conv_wgmma", "forward", [2, 24, 9, 9], [40, 24, 5, 3], 1, 2),
+        ("conv_mma_weight", "backward_weight", [3, 20, 12, 18], [24, 20, 3, 3], 1, 2),
+        ("conv_regions", "forward", [2, 72, 9, 11], [64, 72, 3, 3], 1, 4),
+        ("conv_regions", "backward_data", [2, 72, 9, 11], [64, 72, 3, 3], 1, 4),
+        ("conv_regions_weight", "backward_weight", [3, 64, 9, 11], [72, 64, 3, 3], 1, 4),
+    ],
+)
+def test_convolutions_with_strides_and_dilations(site, name, direction, shape, weight, stride, dilation):
+    options = dict(dtype="float32", direction=direction, layout=LAYOUTS[shape[0] % 2])
+    workload = ConvWorkload.create(shape, weight, stride, dilation, dilation, **options)
+    inputs = workload.sample_inputs(np.random.default_rng(0))
+    got = run(site, *task_and_config(site, workload, name, {}), inputs)
+    assert relative_error(got, workload.reference(*inputs)) < TOLERANCE
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["conv_mma", "conv_wgmma", "conv_mma_weight"])
+def test_a_real_convolution(name):
+    workload = workload_of(name, [16, 512, 14, 14], [512, 512, 3, 3], 1, layout=LAYOUTS[1])
+    inputs = workload.sample_inputs(np.random.default_rng(0))
+    got = run("gpu", *task_and_config("gpu", workload, name, {}), inputs)
+    assert relative_error(got, workload.reference(*inputs)) < TOLERANCE
 
 
 @pytest.mark.gpu

@@ -26,11 +26,11 @@ def floor_seconds(workload: Workload, target: Target) -> float:
     if card is None or not all(card):
         return 0.0
     matrix, single, double = _FLOPS_A_CYCLE[max(first for first in _FLOPS_A_CYCLE if first <= capability(target))]
-    rates = {
-        "int8": 2 * matrix,
-        "float32": matrix // 2 if getattr(workload, "tf32", False) else single,
-        "float64": double,
-    }
+    if getattr(workload, "tf32", False):
+        single = matrix // 2
+    elif getattr(workload, "splits", False) and capability(target) >= 80:
+        single = max(single, matrix // 4)  # A TF32 product, and a 16-bit one of twice the depth.
+    rates = {"int8": 2 * matrix, "float32": single, "float64": double}
     flops_per_second = rates.get(workload.inputs[0].dtype, matrix) * card.multiprocessors * card.hertz
     return max(_moving_seconds(workload.nbytes, card), workload.flops / (flops_per_second * _OF_ARITHMETIC))
 

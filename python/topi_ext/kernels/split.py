@@ -35,7 +35,7 @@ def _halves(pair: Expr) -> tuple[Expr, Expr]:
 
 def correction(value: Expr, is_b: bool) -> Expr:
     """Of a float32, or of its bits. That of an infinity is finite, so the TF32 product alone decides such a sum."""
-    value = held(value if str(value.ty.dtype) == "float32" else tirx.reinterpret("float32", value))
+    value = value if str(value.ty.dtype) == "float32" else tirx.reinterpret("float32", value)
     difference = value - _masked(tirx.reinterpret("uint32", value), _HIGH_BITS)
     low = tirx.call_pure_extern("float32", "fminf", difference, tirx.const(_LOW_LIMIT, "float32"))  # Drops a NaN.
     return _bfloat16_pair(value, low) if is_b else _bfloat16_pair(low, value)
@@ -47,6 +47,11 @@ def corrections(operands: Array, is_b: bool) -> Array:
     for i in k.unrolled(operands.size):
         words[i] = correction(operands[i], is_b)
     return words
+
+
+def product_dtypes(dtype: str, splits: bool) -> list[str]:
+    """That of the operands' product, and then that of their corrections' if they have any."""
+    return [dtype, "bfloat16"] if splits else [dtype]
 
 
 def needs_carry(depth: Expr) -> bool:
@@ -69,9 +74,9 @@ class Carry:
         self._terms[0] += terms
         with k.when(self._terms[0] >= CARRY_DEPTH):
             self._terms[0] = 0
-            self.carry()
+            self._move_leading_bits()
 
-    def carry(self) -> None:
+    def _move_leading_bits(self) -> None:
         for i in k.unrolled(self._leading.size):
             totals = [held(self._sums[2 * i + side] + half) for side, half in enumerate(_halves(self._leading[i]))]
             self._leading[i] = _bfloat16_pair(*totals)

@@ -15,6 +15,7 @@ from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import copy_async, move, pipelined
 from ...kernels.resources import launch_features, resident_blocks, set_default
+from ...kernels.split import CARRY_DEPTH, Carry, corrections, needs_carry, product_dtypes
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add, round_to_tf32
 from ...runtime.workload import itemsize
 from ..outlet import Outlet
@@ -106,7 +107,8 @@ class _Kernel:
         ]
         across = gather.axes[2]
         held = 4 * self.row_tiles * (math.prod(self.tile) + across.taps) + 2 * len(across.offsets(self.tile[2]))
-        self.registers = max(64, held + 30)
+        self.carries = gather.workload.splits and needs_carry(self.slabs * staged * gather.taps)
+        self.registers = max(64, held + 30 + self.carries * 2 * self.row_tiles * math.prod(self.tile))
         self.resident = resident_blocks(target, self.threads, k.shared_bytes(*self.shared), self.registers)
 
     def _place_of(self, slab: Expr) -> tuple[Expr, Expr]:
@@ -162,11 +164,14 @@ class _Kernel:
             own_weights = k.let(row_warp * strides[0] + lane * chunk)
             sums = k.local("sums", math.prod(self.tile) * self.row_tiles * 4, "float32")
             sums.clear()
+            carry = Carry(sums) if self.carries else None
             for _, slot in pipelined(self.slabs, self.slots, fill):
                 for step in k.serial(self.slab):
                     first_pixel = own_pixels + slot * self.stage.size + self.stage.offset_of_planes(2 * step)
                     first_weight = own_weights + slot * self.slab_size + step * strides[1]
-                    self._multiply(sums, pixels, first_pixel, weights, first_weight)
+                    self._multiply(sums, pixels, first_pixel, weights, first_weight, carry)
+            if carry:
+                carry.finish()
             row = row_block * self.block_rows + (row_warp * 8 + lane // 4) * 2 * self.row_tiles
             first_cell = cell_warp * TILE_COLUMNS + lane % 4
             self._store(outlet, sums, place, first_cell, bundle, row)
@@ -174,25 +179,42 @@ class _Kernel:
     def _sums_at(self, pixel: list[Expr], row_tile: Expr) -> Expr:
         return (k.dot(pixel, k.row_major(self.tile)) * self.row_tiles + row_tile) * 4
 
-    def _multiply(self, sums: Array, pixels: Array, first_pixel: Expr, weights: Array, first_weight: Expr) -> None:
-        depth, height, across = self.gather.axes
-        columns, held = across.offsets(self.tile[2]), across.taps * self.row_tiles
+    def _multiply(
+        self, sums: Array, pixels: Array, first_pixel: Expr, weights: Array, first_weight: Expr, carry: Carry | None
+    ) -> None:
+        _, height, across = self.gather.axes
+        held, terms = across.taps * self.row_tiles, self.step * self.gather.taps
         for kd, kh in self.gather.leading_taps():
             a = k.local("a", 4 * held, "uint32")
             for i in k.unrolled(held):
                 at = ((kd * height.taps + kh) * held + i) * WARP * self.stage.chunk
                 move(a, 4 * i, weights, first_weight + at, 4)
-            for jd, plane in depth.readers(self.tile[0], kd):
-                for jh, line in height.readers(self.tile[1], kh):
-                    b = k.local("b", 2 * across.span(self.tile[2]), "uint32")
-                    for column in columns:
-                        address = pixels.at(first_pixel + self.stage.offset([plane, line, column]))
-                        load_matrices(b, 2 * (column - columns[0]), 2, address)
-                    for kw in k.unrolled(across.taps):
-                        for jw, column in across.readers(self.tile[2], kw):
-                            for tile in k.unrolled(self.row_tiles):
-                                at, a_at = self._sums_at([jd, jh, jw], tile), 4 * (kw * self.row_tiles + tile)
-                                multiply_add(self.gather.dtype, sums, at, a, a_at, b, 2 * (column - columns[0]))
+            for dtype in product_dtypes(self.gather.dtype, self.gather.workload.splits):
+                a = a if dtype == self.gather.dtype else corrections(a, is_b=False)
+                self._multiply_row(dtype, sums, a, pixels, first_pixel, kd, kh)
+            if carry and terms > CARRY_DEPTH:
+                carry.count(self.step * across.taps)
+        if carry and terms <= CARRY_DEPTH:
+            carry.count(terms)
+
+    def _multiply_row(
+        self, dtype: str, sums: Array, a: Array, pixels: Array, first_pixel: Expr, kd: Expr, kh: Expr
+    ) -> None:
+        """With one row of taps. For their corrections it loads the pixels again, which saves registers."""
+        depth, height, across = self.gather.axes
+        columns = across.offsets(self.tile[2])
+        for jd, plane in depth.readers(self.tile[0], kd):
+            for jh, line in height.readers(self.tile[1], kh):
+                b = k.local("b", 2 * across.span(self.tile[2]), "uint32")
+                for column in columns:
+                    address = pixels.at(first_pixel + self.stage.offset([plane, line, column]))
+                    load_matrices(b, 2 * (column - columns[0]), 2, address)
+                b = b if dtype == self.gather.dtype else corrections(b, is_b=True)
+                for kw in k.unrolled(across.taps):
+                    for jw, column in across.readers(self.tile[2], kw):
+                        for tile in k.unrolled(self.row_tiles):
+                            at, a_at = self._sums_at([jd, jh, jw], tile), 4 * (kw * self.row_tiles + tile)
+                            multiply_add(dtype, sums, at, a, a_at, b, 2 * (column - columns[0]))
 
     def _store(
         self, outlet: Outlet, sums: Array, place: list[Expr], first_cell: Expr, bundle: Expr, member: Expr

@@ -12,6 +12,7 @@ from ...kernels.builder import Array, Expr
 from ...kernels.memory import move, pipelined
 from ...kernels.reduce import GridSum, Joined
 from ...kernels.resources import MULTIPROCESSORS, launch_features, resident_blocks, set_default
+from ...kernels.split import Carry, corrections
 from ...kernels.tensor_core import TILE_COLUMNS, TILE_ROWS, WARP, load_matrices, multiply_add
 from ...runtime.schedule import divisors_among
 from ...runtime.workload import itemsize
@@ -52,6 +53,7 @@ class MmaWeight(Template):
                 "register_cap": 128,
             },
             {"height_taps": 9 // gather.axes[2].taps, "register_cap": 168},
+            *[{"width": 2}] * workload.splits,
             {"height": 1},
             {"row_warps": 2, "column_warps": 1},
             {"row_warps": 1, "cell_warps": 1, "slots": 1},
@@ -64,6 +66,7 @@ class MmaWeight(Template):
         kernel = _Kernel(gather_of(workload), cfg, target)
         total = kernel.total
         registers = math.prod(kernel.values) + 4 * (kernel.row_tiles * kernel.tile[2] + kernel.held[1]) + 36
+        registers += workload.splits * (math.prod(kernel.values) // 2 + 4 * kernel.row_tiles * kernel.tile[2])
         require(registers <= cfg["register_cap"].val + 12, "would spill under its register cap")
         blocks, registers = total.splits * total.tiles, min(registers, cfg["register_cap"].val)
         return {
@@ -100,7 +103,7 @@ class _Kernel:
         widths = [self.bundles.result_width, self.bundles.source_width]
         operands = zip((gather.result, gather.source), (self.cells.result_reach(), self.cells.source_reach()), widths)
         self.stages = [
-            Stage(*operand, channels, odd_planes=gather.workload.tf32)
+            Stage(*operand, channels, odd_planes=gather.dtype == "float32")
             for operand, channels in zip(operands, self.block_channels)
         ]
         self.shared = [(self.slots * stage.size, gather.dtype) for stage in self.stages]
@@ -110,7 +113,7 @@ class _Kernel:
         self.values = [*self.held, self.row_tiles, self.halves, 4]
         lanes = self.threads // replicas
         # The bias gradient is one more product, with ones. TF32 would drop bits that stock's sum keeps.
-        self.sums_bias = gather.workload.bias_gradient == "grad" and not gather.workload.tf32
+        self.sums_bias = gather.workload.bias_gradient == "grad" and gather.dtype != "float32"
         values = math.prod(self.values) + 4 * self.row_tiles * self.sums_bias
         self.total = GridSum(math.prod(self.owners), replicas, lanes, values, "float32")
         self.shared_bytes = max(k.shared_bytes(*self.shared), k.shared_bytes(self.total.staging))
@@ -141,10 +144,15 @@ class _Kernel:
             ]
             sums = k.local("sums", self.total.values, "float32")
             sums.clear()
+            carry = Carry(sums) if self.gather.workload.splits else None
             turns = k.let(k.share_of(self.items, split, self.total.splits))
             for _, slot in pipelined(turns, self.slots, fill):
                 for jh in k.serial(self.tile[1]):
                     self._multiply(sums, readers, slot, jh, kd, tap_group * self.held[0])
+                    if carry:
+                        carry.count(self.tile[2] * self.step)
+            if carry:
+                carry.finish()
             self.total.write(sums, partial, block, thread, staging)
 
     def _multiply(self, sums: Array, readers: list["_Reader"], slot: Expr, jh: Expr, kd: Expr, first_kh: Expr) -> None:
@@ -154,6 +162,7 @@ class _Kernel:
         for jw in k.unrolled(width):
             for tile in k.unrolled(self.row_tiles):
                 readers[0].load(a, 4 * (jw * self.row_tiles + tile), slot, [0, jh, jw], tile)
+        a_corrections = corrections(a, is_b=False) if self.gather.workload.splits else None
         if self.sums_bias:
             ones = k.local("ones", 2, "uint32")
             ones[0] = ones[1] = _TWO_ONES[self.gather.dtype]
@@ -172,7 +181,10 @@ class _Kernel:
                     for tile in k.unrolled(self.row_tiles):
                         for half in k.unrolled(self.halves):
                             at = k.dot([kh, kw, tile, half, 0], k.row_major(self.values))
-                            multiply_add(self.gather.dtype, sums, at, a, 4 * (jw * self.row_tiles + tile), b, 2 * half)
+                            a_at = 4 * (jw * self.row_tiles + tile)
+                            multiply_add(self.gather.dtype, sums, at, a, a_at, b, 2 * half)
+                            if a_corrections:
+                                multiply_add("bfloat16", sums, at, a_corrections, a_at, corrections(b, True), 2 * half)
 
     def finish(self, partial: Array, result: Array, bias: Array | None = None) -> None:
         def place(owner: Expr, value: Expr, thread: Expr) -> tuple[Expr, Expr]:

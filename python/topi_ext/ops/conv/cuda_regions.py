@@ -66,10 +66,10 @@ class _Kernel:
         self.gather, self.source, w = gather, gather.source._replace(layout=CHANNELS_LAST), gather.workload
         self.taps = [axis.taps for axis in gather.axes]
         self.source_letter = "I" if w.direction == FORWARD else "O"  # The weights' axis that is summed over.
-        self.packs = w.tf32 or w.kernel_layout[-1] == "K"
+        self.packs = w.dtype == "float32" or w.kernel_layout[-1] == "K"
         depth_first = False, not self.packs and w.kernel_layout[-1] != self.source_letter
         rows = cfg["rows"].val
-        self.product = regions.Product(cfg, target, gather.dtype, depth_first, 2 * (rows + gather.taps))
+        self.product = regions.Product(cfg, target, gather, depth_first, 2 * (rows + gather.taps))
         self.by_column = not gather.result.channels_last
         self.staging = self.product.block.staging(w.outputs[0].dtype, self.by_column)
         require(k.shared_bytes(self.staging) <= k.shared_bytes(*self.product.shared[:2]), "has too few slots")

@@ -64,7 +64,7 @@ class RegionsWeight(Template):
 class _Kernel:
     def __init__(self, gather: Gather, cfg: ConfigEntity, target: Target) -> None:
         self.gather = gather
-        self.product = regions.Product(cfg, target, gather.dtype, (True, True), 2 * 64 * cfg["slots"].val)
+        self.product = regions.Product(cfg, target, gather, (True, True), 2 * 64 * cfg["slots"].val)
         block = self.product.block
         self.pixels = {
             tap: [regions.readers(axis, at) for axis, at in zip(gather.axes, tap)]

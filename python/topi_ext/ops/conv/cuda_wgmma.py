@@ -3,6 +3,7 @@
 Blocks are persistent. One warpgroup stages pixels and has the TMA fetch weights, while the others multiply.
 """
 
+import collections
 import itertools
 import math
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from ...kernels import hopper
 from ...kernels.builder import Array, Expr
 from ...kernels.hopper import WARPGROUP, Barriers
 from ...kernels.resources import MULTIPROCESSORS, launch_features, set_default
+from ...kernels.split import Carry, correction, corrections, needs_carry, product_dtypes
 from ...kernels.tensor_core import TILE_ROWS, WARP, load_matrices, round_to_tf32
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import itemsize
@@ -53,6 +55,7 @@ class Wgmma(Template):
         wishes = [
             {"columns": 64, "width": 4 if gather.result_width > 32 else 8, "slab": 1 if gather.taps > 3 else 2},
             {"width": 4, "slab": 1},
+            *[{"width": 2}] * (workload.splits and gather.result_width > 32),
             {"columns": 32},
             {"width": 2},
             {"width": 1},
@@ -105,14 +108,17 @@ class _Kernel:
         self.gather, self.columns, self.slab = gather, cfg["columns"].val, cfg["slab"].val
         self.tile = [gather.axes[0].phases, cfg["height"].val, cfg["width"].val]
         self.sums = math.prod(self.tile) * self.columns // 2
-        spare = _TEAM_REGISTERS - _ADDRESS_REGISTERS - self.sums
+        self.dtypes = product_dtypes(gather.dtype, gather.workload.splits)
+        self.carries = gather.workload.splits and needs_carry(gather.source_width * gather.taps)
+        spare = _TEAM_REGISTERS - _ADDRESS_REGISTERS - self.sums - self.carries * self.sums // 2
         self.rows_at_once = spare // (4 * len(gather.axes[2].offsets(self.tile[2])))
         self.cells = Cells(gather, self.tile, _WARPS * TILE_ROWS)
         self.step = 32 // itemsize(gather.dtype)  # Source channels in one `wgmma`.
         self.slabs = k.ceil_div(gather.source_width, self.slab * self.step)
         self.stage = Stage(gather.source, self.cells.source_reach(), gather.source_width, self.slab * self.step)
         self.stage.bytes_in_flight = 192  # Few threads stage, so each must do more.
-        self.slab_shape = [self.slab, gather.taps, self.columns // 8, 2, 8, self.stage.chunk]
+        # The steps of a slab's weights, and then those of their corrections.
+        self.slab_shape = [len(self.dtypes) * self.slab, gather.taps, self.columns // 8, 2, 8, self.stage.chunk]
         self.slab_size = math.prod(self.slab_shape)
         room = (shared_memory_limit(target) - 512) // itemsize(gather.dtype)
         # Weights that fit beside two slots are fetched once, since a block keeps its channels.
@@ -136,10 +142,13 @@ class _Kernel:
 
         def element(*index: Any) -> Any:
             owner, slab, step, tap, eight, half, column, part = index
+            is_correction, step = (step >= self.slab, step % self.slab) if w.splits else (False, step)
             source = (slab * self.slab + step) * self.step + half * self.stage.chunk + part
             result = owner * self.columns + eight // 4 * 32 + column // 2 * RUN + eight % 4 * 2 + column % 2
             taps = [tap // stride % count for stride, count in zip(k.row_major(w.kernel), w.kernel)]
             weight = kernel(*compute.weight_index(w, source, result, taps))
+            if w.splits:
+                weight = tirx.Select(is_correction, tirx.reinterpret("float32", correction(weight, is_b=True)), weight)
             exists = te.all(source < gather.source_width, result < gather.result_width)
             return te.if_then_else(exists, round_to_tf32(weight) if w.tf32 else weight, tirx.const(0, w.dtype))
 
@@ -174,11 +183,14 @@ class _Kernel:
                 for turn, place in self._tiles(split):
                     sums = k.local("sums", self.sums, "float32")
                     sums.clear()
+                    self._carry = Carry(sums) if self.carries else None
                     for slab, slot, lap in self._slabs(turn):
                         barriers.wait(slot, lap)
                         b = hopper.describe(weights, (slab if self.keeps_weights else slot) * self.slab_size)
                         self._multiply(sums, pixels, own + slot * self.stage.size, k.let(b))
                         barriers.arrive(self.slots + slot)
+                    if self._carry:
+                        self._carry.finish()
                     self._store(outlet, sums, place, cell, channel)
                     if moments:
                         self._add_moments(moments, sums, place, cell)
@@ -242,6 +254,20 @@ class _Kernel:
             for column in columns:
                 address = pixels.at(start + self.stage.offset([*row.offsets, column]))
                 load_matrices(a, 4 * (column - columns[0]), 4, address)
+        self._multiply_fragments(self.dtypes[0], sums, fragments, b, rows)
+        if self.gather.workload.splits:
+            fragments = [corrections(a, is_b=False) for a in fragments]
+            for a in fragments:
+                hopper.pin(a)
+            b_corrections = b + k.cast(self.slab * self.gather.taps * 2 * self.columns, "uint64")
+            self._multiply_fragments(self.dtypes[1], sums, fragments, b_corrections, rows)
+        if self._carry:
+            uses = collections.Counter(user[:2] for row in rows for user in row.users)
+            self._carry.count(max(uses.values(), default=0) * across.taps * self.step)
+
+    def _multiply_fragments(self, dtype: str, sums: Array, fragments: list[Array], b: Expr, rows: list[_Row]) -> None:
+        across = self.gather.axes[2]
+        columns = across.offsets(self.tile[2])
         hopper.pin(sums)
         hopper.begin_products()
         for a, row in zip(fragments, rows):
@@ -253,7 +279,7 @@ class _Kernel:
                             self._sums_at([jd, jh, jw]),
                             [a[4 * (column - columns[0]) + i] for i in range(4)],
                         )
-                        hopper.multiply_add_async(self.gather.dtype, self.columns, sums, at, registers, matrix)
+                        hopper.multiply_add_async(dtype, self.columns, sums, at, registers, matrix)
         # The other warpgroup keeps the tensor cores busy while this one loads its next rows.
         hopper.commit_products()
         hopper.wait_for_products()

@@ -49,6 +49,7 @@ class WgmmaWeight(Template):
         require(hopper.is_hopper(target), "needs sm_90a")
         gather = _flattened(workload)
         Bundles(gather, target)
+        require(not workload.splits, "would round float32 to TF32, which is not allowed")
         require(gather.groups == 1 and gather.result_width > 16, "takes one group, with over 16 output channels")
         depth, height, across = gather.axes
         tiles, spans = (

@@ -14,6 +14,7 @@ from tvm.target import Target
 from ...autotvm.space import ConfigEntity, InstantiationError, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
+from ...kernels.float32_products import SplitProduct, warpgroup_product
 from ...kernels.hopper import SWIZZLE_BYTES, is_hopper
 from ...kernels.images import Image
 from ...kernels.matmul import BlockProduct, Tile
@@ -21,7 +22,6 @@ from ...kernels.memory import VECTOR_BYTES, ConstantTable
 from ...kernels.pixel_rows import in_other_layout
 from ...kernels.resources import launch_features, resident_blocks
 from ...kernels.tensor_core import why_not_tensor_cores
-from ...kernels.warpgroup import WarpgroupProduct
 from ...runtime.workload import CHANNELS_FIRST, CHANNELS_LAST, INT32_ELEMENTS, itemsize
 from .geometry import Axis, Gather
 
@@ -63,7 +63,7 @@ def define_knobs(cfg: ConfigEntity, gather: Gather, target: Target) -> None:
     require(gather.groups == 1 and gather.taps <= _MOST_TAPS, f"takes one group, and up to {_MOST_TAPS} taps")
     require(all(axis.phases == 1 for axis in gather.axes), "has no strided backward-data form")
     require(share_left(gather) <= _MOST_LEFT, "gains only where a fifth of the products are with the padding")
-    if reason := why_not_tensor_cores(gather.dtype, w.tf32, target):
+    if reason := why_not_tensor_cores(gather.dtype, True, target):
         raise InstantiationError(reason)
     widths = gather.source_width, gather.result_width
     is_wide = min(widths) >= _LEAST_CHANNELS and math.gcd(*widths) * itemsize(gather.dtype) % VECTOR_BYTES == 0
@@ -77,18 +77,26 @@ def define_knobs(cfg: ConfigEntity, gather: Gather, target: Target) -> None:
 class Product:
     """A block's product as the knobs describe it, with `table` words of shared memory beside its tiles."""
 
-    def __init__(self, cfg: ConfigEntity, target: Target, dtype: str, depth_first: Sequence[bool], table: int) -> None:
+    def __init__(
+        self, cfg: ConfigEntity, target: Target, gather: Gather, depth_first: Sequence[bool], table: int
+    ) -> None:
         tile, self.slots, self._target = (cfg["rows"].val, cfg["columns"].val), cfg["slots"].val, target
         require(tile in _WARPS, "has no such tile")
         self.block: BlockProduct
-        if is_hopper(target) and (itemsize(dtype) == 2 or not any(depth_first)):
-            self.block = WarpgroupProduct(*tile, dtype, depth_first)
+        dtype, splits = gather.dtype, gather.workload.splits
+        if is_hopper(target) and not (gather.workload.tf32 and any(depth_first)):
+            self.block = warpgroup_product(tile[0], tile[1], dtype, splits, depth_first)
         else:
             depth = SWIZZLE_BYTES // itemsize(dtype)
             a, b = (Tile(length, depth, dtype, first) for length, first in zip(tile, depth_first))
-            self.block = BlockProduct(a, b, _WARPS[tile])
-        self.shared = [*((self.slots * one.size, dtype) for one in (self.block.a, self.block.b)), (table, "int32")]
-        self._needs = self.block.threads, k.shared_bytes(*self.shared), self.block.registers + 40
+            self.block = (SplitProduct if splits else BlockProduct)(a, b, _WARPS[tile])
+        self.shared = [(self.slots * one.size, dtype) for one in (self.block.a, self.block.b)]
+        self.shared += [*self.block.own_stages, (table, "int32")]
+        self._needs = (
+            self.block.threads,
+            k.shared_bytes(*self.shared),
+            self.block.kernel_registers(self.block.registers + 40),
+        )
         self.resident = resident_blocks(target, *self._needs)
 
     def features(self, blocks: int) -> dict[str, float]:

@@ -36,7 +36,7 @@ class Bundles:
     """Narrow groups side by side, as one block-diagonal product that fills a tensor core's tile."""
 
     def __init__(self, gather: Gather, target: Target) -> None:
-        if reason := why_not_tensor_cores(gather.dtype, gather.workload.tf32, target):
+        if reason := why_not_tensor_cores(gather.dtype, True, target):
             raise InstantiationError(reason)
         require(gather.source_width * gather.result_width >= 4, "would multiply mostly zeros in such narrow groups")
         self.merged = max(1, min(gather.groups, TILE_ROWS // max(gather.source_width, gather.result_width)))

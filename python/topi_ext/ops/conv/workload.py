@@ -265,6 +265,11 @@ class ConvWorkload(PassWorkload):
         return 2 * self.batch * math.prod(self.out_size) * weights
 
     @property
+    def splits(self) -> bool:
+        """Whether tensor cores must take each operand in a high and a low part."""
+        return self.dtype == "float32" and not self.tf32
+
+    @property
     def tolerance(self) -> float:
         return max(super().tolerance, TF32_TOLERANCE * self.tf32)
 
