@@ -2,6 +2,7 @@
 
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
+inline int __float2int_rn(float x) { return x != x ? 0 : fmax(fmin(nearbyint(x), INT32_MAX), INT32_MIN); }
 inline unsigned __ballot_sync(unsigned mask, int vote) {
   return emu::exchange(mask, vote, [=](auto lane) {
     unsigned votes = 0;

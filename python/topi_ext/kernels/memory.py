@@ -93,6 +93,20 @@ def copy_async(to: Array, to_index: Expr, source: Array, index: Expr, count: int
     ptx(instruction, to.at(to_index), source.at(index), size, read)
 
 
+def copy_async_once(address: Expr, source: Array, index: Expr, valid: Expr) -> None:
+    """The same for 16 bytes, which the cache then gives up before all else.
+
+    `address` is in shared memory, and must come from `warp.shared_address`.
+    """
+    code = (
+        "__forceinline__ __device__ void copy_async_once(unsigned to, const void* from, unsigned read) {\n"
+        '  asm volatile("{.reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p, 1.0; "\n'
+        '    "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, p;}"\n'
+        '    :: "r"(to), "l"(from), "r"(read) : "memory");\n}'
+    )
+    helper("copy_async_once", code, address, source.at(index), cast(select(valid, VECTOR_BYTES, 0), "uint32"))
+
+
 def commit_copies() -> None:
     ptx("cp.async.commit_group")
 

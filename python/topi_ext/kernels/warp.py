@@ -3,7 +3,7 @@
 from tvm import tirx
 from tvm.tirx.script import builder as T
 
-from .builder import Expr, cast
+from .builder import Array, Expr, cast
 from .registers import held
 
 LANES = 32
@@ -23,6 +23,11 @@ def ballot(condition: Expr) -> Expr:
 def shuffle(value: Expr, lane: Expr) -> Expr:
     """That lane's `value`, of 32 bits."""
     return held(tirx.call_extern(str(value.ty), "__shfl_sync", _EVERY_LANE, value, lane))
+
+
+def shared_address(array: Array, index: Expr, lane: Expr) -> Expr:
+    """An element's, hidden from ptxas. Given a part that all lanes share, it miscompiles a copy with a cache hint."""
+    return shuffle(held(cast(T.cuda.cvta_generic_to_shared(array.at(index)), "uint32")), lane)
 
 
 def of_member(value: Expr, member: Expr, lanes: int) -> Expr:

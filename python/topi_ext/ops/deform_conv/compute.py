@@ -114,7 +114,7 @@ def backward_data(
         offset_grad,
         lambda n, channel, pixel: blend(n, channel, pixel, Sample.weight),
     ]
-    return [_image(w, spec, element) for spec, element in zip(w.outputs, elements)]
+    return [_image(w, spec, element) for spec, element in zip(w.outputs, elements[not w.gives_data :])]
 
 
 def _scatter(w: "DeformWorkload", column_grads: te.Tensor, offset_and_mask: Sequence[te.Tensor]) -> te.Tensor:

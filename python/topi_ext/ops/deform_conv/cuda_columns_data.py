@@ -1,7 +1,7 @@
 """Backward-data: one product gives the columns' gradients, from which the other three follow."""
 
+import contextlib
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -16,9 +16,8 @@ from ...kernels.cell_gather import CellGather
 from ...kernels.cell_sort import CellSort
 from ...kernels.deferred_pixels import DeferredPixels
 from ...kernels.hopper import is_hopper
-from ...kernels.pixel_rows import Chunk, InPlace, Repacker, chunks
+from ...kernels.pixel_rows import Chunk, Repacker, chunks
 from ...kernels.resources import MULTIPROCESSORS
-from ...kernels.tensor_core import why_not_tensor_cores
 from ...runtime.target import shared_memory_limit
 from ...runtime.workload import TensorSpec
 from .chunked import (
@@ -29,214 +28,184 @@ from .chunked import (
     columns_spec,
     define_product,
     takes_warpgroups,
-    weights_matrix,
 )
+from .column_operands import Operands
 from .offset_gradient import OffsetGradient, scatters_in_pairs
 from .offsets import Offsets
-from .packing import LINE_VECTORS, Packing, stage
-from .tap_samples import cell_sort, read_sample
-from .weights import Weights, by_column, by_filter
-from .window_gather import WindowGather
-from .window_offset_gradient import write_offset_gradient
+from .packing import stage
+from .tap_parts import ColumnPacking, add_part, taps_at_once
+from .tap_samples import TapSample, cell_sort, read_sample
 from .workload import DeformWorkload
 
-_LONGEST_RUN = 32
 
+class Work(NamedTuple):
+    """A chunk. Once its operands are packed, `multiply` puts the columns' gradients in `scratch`."""
 
-class _Work(NamedTuple):
-    """A chunk. `pack` launches copies of the product's operands, and `multiply` then puts it in `scratch`."""
-
-    packing: Packing
+    packing: ColumnPacking
     chunk: Chunk
     data: Array
     offsets: Offsets
-    outputs: Sequence[Array]
+    data_grad: Array | None
+    offset_grads: Sequence[Array]  # With the mask's. Empty if they are not wanted.
     scratch: dict[str, Array]
-    pack: Callable[[], None]
+    operands: Operands
     multiply: Callable[[], None]
 
+    def sample(self, number: Expr) -> TapSample:
+        return read_sample(self.packing, self.chunk, self.offsets, self.operands.unit, number)
 
-def _copies_by_column(packing: Packing, warpgroups: bool) -> bool:
-    """Warpgroups cannot transpose float32, so they need the weights with their filters innermost."""
-    return packing.w.dtype == "float32" and warpgroups
-
-
-def _weights(packing: Packing, warpgroups: bool) -> Weights:
-    return (by_column if _copies_by_column(packing, warpgroups) else by_filter)(packing)
+    def sort(self, sort: CellSort, pack: Callable[[], None]) -> None:
+        """Sorts the samples, and meanwhile packs and multiplies."""
+        sort.run(self.sample, self.scratch, pack, self.multiply, self.operands.pack_rest)
 
 
-class _ColumnsData(ChunkedTemplate):
+class ColumnsData(ChunkedTemplate):
+    columns_dtype: str | None = None  # If not the workload's.
+
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        packing = Packing(workload, target)
-        kinds = [True] * (is_hopper(target) and packing.tensor_cores) + [False]
-        copy = _weights(packing, kinds[0]).scratch
+        packing, kinds = self._packing(workload, target), [True] * is_hopper(target) + [False]
+        copy = self._operands(packing, kinds[0]).weights_scratch
         cfg.define_knob("chunk", packing.chunk_choices(lambda images: self._scratch(cfg, packing, images), copy))
         define_product(cfg, packing, self._shape(packing, cfg["chunk"].val), warpgroups=kinds)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
-        packing, images = Packing(workload, target), cfg["chunk"].val
+        packing, images = self._packing(workload, target), cfg["chunk"].val
         return {
             **self._product(cfg, packing, target, images).features(),
             "chunks": k.ceil_div(workload.batch, images),
             "column_bytes": columns_spec(packing, images).nbytes,
         }
 
-    def _shape(self, packing: Packing, images: Expr) -> tuple[Expr, Expr, Expr]:
+    def _packing(self, w: DeformWorkload, target: Target, taps: Chunk | None = None) -> ColumnPacking:
+        return ColumnPacking(w, target, self.columns_dtype or w.dtype, taps or Chunk(0, w.taps))
+
+    def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
+        return Operands(packing, warpgroups)
+
+    def _shape(self, packing: ColumnPacking, images: Expr) -> tuple[Expr, Expr, Expr]:
         return images * packing.pixels, packing.depth, packing.bundle_filters
 
-    def _product(self, cfg: ConfigEntity, packing: Packing, target: Target, images: Expr) -> Product:
-        depth_first = False, not _copies_by_column(packing, takes_warpgroups(cfg))
+    def _product(self, cfg: ConfigEntity, packing: ColumnPacking, target: Target, images: Expr) -> Product:
+        depth_first = self._operands(packing, takes_warpgroups(cfg)).depth_first
         return Product(cfg, packing, target, self._shape(packing, images), depth_first, packing.w.dtype)
 
-    def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
-        return [columns_spec(packing, images), *packing.grad.scratch(images)]
+    def _scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
+        """What grows with the chunk."""
+        return [columns_spec(packing, images), *self._operands(packing, False).scratch(images)]
 
-    def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        """Writes a chunk's three gradients."""
+    def _all_scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
+        part = [packing.layer.outputs[0]._replace(name="part")] * (packing.is_part and packing.w.gives_data)
+        weights = self._operands(packing, takes_warpgroups(cfg)).weights_scratch
+        return [*self._scratch(cfg, packing, images), *weights, *part]
+
+    def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
+        """Writes a chunk's gradients."""
         raise NotImplementedError
 
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
     ) -> list[te.Tensor]:
-        packing = Packing(workload, target)
-        by_column, weights = _copies_by_column(packing, takes_warpgroups(cfg)), _weights(packing, takes_warpgroups(cfg))
-        images = chunk_size(cfg, packing, lambda images: self._scratch(cfg, packing, images), weights.scratch)
+        w, warpgroups, usual = workload, takes_warpgroups(cfg), workload.typical
+        taps = taps_at_once(usual, lambda n: self._all_scratch(cfg, self._packing(usual, target, Chunk(0, n)), 1))
+        largest = self._packing(w, target, Chunk(0, taps))
+        fixed = self._operands(largest, warpgroups).weights_scratch
+        images = chunk_size(cfg, largest, lambda images: self._scratch(cfg, largest, images), fixed)
 
         def emit(inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
             grad, data, kernel, *offset_and_mask = inputs
+            grads = scratch.get("part", outputs[0]) if w.gives_data else None, outputs[w.gives_data :]
 
-            def pack(chunk: Chunk) -> None:
-                weights.pack(kernel, scratch, chunk.first <= 0)
-                packing.grad.pack(grad, scratch, chunk)
-
-            def multiply(chunk: Chunk) -> None:
-                grads = packing.grad_matrix(packing.grad.rows(grad, scratch, chunk), chunk)
-                matrix = weights_matrix(packing, weights.array(kernel, scratch), by_column).transposed
-                product = self._product(cfg, packing, target, chunk.count)
-                out = columns_matrix(packing, scratch["columns"], chunk.count)
-                product.matmul.launch(grads, matrix, out, packing.vector, product.resident)
-
-            for chunk in chunks(workload.batch, images):
-                steps = (functools.partial(step, chunk) for step in (pack, multiply))
-                self._run(
-                    cfg,
-                    target,
-                    _Work(packing, chunk, data, Offsets(workload, *offset_and_mask), outputs, scratch, *steps),
+            def multiply(operands: Operands, chunk: Chunk) -> None:
+                packing, product = operands.packing, self._product(cfg, operands.packing, target, chunk.count)
+                matrices = (
+                    operands.grads(),
+                    operands.weights(),
+                    columns_matrix(packing, scratch["columns"], chunk.count),
                 )
+                product.matmul.launch(*matrices, packing.vector, product.resident, finished=operands.finished)
 
-        return stage(workload, inputs, [*self._scratch(cfg, packing, images), *weights.scratch], emit, images)
+            for chunk in chunks(w.batch, images):
+                for part in chunks(w.taps, taps):
+                    packing = self._packing(w, target, part)
+                    offsets, operands = packing.offsets(offset_and_mask), self._operands(packing, warpgroups)
+                    operands.begin(grad, kernel, scratch, chunk)
+                    product = functools.partial(multiply, operands, chunk)
+                    self._run(cfg, target, Work(packing, chunk, data, offsets, *grads, scratch, operands, product))
+                    if "part" in scratch:
+                        add_part(outputs[0], scratch["part"], part.first <= 0)
 
-
-class Windows(_ColumnsData):
-    """Sorts the samples by cell, and reads the columns' gradients once, for two products on the tensor cores."""
-
-    name = "deform_windows.cuda"
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        reason = why_not_tensor_cores(workload.dtype, workload.tf32, target)
-        require(reason is None, str(reason))
-        packing = Packing(workload, target)
-        wide = packing.group_width > LINE_VECTORS * packing.vector
-        cfg.define_knob("vectors", [2 * LINE_VECTORS] * wide + [LINE_VECTORS])  # Of channels, in a warp's slab.
-        super().define_knobs(cfg, workload, target)
-        height = workload.size[-2]
-        gather = WindowGather(packing, cell_sort(packing, cfg["chunk"].val), cfg["vectors"].val, height)
-        one_wave = k.ceil_div(height, max(1, MULTIPROCESSORS * gather.resident(target) // math.prod(gather.grid)))
-        run = one_wave if one_wave <= _LONGEST_RUN else _LONGEST_RUN // 2
-        cfg.define_knob("run", [run, k.ceil_div(run, 2), k.ceil_div(3 * run, 2)])  # Lines that a warp finishes.
-
-    def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
-        packing, images = Packing(workload, target), cfg["chunk"].val
-        scratch = [*self._scratch(cfg, packing, images), *_weights(packing, takes_warpgroups(cfg)).scratch]
-        require(packing.affords(images, scratch), "has too many slabs' corner sums for its chunk")
-        return super().features(cfg, workload, target)
-
-    def _sort(self, packing: Packing, images: Expr) -> CellSort:
-        return cell_sort(packing, images, ranked=packing.w.deterministic)
-
-    def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
-        gather = WindowGather(packing, self._sort(packing, images), cfg["vectors"].val, 1)
-        return [*super()._scratch(cfg, packing, images), *gather.sort.scratch, gather.corner_sums]
-
-    def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        packing, chunk, data, offsets, outputs, scratch, pack, multiply = work
-        sort = self._sort(packing, chunk.count)
-        gather = WindowGather(packing, sort, cfg["vectors"].val, cfg["run"].val)
-        image = InPlace(data, packing.w.layout, packing.volume, packing.channels, chunk)
-        out = image._replace(array=outputs[0])
-
-        def write(n: Expr, pixel: Expr, column: Expr, sums: Array) -> None:
-            out.write(n, pixel, column, [sums[v] for v in range(sums.size)])
-
-        sort.run(functools.partial(read_sample, packing, chunk, offsets), scratch, pack, multiply)
-        gather.launch(scratch, image, out, target)
-        with k.side_by_side():
-            DeferredPixels(sort, scratch, scratch["columns"], write).launch()
-            write_offset_gradient(gather, scratch, image, offsets, outputs[1:])
+        return stage(w, inputs, self._all_scratch(cfg, largest, images), emit, images)
 
 
-class _BySample(_ColumnsData):
+class _BySample(ColumnsData):
     """Goes through the samples for the gradients of the offsets and the mask, with plain multiply-adds."""
 
     scatters: bool
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         super().define_knobs(cfg, workload, target)
-        packing = Packing(workload, target)
+        packing = self._packing(workload, target)
         teams = [OffsetGradient(packing, target, lanes, self.scatters) for lanes in (8, 4, 16)]
         fitting = [team.lanes for team in teams if k.shared_bytes(*team.shared) <= shared_memory_limit(target)]
         require(bool(fitting), "has too many taps to stage their offsets")
         cfg.define_knob("lanes", fitting)  # That share a sample.
 
-    def _image_grad(self, packing: Packing) -> Repacker:
+    def _image_grad(self, packing: ColumnPacking) -> Repacker:
         if not self.scatters:
-            return packing.image._replace(name="image_grad_rows", dtype=packing.out_dtype)
+            return packing.image._replace(name="image_grad_rows", dtype=packing.layer.outputs[0].dtype)
         plane = packing.group_width if scatters_in_pairs(packing) else packing.channels.width
         return packing.image._replace(name="image_grad_rows", dtype="float32", plane=plane)
 
-    def _scratch(self, cfg: ConfigEntity, packing: Packing, images: Expr) -> list[TensorSpec]:
-        copies = [*packing.image.scratch(images), *self._image_grad(packing).scratch(images)]
-        sorting = [] if self.scatters else cell_sort(packing, images).scratch
-        return [*super()._scratch(cfg, packing, images), *copies, *sorting]
+    def _scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
+        w, sorting = packing.w, [] if self.scatters else cell_sort(packing, images).scratch
+        for_data = [*self._image_grad(packing).scratch(images), *sorting] * w.gives_data
+        return [*super()._scratch(cfg, packing, images), *packing.image.scratch(images) * w.gives_offsets, *for_data]
 
-    def _run(self, cfg: ConfigEntity, target: Target, work: _Work) -> None:
-        packing, chunk, data, offsets, outputs, scratch, pack, multiply = work
-        image_grad = self._image_grad(packing)
-        image, sums = packing.image.rows(data, scratch, chunk), image_grad.rows(outputs[0], scratch, chunk)
+    def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
+        packing, chunk, data, offsets, data_grad, offset_grads, scratch, operands, multiply = work
+        image = packing.image.rows(data, scratch, chunk) if offset_grads else None
+        image_grad, sort = self._image_grad(packing), cell_sort(packing, chunk.count)
+        sums = image_grad.rows(data_grad, scratch, chunk) if data_grad else None
+        scattered, gathered = (sums, None) if self.scatters else (None, sums)
 
-        def pack_all() -> None:
-            pack()
-            packing.image.pack(data, scratch, chunk)
+        def pack() -> None:
+            if image:
+                packing.image.pack(data, scratch, chunk)
+            operands.pack()
 
-        sort = cell_sort(packing, chunk.count)
-        if self.scatters:
-            with k.side_by_side():
-                clear(sums.array)
-                pack_all()
-            multiply()
+        if gathered:
+            work.sort(sort, pack)
         else:
-            sort.run(functools.partial(read_sample, packing, chunk, offsets), scratch, pack_all, multiply)
-        by_sample = OffsetGradient(packing, target, cfg["lanes"].val, self.scatters)
-        by_sample.launch(chunk, image, scratch["columns"], offsets, outputs[1:], sums if self.scatters else None)
-        if not self.scatters:
-            gather = CellGather(sort, scratch, scratch["columns"], sums)
+            # The host may skip the operands' copies, so neither can lead a group.
+            with k.side_by_side() if scattered or packing.image.copies else contextlib.nullcontext():
+                if scattered:
+                    clear(scattered.array)
+                pack()
+            multiply()
+        if image or scattered:
+            by_sample = OffsetGradient(packing, target, cfg["lanes"].val, self.scatters)
+            by_sample.launch(chunk, image, scratch["columns"], offsets, offset_grads, scattered)
+        if gathered:
+            gather = CellGather(sort, scratch, scratch["columns"], gathered)
             gather.walk(cfg["run"].val)
             DeferredPixels(sort, scratch, scratch["columns"], gather.write).launch()
-        image_grad.unpack(outputs[0], scratch, chunk)
+        if data_grad:
+            image_grad.unpack(data_grad, scratch, chunk)
 
 
 class Sorted(_BySample):
-    """Deterministic: sorts the samples by cell, and gathers the input's gradient."""
+    """Deterministic: sorts the samples by cell and gathers the input's gradient, if that is wanted."""
 
     name = "deform_sorted.cuda"
     scatters = False
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         super().define_knobs(cfg, workload, target)
-        packing = Packing(workload, target)
+        packing = self._packing(workload, target)
         threads = cfg["chunk"].val * packing.volume * packing.channels.width // packing.vector
         run = max(run for run in (1, 2, 4, 8) if run == 1 or threads >= run * 480 * MULTIPROCESSORS)
-        cfg.define_knob("run", [run, max(1, run // 2), 2 * run])  # Pixels that a gathering thread walks down.
+        runs = [run, max(1, run // 2), 2 * run] if workload.gives_data else [1]
+        cfg.define_knob("run", runs)  # Pixels that a gathering thread walks down.
 
 
 class Atomic(_BySample):
@@ -247,4 +216,5 @@ class Atomic(_BySample):
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         require(not workload.deterministic, "adds with atomics, in no fixed order")
+        require(workload.gives_data, "has nothing to scatter")
         super().define_knobs(cfg, workload, target)

@@ -53,9 +53,15 @@ class OffsetGradient:
                 break
 
     def launch(
-        self, chunk: Chunk, image: Rows, columns: Array, offsets: Offsets, outs: Sequence[Array], sums: Rows | None
+        self,
+        chunk: Chunk,
+        image: Rows | None,
+        columns: Array,
+        offsets: Offsets,
+        outs: Sequence[Array],
+        sums: Rows | None,
     ) -> None:
-        """Writes `outs`, and adds the input's gradient to `sums` if given."""
+        """Writes `outs` if it has the `image`, and adds the input's gradient to `sums` if given."""
         packing, w = self.packing, self.packing.w
         patches = Patches(chunk.count, w.out_size, self.pixels)
         grid = [patches.count, w.offset_groups // self.groups]
@@ -93,6 +99,8 @@ class OffsetGradient:
                 adds = k.all_of(exists, touches_image(w.size, position))
                 scatter = None if sums is None else self._scatter(sums, weights, first, scale, adds)
                 corner_sums = self._corner_sums(image, columns, pixel, tap, first, first_column, scatter)
+                if image is None:
+                    continue
                 slopes = [self._own(side, functools.partial(sample.slope, axis=axis)) for axis in range(len(w.size))]
                 found = [total(slope * corner_sums[i] for i, slope in enumerate(along)) * scale for along in slopes]
                 found += [total(weight * corner_sums[i] for i, weight in enumerate(weights))] * w.masked
@@ -132,7 +140,7 @@ class OffsetGradient:
 
     def _corner_sums(
         self,
-        image: Rows,
+        image: Rows | None,
         columns: Array,
         pixel: Expr,
         tap: Expr,
@@ -157,10 +165,11 @@ class OffsetGradient:
                 move(grads, i * width, columns, index, width)
                 later = k.minimum(_TAPS_AHEAD, packing.w.taps - 1 - tap) * packing.bundle_width
                 k.ptx("prefetch.global.L2", columns.at(index + later))
-                load_corners(values, i * count * width, image, self._steps, first, column, width)
+                if image:
+                    load_corners(values, i * count * width, image, self._steps, first, column, width)
             for i, column in enumerate(own):
                 wide = [k.let(k.cast(grads[i * width + v], "float32")) for v in range(width)]
-                for corner in k.unrolled(count):
+                for corner in k.unrolled(count if image else 0):
                     at = (i * count + corner) * width
                     corner_sums[corner] = total(
                         [corner_sums[corner], *(g * k.cast(values[at + v], "float32") for v, g in enumerate(wide))]

@@ -5,11 +5,13 @@ from tvm.target import Target
 from ...strategy import OpStrategy, register
 from ..operator import BACKWARD_DATA, FORWARD
 from .cuda_columns import Columns, ColumnsWarpgroups, ColumnsWeight
-from .cuda_columns_data import Atomic, Sorted, Windows
+from .cuda_columns_data import Atomic, Sorted
 from .cuda_direct import Direct, DirectWeight
 from .cuda_fused import Fused, fusing_pays
 from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
 from .cuda_fused_wgmma import FusedWarpgroups
+from .cuda_planes import Planes
+from .cuda_windows import ScaledWindows, StreamedWindows, Windows
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
 
@@ -18,7 +20,7 @@ _OPS = [f"deformable_conv{rank}d{suffix}" for rank in (2, 3) for suffix in ("", 
 
 @register(_OPS, "cuda")
 def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
-    few_products = w.in_channels * w.out_channels <= 4 or (w.dtype == "float32" and not w.tf32)
+    few_products = w.in_channels * w.out_channels <= 4 or (w.dtype == "float32" and not w.tf32 and w.in_channels <= 4)
     direct, fused, columns = 14 if few_products else 5, 12 if fusing_pays(w) else 8, 10
     if w.direction == FORWARD:
         strategy.add_template(Direct(), plevel=direct)
@@ -31,6 +33,9 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(Atomic(), plevel=12 if w.channels // w.offset_groups <= 32 else 8)
         strategy.add_template(Windows(), plevel=11)
         strategy.add_template(Sorted(), plevel=10)
+        strategy.add_template(Planes(), plevel=7)
+        strategy.add_template(ScaledWindows(), plevel=6)
+        strategy.add_template(StreamedWindows(), plevel=5)
     else:
         strategy.add_template(DirectWeight(), plevel=direct)
         strategy.add_template(FusedWeightWarpgroups(), plevel=fused + 1)

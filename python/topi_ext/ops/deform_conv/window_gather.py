@@ -15,28 +15,31 @@ from ...kernels import warp
 from ...kernels.builder import Array, Expr
 from ...kernels.cell_sort import CellSort, pixel_share
 from ...kernels.deferred_pixels import defer_pixel
-from ...kernels.memory import commit_copies, copy_async, move, wait_for_copies
+from ...kernels.memory import commit_copies, copy_async, copy_async_once, move, wait_for_copies
 from ...kernels.pixel_rows import InPlace
 from ...kernels.registers import cleared, held
 from ...kernels.resources import resident_blocks
-from ...kernels.tensor_core import TILE_COLUMNS, WARP, load_matrices, multiply_add
-from ...runtime.workload import TensorSpec
-from .packing import Packing
+from ...kernels.tensor_core import TILE_COLUMNS, WARP
+from ...runtime.workload import TensorSpec, itemsize
+from .tap_parts import ColumnPacking
+from .window_products import STEP, WindowProducts
 
 ACROSS = 8  # Pixels in a line of the window.
-_STEP = 16  # Records in one round of products.
 _ENTRY = 4  # A record's words in the table: its x, the x of its first corner, and its weights above and below.
 
 
 class WindowGather:
-    def __init__(self, packing: Packing, sort: CellSort, vectors: int, run: int) -> None:
-        """A slab has up to `vectors` of channels, and a warp finishes `run` lines of pixels."""
+    def __init__(self, packing: ColumnPacking, sort: CellSort, vectors: int, run: int, evicts: bool) -> None:
+        """A slab has up to `vectors` of channels, and a warp finishes `run` lines of pixels.
+
+        With `evicts`, the columns that were read are the first to leave the cache.
+        """
         self.sort, self.packing, self.run, w = sort, packing, run, packing.w
         needed = self.packing.group_width // self.packing.vector
         self.vectors = max(2, min(vectors, 1 << (needed - 1).bit_length()))
         self.slab, self.slabs = self.vectors * self.packing.vector, k.ceil_div(needed, self.vectors)
-        self._pitch = self.slab + self.packing.vector  # Against bank conflicts.
-        self._shared = [(WARP * self._pitch, w.dtype), (WARP * _ENTRY, "float32")]
+        self.products, self._evicts = WindowProducts(packing, self.vectors), evicts
+        self._shared = [(WARP * self.products.pitch, w.dtype), (WARP * _ENTRY, "float32")]
         *depth, height, width = w.size
         stretches = [k.ceil_div(height, run), k.ceil_div(width, ACROSS)]
         self.grid = [sort.sampling.images, math.prod(depth), *stretches, w.offset_groups, self.slabs]
@@ -47,7 +50,7 @@ class WindowGather:
         return TensorSpec("corner_sums", (self.slabs, self.sort.samples, 2 ** len(self.packing.w.size)), "float32")
 
     def resident(self, target: Target) -> int:
-        return resident_blocks(target, WARP, k.shared_bytes(*self._shared), self.slab // 2 + 2 * self.vectors + 64)
+        return resident_blocks(target, WARP, k.shared_bytes(*self._shared), self.products.registers + 64)
 
     def launch(self, scratch: dict[str, Array], image: InPlace, out: InPlace, target: Target) -> None:
         """Pixels beside an overfull cell are deferred to `DeferredPixels`, and its records get no corner sums."""
@@ -58,8 +61,7 @@ class WindowGather:
             self._lane, (self._row, self._pair) = lane, map(held, k.unravel(lane, [ACROSS, 4]))
             self._first_column = held(group * self.packing.group_width + self._slab * self.slab)
             self._x, top = held(segment * ACROSS + self._row), held(stretch * self.run)
-            self._sums = cleared("sums", self.slab // 2, "float32")
-            self._values = cleared("window", 2 * self.vectors, "uint32")
+            self.products.begin(self._tile, lane)
             overfull = cleared("overfull", 2, "uint32")  # A bit for each cell, in the last line and in this one.
             for line in k.serial(k.let(k.minimum(self.run, height - top) + 1)):
                 y = held(top + line)
@@ -83,25 +85,19 @@ class WindowGather:
         return k.any_of(width % self.slab == 0, self._slab * self.slab + channel < width)
 
     def _slide(self, image: InPlace, n: Expr, pixel: Expr, exists: Expr) -> None:
-        """The lower line becomes the upper one. A fragment's rows 0 to 7 are above, and the rest below."""
-        vector, per_word = self.packing.vector, self.packing.vector // 4
-        for j in k.unrolled(self.vectors):
-            column = self._first_column + j * vector + self._pair * per_word
-            word = image.read(n, pixel, column, per_word, k.all_of(exists, self._has(j * vector)))
-            if per_word == 1:
-                word[0] = self.packing.operand(word[0])
-            self._values[2 * j] = self._values[2 * j + 1]
-            move(self._values, 2 * j + 1, word, 0, 1)
-        for tile in k.unrolled(self.slab // TILE_COLUMNS):
-            for at in (4 * tile, 4 * tile + 1):
-                self._sums[at] = self._sums[at + 2]
-                self._sums[at + 2] = 0
+        def read(vector: Expr, channel: Expr, count: int) -> Array:
+            first = vector * self.packing.vector
+            return image.read(n, pixel, self._first_column + first + channel, count, k.all_of(exists, self._has(first)))
+
+        if self.packing.w.gives_offsets:
+            self.products.slide_values(read)
+        self.products.slide_sums()
 
     def _write(self, out: InPlace, n: Expr, pixel: Expr) -> None:
         for tile in k.unrolled(self.slab // TILE_COLUMNS):
             channel = tile * TILE_COLUMNS + 2 * self._pair
             with k.when(self._has(channel)):
-                out.write(n, pixel, self._first_column + channel, [self._sums[4 * tile], self._sums[4 * tile + 1]])
+                out.write(n, pixel, self._first_column + channel, [self.products.sums[4 * tile + i] for i in (0, 1)])
 
     def _add_cells(self, cell: Expr, cells: Expr, y: Expr, side: Expr, owned: Expr) -> Expr:
         """Adds a run of cells, or each by itself if any is overfull. Gives a bit for each that is."""
@@ -137,68 +133,46 @@ class WindowGather:
             fetch(at + WARP)
             wait_for_copies()
             warp.sync()
-            for step in range(0, WARP, _STEP):
+            for step in range(0, WARP, STEP):
                 with k.when(k.any_of(step == 0, at + step < end)):
                     corners = self._add_step(step)
-                    with k.when(owned):
-                        self._write_corner_sums(step, at + step, side, corners)
+                    if self.packing.w.gives_offsets:
+                        with k.when(owned):
+                            self._write_corner_sums(step, at + step, side, corners)
 
     def _copy_columns(self, row: Expr, count: Expr) -> None:
         packing, at_once = self.packing, WARP // self.vectors
         member, vector = map(held, k.unravel(self._lane, [at_once, self.vectors]))
         channel = vector * packing.vector
         step = held(packing.column_step(self._first_column + k.select(self._has(channel), channel, 0)))
+        columns, pitch = self._scratch["columns"], self.products.pitch
+        own = warp.shared_address(self._tile, member * pitch + channel, self._lane) if self._evicts else None
         for part in k.unrolled(self.vectors):
             record = part * at_once + member
             index, valid = warp.shuffle(row, record) + step, k.all_of(record < count, self._has(channel))
-            copy_async(
-                self._tile, record * self._pitch + channel, self._scratch["columns"], index, packing.vector, valid
-            )
+            if self._evicts:
+                copy_async_once(
+                    own + k.cast(part * at_once * pitch * itemsize(columns.dtype), "uint32"), columns, index, valid
+                )
+            else:
+                copy_async(self._tile, record * pitch + channel, columns, index, packing.vector, valid)
         commit_copies()
-
-    def _own_record(self, i: int) -> Expr:
-        """One of the four records of a step for which this lane has weights and corner sums."""
-        return 2 * self._pair + i % 2 + i // 2 * 8
 
     def _add_step(self, first: int) -> list[Expr]:
         """Adds a step's records to the window's gradient. Gives the x of the first corners of this lane's."""
-        dtype, lane = self.packing.w.dtype, self._lane
-        weights, corners = k.local("weights", 8, dtype), []
+        weights, corners = [], []
         for i in range(4):
             entry = k.local("entry", _ENTRY, "float32")
-            move(entry, 0, self._table, (first + self._own_record(i)) * _ENTRY, _ENTRY)
+            move(entry, 0, self._table, (first + self.products.own_record(i)) * _ENTRY, _ENTRY)
             across = held(tirx.max(pixel_share(entry[0], self._x), tirx.const(0, "float32")))
-            for below in range(2):
-                at = 2 * i + below if dtype == "float32" else i // 2 * 4 + 2 * below + i % 2
-                weights[at] = self.packing.operand(held(across * entry[2 + below]))
+            weights.append([held(across * entry[2 + below]) for below in range(2)])
             corners.append(entry[1])
-        a = k.local("a", 32 // self.packing.vector, "uint32")
-        move(a, 0, weights, 0, a.size)
-        b = k.local("b", 4, "uint32")
-        if dtype == "float32":  # `ldmatrix` transposes only 16-bit elements.
-            for tile in k.unrolled(self.slab // TILE_COLUMNS):
-                for i in range(4):
-                    value = self._tile[(first + self._own_record(i)) * self._pitch + tile * TILE_COLUMNS + self._row]
-                    b[i] = tirx.reinterpret("uint32", value)
-                for half in range(2):
-                    multiply_add(dtype, self._sums, 4 * tile, a, 4 * half, b, 2 * half)
-        else:
-            own = held((first + (lane & 15)) * self._pitch + (lane >> 4) * TILE_COLUMNS)
-            for pair in k.unrolled(self.vectors // 2):
-                load_matrices(b, 0, 4, self._tile.at(own + 2 * pair * TILE_COLUMNS), transpose=True)
-                for half in range(2):
-                    multiply_add(dtype, self._sums, 8 * pair + 4 * half, a, 0, b, 2 * half)
+        self.products.add(first, weights)
         return corners
 
     def _write_corner_sums(self, first: int, slot: Expr, side: Expr, corners: list[Expr]) -> None:
         """Writes the corner sums of this lane's pixel with those of its records that it is a corner of."""
-        lane, vector, out = self._lane, self.packing.vector, self._scratch["corner_sums"]
-        found, b = cleared("found", 8, "float32"), k.local("b", 4, "uint32")
-        own = held((first + (lane & 7) + (lane >> 4) * 8) * self._pitch + (lane >> 3 & 1) * vector)
-        for pair in k.unrolled(self.vectors // 2):
-            load_matrices(b, 0, 4, self._tile.at(own + 2 * pair * vector))
-            for half in range(2):
-                multiply_add(self.packing.w.dtype, found, 4 * half, self._values, 4 * pair, b, 2 * half)
+        found, out = self.products.corner_sums(first), self._scratch["corner_sums"]
         _, samples, words = self.corner_sums.shape
         start = held((self._slab * samples + slot) * words + (1 - side) * (words - 4))
         for i, corner in enumerate(corners):
@@ -206,4 +180,4 @@ class WindowGather:
             with k.when(k.cast(across, "uint32") < tirx.const(2, "uint32")):
                 for below in range(2):
                     lines[below] = found[i // 2 * 4 + 2 * below + i % 2]
-                move(out, start + self._own_record(i) * words + 2 * across, lines, 0, 2)
+                move(out, start + self.products.own_record(i) * words + 2 * across, lines, 0, 2)

@@ -30,11 +30,13 @@ class DeformWorkload(ConvWorkload):
         "offset_groups": 4.0,
         "masked": 0.1,
         "offset_dtype": 0.1,
+        "only": 0.1,
     }
     NONDETERMINISTIC: ClassVar = ("deform_atomic.cuda",)
     offset_groups: int = 1
     masked: bool = False
     offset_dtype: str | None = None  # Of the offsets, the mask and their gradients. None unless it differs.
+    only: str | None = None  # Backward-data may give just the gradient of "data", or of "offset" and any mask.
 
     def deformed(self, offset_groups: Any, masked: Any, offset_dtype: str | None = None) -> Self:
         if len(self.size) not in (2, 3):
@@ -69,10 +71,23 @@ class DeformWorkload(ConvWorkload):
                 raise ValueError(f"{name} must have shape {wanted}, got {tuple(shape)}")
         return self.deformed(groups, mask_shape is not None, offset_dtype)
 
-    def for_pass(self, direction: str, deterministic: bool = False) -> Self:
+    def for_pass(self, direction: str, deterministic: bool = False, only: str | None = None) -> Self:
         """Only backward-data has an algorithm that is not deterministic."""
         deterministic = arguments.flag("deterministic", deterministic) and direction == BACKWARD_DATA
-        return dataclasses.replace(self, direction=direction, deterministic=deterministic)
+        only = (
+            arguments.one_of("only", only, ("data", "offset"))
+            if only is not None and direction == BACKWARD_DATA
+            else None
+        )
+        return dataclasses.replace(self, direction=direction, deterministic=deterministic, only=only)
+
+    @property
+    def gives_data(self) -> bool:
+        return self.only != "offset"
+
+    @property
+    def gives_offsets(self) -> bool:
+        return self.direction == BACKWARD_DATA and self.only != "data"
 
     @property
     def op(self) -> str:
@@ -118,8 +133,8 @@ class DeformWorkload(ConvWorkload):
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """Backward-data gives the gradients of the input, the offsets and the mask."""
-        moved = self.offset_and_mask if self.direction == BACKWARD_DATA else ()
-        return (*super().outputs, *(spec._replace(name=f"{spec.name}_grad") for spec in moved))
+        moved = self.offset_and_mask * self.gives_offsets
+        return (*super().outputs * self.gives_data, *(spec._replace(name=f"{spec.name}_grad") for spec in moved))
 
     def bucketed(self) -> Self:
         """Shared kernels read two pixels an axis, at float32 positions, and index their scratch in 32 bits."""
@@ -129,7 +144,11 @@ class DeformWorkload(ConvWorkload):
         volume, pixels = math.prod(self.size), math.prod(self.out_size)
         longest = max(self.batch * volume * channels, self.batch * pixels * filters, pixels * self.taps * channels)
         fits = longest <= INT32_ELEMENTS and all(2 <= side <= 1 << 24 for side in self.size)
-        return super().bucketed() if fits else self
+        if not fits:
+            return self
+        # One image has kernels of its own, which take the taps in parts.
+        is_alone = self.batch == 1 and self.direction == BACKWARD_DATA
+        return dataclasses.replace(super().bucketed(), batch=1) if is_alone else super().bucketed()
 
     def define(self, *inputs: te.Tensor) -> list[te.Tensor]:
         if self.batch == 0:
@@ -140,7 +159,7 @@ class DeformWorkload(ConvWorkload):
         own = len(self.plain.inputs)
         outs = getattr(reference, self.direction)(self, *inputs[:own])
         if self.direction != FORWARD:
-            return outs
+            return outs[:1] * self.gives_data + outs[1:] * self.gives_offsets
         out = from_channels_first(self.result_layout, to_channels_first(self.layout, outs[0]))
         return [epilogue_reference(self.epilogue, out, inputs[own:], self.result_layout)]
 

@@ -1,0 +1,100 @@
+"""Backward-data that sorts the samples by cell, and reads the columns' gradients once, on the tensor cores."""
+
+import math
+
+from tvm.target import Target
+
+from ...autotvm.space import ConfigEntity, require
+from ...kernels import builder as k
+from ...kernels.builder import Array, Expr
+from ...kernels.deferred_pixels import DeferredPixels
+from ...kernels.pixel_rows import InPlace
+from ...kernels.resources import MULTIPROCESSORS
+from ...runtime.workload import TensorSpec
+from .column_operands import GradInPlace, Operands
+from .cuda_columns_data import ColumnsData, Work
+from .packing import LINE_VECTORS
+from .scaled_operands import MOST_FILTERS, ScaledOperands
+from .tap_parts import ColumnPacking
+from .tap_samples import cell_sort
+from .window_gather import WindowGather
+from .window_offset_gradient import write_offset_gradient
+from .workload import DeformWorkload
+
+_LONGEST_RUN = 32
+
+
+class Windows(ColumnsData):
+    name = "deform_windows.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        require(workload.gives_data, "sorts for the input's gradient, which is not wanted")
+        packing = self._packing(workload, target)
+        wide = packing.group_width > LINE_VECTORS * packing.vector and packing.w.dtype == workload.dtype
+        cfg.define_knob("vectors", [2 * LINE_VECTORS] * wide + [LINE_VECTORS])  # Of channels, in a warp's slab.
+        super().define_knobs(cfg, workload, target)
+        height = workload.size[-2]
+        gather = self._gather(cfg, packing, cfg["chunk"].val, height)
+        one_wave = k.ceil_div(height, max(1, MULTIPROCESSORS * gather.resident(target) // math.prod(gather.grid)))
+        run = one_wave if one_wave <= _LONGEST_RUN else _LONGEST_RUN // 2
+        cfg.define_knob("run", [run, k.ceil_div(run, 2), k.ceil_div(3 * run, 2)])  # Lines that a warp finishes.
+
+    def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
+        packing, images = self._packing(workload, target), cfg["chunk"].val
+        scratch = self._all_scratch(cfg, packing, images)
+        require(packing.affords(images, scratch), "has too many slabs' corner sums for its chunk")
+        return super().features(cfg, workload, target)
+
+    def _gather(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr, run: int) -> WindowGather:
+        sort = cell_sort(packing, images, ranked=packing.w.deterministic)
+        return WindowGather(packing, sort, cfg["vectors"].val, run, bool(cfg.values.get("evict_first")))
+
+    def _scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
+        gather = self._gather(cfg, packing, images, 1)
+        corner_sums = [gather.corner_sums] * packing.w.gives_offsets
+        return [*super()._scratch(cfg, packing, images), *gather.sort.scratch, *corner_sums]
+
+    def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
+        packing, chunk, scratch = work.packing, work.chunk, work.scratch
+        gather = self._gather(cfg, packing, chunk.count, cfg["run"].val)
+        image = InPlace(work.data, packing.w.layout, packing.volume, packing.channels, chunk)
+        assert work.data_grad
+        out = image._replace(array=work.data_grad)
+
+        def write(n: Expr, pixel: Expr, column: Expr, sums: Array) -> None:
+            out.write(n, pixel, column, [sums[v] for v in range(sums.size)])
+
+        work.sort(gather.sort, work.operands.pack)
+        gather.launch(scratch, image, out, target)
+        with k.side_by_side():
+            DeferredPixels(gather.sort, scratch, scratch["columns"], write).launch()
+            if work.offset_grads:
+                write_offset_gradient(gather, scratch, image, work.sample, work.offsets, work.offset_grads)
+
+
+class StreamedWindows(Windows):
+    """Spares device memory some traffic: a copy of the output's gradient, and the columns that the cache still has."""
+
+    name = "deform_windows_streamed.cuda"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        cfg.define_knob("evict_first", [1, 0])  # Columns that were read leave the cache before those yet to be.
+        super().define_knobs(cfg, workload, target)
+
+    def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
+        return (GradInPlace if GradInPlace.takes(packing) else Operands)(packing, warpgroups)
+
+
+class ScaledWindows(StreamedWindows):
+    """Where TF32 is allowed, the columns' gradients take half the bytes."""
+
+    name = "deform_windows_scaled.cuda"
+    columns_dtype = "float16"
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        require(workload.tf32, "is for float32 that may be rounded to TF32")
+        require(self._packing(workload, target).filters.width <= MOST_FILTERS, "has too many filters")
+        super().define_knobs(cfg, workload, target)
+
+    def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
+        return ScaledOperands(packing, warpgroups)

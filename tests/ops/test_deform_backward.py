@@ -1,0 +1,176 @@
+"""The templates of backward-data: their own limits, single gradients, and a batch of one."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from support.deform import WIDE_CHANNELS, layer, random_deform
+from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
+
+from topi_ext.ops.deform_conv import tap_parts
+from topi_ext.runtime.workload import LAYOUTS, relative_error
+
+each_site = pytest.mark.parametrize("site", CUDA_SITES)
+FIRST, LAST = LAYOUTS
+
+
+def backward(shape, weight, *attributes, only=None, deterministic=False, **options):
+    return layer(shape, weight, *attributes, **options).for_pass("backward_data", deterministic, only)
+
+
+def default_of(task, name):
+    return default_config(task, f"deform_{name}.cuda")
+
+
+def on_both(emulated, on_gpu):
+    """The emulator is slow, so it takes only some of the cases."""
+    yield from (("emulated", *case) for case in emulated)
+    yield from (pytest.param("gpu", *case, marks=pytest.mark.gpu) for case in (*emulated, *on_gpu))
+
+
+@pytest.mark.parametrize(
+    ("site", "seed"), list(on_both([[0], [2], [5], [6], [11]], [[seed] for seed in (1, 4, 7, 9, 10, 12, 14, 15)]))
+)
+def test_planes(site, seed):
+    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, ["float16", "float32", "bfloat16", "float32"])
+    task = task_at(site, workload.for_pass("backward_data", deterministic=True))
+    check(site, task, random_config(task, "deform_planes.cuda", seed))
+
+
+@pytest.mark.parametrize(
+    ("site", "size", "filters", "dtype", "layout"),
+    list(
+        on_both(
+            [((8, 8), 32, "float16", FIRST), ((6, 6), 72, "float32", LAST)],
+            [((64, 64), 64, dtype, layout) for dtype in ("float16", "bfloat16", "float32") for layout in LAYOUTS],
+        )
+    ),
+)
+def test_planes_with_aligned_vectors_and_many_filters(site, size, filters, dtype, layout):
+    options = dict(dtype=dtype, layout=layout, offset_groups=2, tf32=True)
+    task = task_at(site, backward([1, 16, *size], [filters, 16, 3, 3], 1, 1, **options))
+    check(site, task, default_of(task, "planes"))
+
+
+def test_planes_leave_a_large_image_to_the_others():
+    task = task_at("emulated", backward([1, 8, 128, 128], [8, 8, 3, 3], dtype="float16"))
+    assert "shared memory" in task.declined["deform_planes.cuda"]
+
+
+@pytest.mark.parametrize(
+    ("site", "name", "seed"),
+    list(
+        on_both(
+            [("scaled", 0), ("scaled", 3), ("scaled", 9), ("streamed", 1), ("streamed", 6)],
+            [("scaled", seed) for seed in (1, 2, 8, 11)] + [("streamed", seed) for seed in (0, 3, 4, 7)],
+        )
+    ),
+)
+def test_other_windows(site, name, seed):
+    dtypes = ["float32"] if name == "scaled" else ["float16", "float32", "bfloat16", "float32"]
+    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, dtypes).for_pass("backward_data", True)
+    task = task_at(site, workload)
+    check(site, task, random_config(task, f"deform_windows_{name}.cuda", seed))
+
+
+@each_site
+@pytest.mark.parametrize("warpgroups", [False, True])
+def test_streamed_windows_read_a_channels_first_gradient_in_place(site, warpgroups):
+    task = task_at(site, backward([3, 48, 4, 6], [2 * 70, 24, 1, 3], 1, (0, 1), 1, 2, dtype="float16"))
+    config, tiles = default_of(task, "windows_streamed"), task.config_space.spaces["deform_windows.cuda"].knobs["tile"]
+    tile = next((tile for tile in tiles if (len(tile) == 2) == warpgroups), None)
+    if tile is None:
+        pytest.skip("needs a Hopper GPU")
+    config.values.update(tile=tile, chunk=2)
+    assert not any("grad_rows" in spec.name for spec in task.program(config).scratch)
+    assert task.workspace(default_of(task, "windows_streamed")) < task.workspace(default_of(task, "windows"))
+    check(site, task, config, repeatable=False)
+
+
+@each_site
+@pytest.mark.parametrize(("name", "tf32"), [("planes", False), ("planes", True), ("windows_scaled", True)])
+def test_each_pixel_keeps_its_precision_at_any_magnitude(site, name, tf32):
+    """Lines of the gradient are far outside float16's range, and far from each other. Samples stay in their line."""
+    workload = backward([1, 8, 8, 9], [24, 8, 1, 3], 1, (0, 1), dtype="float32", tf32=tf32, deterministic=True)
+    grad, data, kernel, offset, mask = workload.sample_inputs(np.random.default_rng(0))
+    grad *= np.float32([1e-15, 0, 1e25, 0, 1, 0, 0, 0])[:, None]
+    offset[:, ::2] = 0.25
+    inputs, task = [grad, data, kernel * np.float32(1e-9), offset, mask], task_at(site, workload)
+    got, want = run(site, task, default_of(task, name), inputs), workload.reference(*inputs)
+    for line in range(8):
+        assert relative_error(*([one[:, :, line] for one in outs] for outs in (got, want))) < (2e-3 if tf32 else 1e-5)
+
+
+@each_site
+@pytest.mark.parametrize(("name", "tf32"), [("planes", False), ("windows", False), ("windows_scaled", True)])
+def test_piled_up_and_non_finite_values(site, name, tf32):
+    """The first image has one cell full of terms of one sign, the second odd offsets, and the third a NaN gradient."""
+    workload = backward([3, 4, 9, 8], [4, 4, 3, 3], 1, 1, dtype="float32", tf32=tf32, deterministic=True)
+    grad, data, kernel, offset, mask = workload.sample_inputs(rng := np.random.default_rng(0))
+    starts = np.indices((3, 3)).reshape(2, 9, 1, 1) + np.indices((9, 8))[:, None] - 1
+    offset[0] = (rng.uniform(3.0, 3.1, starts.shape) - starts).swapaxes(0, 1).reshape(18, 9, 8)
+    grad[0], offset[1], offset[2, :, 4, 4], grad[2, 1, 4, 4] = 1, np.round(offset[1]), 0.5, np.nan
+    for i, value in enumerate([np.nan, np.inf, -np.inf, 3e9, -3e38]):
+        offset[1, i, i, i] = value
+    inputs, task = [grad, data, np.abs(kernel), offset, mask], task_at(site, workload)
+    for got, want in zip(run(site, task, default_of(task, name), inputs, False), workload.reference(*inputs)):
+        for image in range(2):
+            bound = np.nanmax(np.abs(want[image])) * (2e-3 if tf32 else 1e-5)
+            np.testing.assert_allclose(got[image], want[image], atol=bound)
+        assert np.isnan(want[2]).any()
+        assert np.isnan(got[2][np.isnan(want[2])]).all()
+
+
+@pytest.mark.parametrize(
+    ("site", "name", "only", "layout"),
+    [
+        *on_both(
+            [
+                *[("planes", "data", LAST), ("planes", "offset", FIRST), ("windows", "data", FIRST)],
+                *[("sorted", "data", FIRST), ("sorted", "offset", LAST), ("atomic", "data", FIRST)],
+                ("general", "offset", FIRST),
+            ],
+            [("sorted", "offset", FIRST), ("atomic", "data", LAST), ("general", "data", LAST)],
+        ),
+    ],
+)
+def test_only_the_gradients_that_are_asked_for(site, name, only, layout):
+    whole = backward([2, 32, 4, 5], [8, 32, 2, 3], 1, 1, dtype="float16", layout=layout, offset_groups=2)
+    task = task_at(site, dataclasses.replace(whole, only=only))
+    assert task.workload.outputs == (whole.outputs[:1] if only == "data" else whole.outputs[1:])
+    assert task.workspace(default_of(task, name)) <= task_at(site, whole).workspace(default_of(task, name))
+    check(site, task, default_of(task, name), repeatable=name not in ("atomic", "windows"))
+
+
+@each_site
+@pytest.mark.parametrize(
+    ("name", "dtype", "layout", "offset_groups", "only"),
+    [
+        ("windows", "float16", LAST, 1, None),
+        ("windows_scaled", "float32", FIRST, 4, None),
+        ("windows_streamed", "bfloat16", FIRST, 1, "data"),
+        ("atomic", "float32", FIRST, 4, None),
+        ("sorted", "float16", FIRST, 2, "offset"),
+    ],
+)
+def test_one_image_takes_its_taps_in_parts(site, name, dtype, layout, offset_groups, only, monkeypatch):
+    options = dict(dtype=dtype, layout=layout, offset_groups=offset_groups, only=only, tf32=True)
+    workload = backward([1, 32, 8, 9], [8, 32, 3, 3], 1, 1, kernel_layout="OKI" if layout == LAST else "OIK", **options)
+    config = default_of(task_at(site, workload), name)
+    whole = task_at(site, workload).workspace(config)
+    monkeypatch.setattr(tap_parts, "SMALL_SCRATCH", 0)
+    task = task_at(site, workload)
+    task.templates[config.implementation].cacheable = False  # The build cache does not see the patch.
+    assert task.workspace(config) < whole
+    check(site, task, config, repeatable=False)
+
+
+@each_site
+def test_images_of_several_sizes_share_the_kernel_for_one_image(site):
+    sizes = [backward([1, 64, *size], [8, 64, 3, 3], 1, 1, dtype="float16") for size in ((3, 8), (2, 16))]
+    large = dataclasses.replace(sizes[0], size=(200, 200))
+    task = task_at(site, large.stand_in())
+    config = default_of(task, "windows")
+    assert not task.workload.serves(dataclasses.replace(large, batch=2))
+    assert task.workspace(config, large) < task_at(site, dataclasses.replace(large, batch=2)).workspace(config)
+    check(site, task, config, repeatable=False, workloads=sizes)
