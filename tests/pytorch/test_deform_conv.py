@@ -114,18 +114,29 @@ def test_autocast_takes_mixed_dtypes_and_gives_the_inputs(device):
         assert_close(a, b, 2e-2)
 
 
-@pytest.mark.parametrize(("wanted", "direction"), [(0, "data"), (1, "data"), (2, "weight"), (3, "data")])
-def test_runs_only_the_pass_that_is_asked_for(wanted, direction, monkeypatch):
+@each_device
+@pytest.mark.parametrize("rerouted", [False, True])
+@pytest.mark.parametrize(
+    ("wanted", "computed"), [([0], 1), ([1], 2), ([2], 1), ([3], 2), ([0, 3], 3), ([1, 2, 3], 3), ([0, 1, 2, 3], 4)]
+)
+def test_computes_only_the_gradients_that_are_asked_for(wanted, computed, rerouted, device, monkeypatch):
+    """Those of the offsets and the mask come together."""
     seen, launch = [], kernel.Kernel.__call__
 
     def spy(self, inputs):
-        seen.append(self.signature.workload.direction)
+        workload = self.signature.workload
+        seen.extend(workload.outputs * (workload.direction != "forward"))
         return launch(self, inputs)
 
     monkeypatch.setattr(kernel.Kernel, "__call__", spy)
-    inputs = operands([1, 2, 4, 4], [2, 2, 3, 3], "cpu")
-    both()[0](*(tensor.requires_grad_(i == wanted) for i, tensor in enumerate(inputs))).sum().backward()
-    assert seen == ["forward", f"backward_{direction}"]
+    inputs, (ours, peer) = operands([1, 2, 4, 4], [2, 2, 3, 3], device), both()
+    want = output_and_gradients(peer, [tensor.cpu().double() for tensor in inputs], torch.ones(1, 2, 2, 2).double())[1:]
+    leaves = [tensor.requires_grad_(i in wanted) for i, tensor in enumerate(inputs)]
+    with enable() if rerouted else contextlib.nullcontext():
+        (peer if rerouted else ours)(*leaves).sum().backward()
+    for i in wanted:
+        assert_close(leaves[i].grad, want[i])
+    assert rerouted or len(seen) == computed  # Under `enable()`, a stock kernel may run in place of ours.
 
 
 @pytest.mark.gpu

@@ -72,7 +72,8 @@ class _Recipe(NamedTuple):
 def _recipe(one: Pass, needed: tuple[bool, ...]) -> _Recipe:
     wanted = tuple(map(bool.__and__, one.has_gradient, needed))
     places = {place for place, is_wanted in zip(one.reads, wanted) if is_wanted}
-    others = (one.call.passes[name] for name in one.call.operator.gradient_passes(one.name))
+    call = one.call.wanting({one.call.slots[place].operand for place in places})
+    others = (call.passes[name] for name in one.call.operator.gradient_passes(one.name))
     where = {place: at for at, place in enumerate(one.reads + one.gives, len(one.gives))}
     where |= {place: at for at, place in enumerate(one.gives) if one.operands[place].differentiable}
     steps = [

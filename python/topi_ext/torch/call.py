@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -68,6 +68,14 @@ class Call:
         """The operands that a pass reads, where the call has them."""
         return self.operator.passes[pass_name].reads
 
+    def gives(self, pass_name: str) -> Sequence[str]:
+        """The operands that a pass gives, or whose gradients it does, where the call has them."""
+        return self.operator.passes[pass_name].gives
+
+    def wanting(self, operands: Collection[str]) -> Self:
+        """The call whose backward passes are to give the gradients of these operands, and as few others as they can."""
+        return self
+
     @property
     def updated(self) -> Sequence[str]:
         """The operands that the forward pass overwrites. They take its workload's last outputs, which have no slot."""
@@ -126,10 +134,10 @@ class Pass:
 
     def __init__(self, call: Call, name: str) -> None:
         self.call, self.name, operator = call, name, call.operator
-        described, operands = operator.passes[name], [slot.operand for slot in call.slots]
+        operands = [slot.operand for slot in call.slots]
         self.reads, self.gives = (
             [place for wanted in names for place, operand in enumerate(operands) if operand == wanted]
-            for names in (call.reads(name), described.gives)
+            for names in (call.reads(name), call.gives(name))
         )
         self.updated = tuple(self.reads.index(operands.index(one)) for one in call.updated if name == FORWARD)
         self.operands = [operator.operands[operand] for operand in operands]

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import importlib.util
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -44,6 +44,16 @@ class DeformableConvolution(Call):
     padding: Any
     dilation: Any
     stated_groups: tuple[int, ...]  # Of the weights and of the offsets, where the call states them. Shapes imply both.
+    only: str | None = None  # As the workload has it.
+
+    def gives(self, pass_name: str) -> Sequence[str]:
+        if pass_name != BACKWARD_DATA or self.only is None:
+            return super().gives(pass_name)
+        return ("data",) if self.only == "data" else ("offset", "mask")
+
+    def wanting(self, operands: Collection[str]) -> Self:
+        of_data, of_offsets = "data" in operands, "offset" in operands or "mask" in operands
+        return self if of_data == of_offsets else _giving_only(self, "data" if of_data else "offset")
 
     def workload(self, site: Site) -> DeformWorkload:
         (_, dtype, layout), input, weight = self.slot("data"), site.shape("data"), site.shape("kernel")
@@ -64,7 +74,7 @@ class DeformableConvolution(Call):
         if self.stated_groups not in ((), (groups, workload.offset_groups)):
             raise ValueError("groups that do not fit the tensors")
         if site.pass_name != FORWARD or site.first.device.type not in SERVED_DEVICES:
-            return workload.for_pass(site.pass_name, site.flags.deterministic)
+            return workload.for_pass(site.pass_name, site.flags.deterministic, self.only)
         epilogue = ("bias",) * (site.adds_bias and self.bias == dtype)
         return dataclasses.replace(workload, epilogue=epilogue, mixed_layouts=layout != self.slot(RESULT).layout)
 
@@ -88,7 +98,13 @@ class DeformableConvolution(Call):
         if site.pass_name == FORWARD:
             return [vision.run_stock(_FORWARD, *stock_arguments, masked)]
         of_data, of_kernel, *of_others = vision.run_stock(_BACKWARD, known[RESULT], *stock_arguments, masked)
-        return [of_data, *of_others[: 1 + masked]] if site.pass_name == BACKWARD_DATA else [of_kernel]
+        found = {"data": of_data, "kernel": of_kernel, **dict(zip(("offset", "mask"), of_others[: 1 + masked]))}
+        return [found[operand] for operand in self.gives(site.pass_name) if operand in found]
+
+
+@functools.lru_cache(4096)
+def _giving_only(call: DeformableConvolution, only: str) -> Any:
+    return dataclasses.replace(call, only=only)
 
 
 @functools.lru_cache(4096, typed=True)
