@@ -145,6 +145,15 @@ def test_columns_use_plain_weights_where_they_lie(site, name, dtype):
 
 
 @each_site
+@pytest.mark.parametrize("filters", [24, 48])
+def test_a_lone_image_and_its_gradient_share_one_copy(site, filters):
+    workload = layer([1, 32, 9, 7], [filters, 32, 3, 3], 1, 1, direction="backward_weight", dtype="float16")
+    task = task_at(site, workload)
+    assert len(task.program(default_of(task, "columns_weight")).scratch) == 2
+    check(site, task, default_of(task, "columns_weight"))
+
+
+@each_site
 @pytest.mark.parametrize("name", ["columns", "columns_weight", "sorted"])
 def test_a_workspace_limit_gives_chunks_with_a_ragged_last_one(site, name):
     options = dict(direction=TEMPLATES[name], dtype="float16", layout="channels_last")

@@ -156,7 +156,14 @@ class ColumnsWeight(ChunkedTemplate):
 
     def _scratch(self, packing: Packing, images: Expr, splits: int) -> list[TensorSpec]:
         partial = [] if self._is_direct(packing, images, splits) else [packing.partial(splits)]
-        return [columns_spec(packing, images), *packing.image.scratch(images), *packing.grad.scratch(images), *partial]
+        rows = [*packing.image.scratch(images), *packing.grad.scratch(images)]
+        if self._shares_rows(packing):
+            rows = [max(rows, key=lambda spec: spec.size)._replace(name=packing.image.name)]
+        return [columns_spec(packing, images), *rows, *partial]
+
+    def _shares_rows(self, packing: Packing) -> bool:
+        """Whether the gradient's copy replaces the image's. Of a lone image, a plain algorithm copies neither."""
+        return packing.w.batch == 1 and packing.image.copies and packing.grad.copies
 
     def _shape(self, packing: Packing, images: Expr) -> tuple[Expr, Expr, Expr]:
         return packing.bundle_filters, packing.depth, images * packing.pixels
@@ -178,10 +185,15 @@ class ColumnsWeight(ChunkedTemplate):
             sums = outputs[0] if direct else scratch["partial"]
             for chunk in chunks(workload.batch, images):
                 image = packing.image.pack(data, scratch, chunk)
-                with k.side_by_side():
-                    grads = packing.grad_matrix(packing.grad.pack(grad, scratch, chunk), chunk)
-                    taps_last = direct and _taps_last(packing)
-                    _write_columns(packing, Offsets(workload, *offset_and_mask), image, chunk, columns, taps_last)
+                offsets, taps_last = Offsets(workload, *offset_and_mask), direct and _taps_last(packing)
+                if self._shares_rows(packing):
+                    _write_columns(packing, offsets, image, chunk, columns, taps_last)
+                    rows = packing.grad.pack(grad, {packing.grad.name: image.array}, chunk)
+                else:
+                    with k.side_by_side():
+                        rows = packing.grad.pack(grad, scratch, chunk)
+                        _write_columns(packing, offsets, image, chunk, columns, taps_last)
+                grads = packing.grad_matrix(rows, chunk)
                 operands = grads.transposed, columns_matrix(packing, columns, chunk.count).transposed
                 width, add = vector_width(sums.dtype, packing.depth), chunk.first > 0
                 product.matmul.launch(*operands, weights_matrix(packing, sums), width, product.resident, add)

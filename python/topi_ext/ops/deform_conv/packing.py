@@ -40,8 +40,7 @@ class Packing:
         require("float64" not in (w.dtype, w.out_dtype), "has no float64 form")
         require(w.batch != 0, "needs an image")
         self.w, self.vector = w, vector or VECTOR_BYTES // itemsize(w.dtype)
-        self.tensor_cores = w.dtype != "float32" or w.tf32
-        self.splits = w.dtype == "float32" and not w.tf32  # Each operand, into a high and a low part.
+        self.splits = w.splits
         self.volume, self.pixels = math.prod(w.size), math.prod(w.out_size)
         most = min(LINE_VECTORS * self.vector // w.in_channels, _BUNDLE_FILTERS // w.out_channels)
         self.members = w.groups if vector else largest_divisor(w.groups, most)
