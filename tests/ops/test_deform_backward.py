@@ -1,4 +1,4 @@
-"""The templates of backward-data: their own limits, single gradients, and a batch of one."""
+"""The backward templates: their own limits, single gradients, and a batch of one."""
 
 import dataclasses
 
@@ -50,6 +50,44 @@ def test_planes_with_aligned_vectors_and_many_filters(site, size, filters, dtype
     options = dict(dtype=dtype, layout=layout, offset_groups=2, tf32=True)
     task = task_at(site, backward([1, 16, *size], [filters, 16, 3, 3], 1, 1, **options))
     check(site, task, default_of(task, "planes"))
+
+
+@pytest.mark.parametrize(
+    ("site", "shape", "weight", "offset_groups", "dtype", "layout", "masked"),
+    list(
+        on_both(
+            [
+                ([2, 16, 16, 18], [64, 16, 3, 3], 2, "float16", FIRST, True),
+                ([1, 32, 5, 7], [32, 16, 3, 3], 1, "bfloat16", LAST, False),
+                ([2, 12, 7, 9], [15, 4, 1, 9], 2, "float32", FIRST, True),
+                ([1, 8, 4, 8], [40, 8, 3, 3], 1, "float32", LAST, True),
+            ],
+            [
+                ([3, 16, 64, 64], [64, 16, 3, 3], 2, dtype, layout, True)
+                for dtype in ("float16", "bfloat16", "float32")
+                for layout in LAYOUTS
+            ],
+        )
+    ),
+)
+def test_planes_weight(site, shape, weight, offset_groups, dtype, layout, masked):
+    options = dict(dtype=dtype, layout=layout, kernel_layout="OKI" if layout == LAST else "OIK", tf32=True)
+    attributes = 1, 1, 1, shape[1] // weight[1]
+    workload = layer(shape, weight, *attributes, offset_groups=offset_groups, masked=masked, **options)
+    task = task_at(site, workload.for_pass("backward_weight"))
+    check(site, task, default_of(task, "planes_weight"))
+
+
+@each_site
+def test_planes_weight_takes_non_finite_offsets(site):
+    options = dict(direction="backward_weight", dtype="float32", tf32=True)
+    workload = layer([1, 4, 5, 5], [4, 4, 3, 3], 1, 1, **options)
+    inputs, task = workload.sample_inputs(np.random.default_rng(0)), task_at(site, workload)
+    for i, value in enumerate([np.nan, np.inf, -np.inf, 3e9, -3e38]):
+        inputs[2][0, 4 * i, i, i] = value
+    (got,), (want,) = run(site, task, default_of(task, "planes_weight"), inputs, False), workload.reference(*inputs)
+    assert np.isnan(want).sum() == 16
+    np.testing.assert_allclose(got, want, atol=2e-2)
 
 
 def test_planes_leave_a_large_image_to_the_others():
@@ -173,4 +211,17 @@ def test_images_of_several_sizes_share_the_kernel_for_one_image(site):
     config = default_of(task, "windows")
     assert not task.workload.serves(dataclasses.replace(large, batch=2))
     assert task.workspace(config, large) < task_at(site, dataclasses.replace(large, batch=2)).workspace(config)
+    check(site, task, config, repeatable=False, workloads=sizes)
+
+
+@each_site
+@pytest.mark.parametrize(("name", "dtype"), [("windows_streamed", "float16"), ("windows_scaled", "float32")])
+def test_other_windows_take_run_time_sizes_in_chunks(site, name, dtype):
+    sizes = [
+        backward([batch, 16, *size], [24, 16, 3, 3], 1, 1, dtype=dtype, tf32=True)
+        for batch, size in ((3, (4, 8)), (2, (3, 16)))
+    ]
+    task = task_at(site, sizes[0].stand_in())
+    config = default_of(task, name)
+    config.values["chunk"] = 1
     check(site, task, config, repeatable=False, workloads=sizes)

@@ -12,14 +12,15 @@ from topi_ext.runtime.workload import itemsize
 
 
 @pytest.mark.parametrize(("layout", "kernel_layout"), [("channels_first", "OIK"), ("channels_last", "OKI")])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("dtype", "tf32"), [("float16", False), ("float32", False), ("float32", True)])
+@pytest.mark.parametrize("is_alone", [False, True])
 @pytest.mark.parametrize("name", REAL_LAYERS)
-def test_the_choices_take_less_than_torchvisions_algorithm(name, dtype, layout, kernel_layout):
+def test_the_choices_take_less_than_torchvisions_algorithm(name, is_alone, dtype, tf32, layout, kernel_layout):
     shape, weight, offset_groups, masked = REAL_LAYERS[name]
     options = dict(dtype=dtype, layout=layout, kernel_layout=kernel_layout, offset_groups=offset_groups, masked=masked)
-    scratch, results = [], []
+    shape, scratch, results = [1 if is_alone else shape[0], *shape[1:]], [], []
     for direction in DIRECTIONS:
-        workload = layer(shape, weight, 1, 1, 1, shape[1] // weight[1], direction=direction, **options)
+        workload = layer(shape, weight, 1, 1, 1, shape[1] // weight[1], direction=direction, tf32=tf32, **options)
         task, (config, _) = strategy.select_implementation(workload, cuda_target(90, "NVIDIA H100 80GB HBM3"))
         assert "general" not in config.implementation
         scratch.append(task.workspace(config))
@@ -28,5 +29,6 @@ def test_the_choices_take_less_than_torchvisions_algorithm(name, dtype, layout, 
     # It holds the whole batch's columns, and a copy of the output or its gradient, and of a channels-last input.
     columns = math.prod([*shape, *weight[2:]]) * itemsize(dtype)
     theirs = columns + output + math.prod(shape) * itemsize(dtype) * (layout == "channels_last")
-    assert forward < theirs + output  # Adding the bias makes one more.
+    assert forward < theirs + output + is_alone  # Adding the bias makes one more. One image's columns may tie.
+    theirs -= output * (is_alone and layout == "channels_first")  # One image's gradient already lies as it needs.
     assert max(to_weight, to_data + data_grads) + weight_grad < theirs + data_grads + weight_grad

@@ -123,10 +123,12 @@ def test_piled_up_backward_is_no_slower_than_torchvisions(name, repeatable):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("is_alone", [False, True])
 @pytest.mark.parametrize("name", REAL_LAYERS)
-def test_peak_memory_is_below_torchvisions(name, dtype, last):
+def test_peak_memory_is_below_torchvisions(name, is_alone, dtype, last):
     inputs, (ours, peer) = layer(name, dtype, last), both(padding=1)
-    assert peak_bytes(lambda: ours(*inputs)) < peak_bytes(lambda: peer(*inputs))
+    inputs = [tensor[:1] if is_alone and i != 2 else tensor for i, tensor in enumerate(inputs)]
+    assert peak_bytes(lambda: ours(*inputs)) < peak_bytes(lambda: peer(*inputs)) + is_alone  # Its columns may tie.
     assert peak_bytes(backward_of(ours, inputs)) < peak_bytes(backward_of(peer, inputs))
 
 

@@ -18,8 +18,10 @@ class Operands:
     finished: Callable[..., Expr] | None = None  # As `Matmul.launch` takes it.
 
     def __init__(self, packing: ColumnPacking, warpgroups: bool) -> None:
-        # Warpgroups cannot transpose float32, so they need the weights with their filters innermost.
-        self.packing, self._by_column = packing, packing.w.dtype == "float32" and warpgroups
+        # Warpgroups want float32 weights with their filters innermost. Split ones pass through registers anyway, and
+        # are turned there if that spares the copy.
+        spares_copy = packing.splits and not by_filter(packing).scratch
+        self.packing, self._by_column = packing, packing.w.dtype == "float32" and warpgroups and not spares_copy
         self._weights = (by_column if self._by_column else by_filter)(packing)
         self.depth_first = False, not self._by_column
         self.weights_scratch = self._weights.scratch

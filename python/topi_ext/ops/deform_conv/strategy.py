@@ -11,6 +11,7 @@ from .cuda_fused import Fused, fusing_pays
 from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
 from .cuda_fused_wgmma import FusedWarpgroups
 from .cuda_planes import Planes
+from .cuda_planes_weight import PlanesWeight
 from .cuda_windows import ScaledWindows, StreamedWindows, Windows
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
@@ -41,6 +42,7 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(FusedWeightWarpgroups(), plevel=fused + 1)
         strategy.add_template(FusedWeight(), plevel=fused)
         strategy.add_template(ColumnsWeight(), plevel=columns)
+        strategy.add_template(PlanesWeight(), plevel=4)
     strategy.add_template(General(), plevel=1)
 
 
