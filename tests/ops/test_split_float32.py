@@ -1,12 +1,17 @@
 """float32 without TF32 runs on the tensor cores, with the errors and the special values of plain multiply-adds."""
 
+import subprocess
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.deform import REAL_LAYERS, layer
-from support.running import CUDA_SITES, built, default_config, run, task_at
+from support.running import CUDA_SITES, built, check, default_config, run, task_at
 
 from topi_ext.kernels.hopper import is_hopper
 from topi_ext.ops.conv import ConvWorkload
+from topi_ext.runtime import nvrtc
+from topi_ext.runtime.build import cuda_source
 from topi_ext.runtime.workload import LAYOUTS, relative_error
 
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
@@ -101,6 +106,26 @@ def test_convolutions_with_strides_and_dilations(site, name, direction, shape, w
     inputs = workload.sample_inputs(np.random.default_rng(0))
     got = run(site, *task_and_config(site, workload, name, {}), inputs)
     assert relative_error(got, workload.reference(*inputs)) < TOLERANCE
+
+
+@each_site
+@pytest.mark.parametrize("name", ["deform_fused_wgmma", "deform_columns_weight", "conv_wgmma", "conv_mma_weight"])
+def test_run_time_sizes(site, name):
+    shapes = [2, 32, 13, 12], [3, 32, 9, 20]
+    workloads = [workload_of(name, shape, [40, 32, 3, 3], 1, layout=LAYOUTS[1]) for shape in shapes]
+    check(site, *task_and_config(site, workloads[0].stand_in(), name, {}), workloads=workloads)
+
+
+@pytest.mark.parametrize("name", ["deform_fused_wgmma", "deform_columns_wgmma", "deform_columns_weight"])
+def test_ptxas_waits_for_a_tiles_products_together(name, tmp_path):
+    """It waits for each if it doubts that the carry leaves the sums alone, and the kernel is then right but slow."""
+    cuobjdump = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin/cuobjdump"
+    task, config = task_and_config("emulated", workload_of(name, *REAL_LAYERS["dcnv1-c5"][:2], 1), name, {})
+    (tmp_path / "kernel").write_bytes(
+        nvrtc.compile_cubin(cuda_source(task.program(config).func, task.target), "sm_90a")
+    )
+    code = subprocess.check_output([cuobjdump, "-sass", tmp_path / "kernel"], text=True)
+    assert ["gsb0" in line for line in code.splitlines() if "HGMMA" in line] == [False, False, False, True] * 2
 
 
 @pytest.mark.gpu

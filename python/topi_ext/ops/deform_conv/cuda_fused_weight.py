@@ -40,13 +40,14 @@ class FusedWeight(DeformTemplate):
         cfg.define_knob("in_flight", [4, 2, 1])  # Samples that a thread loads at once.
         cfg.define_knob("most_splits", [_ONE_WAVE, 16, 1])
         warps = max(2, cfg["filters"].val * slab_lanes(packing) * packing.vector // (64 * WARP))
+        is_tight = packing.splits and cfg["filters"].val > 64  # The carry leaves two blocks few registers.
         wishes = [
-            {"tap_warps": warps, "pixels": 16 * warps},
+            {"tap_warps": warps, "pixels": 16 * warps, "in_flight": 2 if is_tight else 4},
             {"in_flight": 2},
             {"in_flight": 1},
             {"tap_warps": 1, "pixels": 16, "filters": 64},
         ]
-        set_default(self, cfg, workload, target, wishes, resident=1 + packing.splits)
+        set_default(self, cfg, workload, target, wishes)
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(cfg, workload, target, self.warpgroups)
