@@ -10,8 +10,11 @@ from support.unknown_card import unknown_card
 from topi_ext import autotvm, strategy
 from topi_ext.autotvm import floor, shipped
 from topi_ext.autotvm.candidates import candidates, floor_seconds, recorded_choice
+from topi_ext.autotvm.dispatch import DispatchContext
+from topi_ext.choosing import guess
 from topi_ext.contrib import cudnn
 from topi_ext.ops.conv import ConvWorkload
+from topi_ext.ops.conv.workload import DIRECTIONS
 from topi_ext.runtime import target as targets
 from topi_ext.runtime.faults import MachineError
 from topi_ext.runtime.gpu import Card, local_card
@@ -42,6 +45,48 @@ def test_the_list_starts_with_the_look_ups_choice_and_is_legal_distinct_and_repe
 
 def test_a_dense_layer_gets_more_than_one_implementation():
     assert {"conv_mma.cuda", "conv_wgmma.cuda"} <= {config.implementation for config in configs(DENSE)}
+
+
+@pytest.mark.parametrize("target", [H100, cuda_target(80)], ids=["sm_90", "sm_80"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "layer",
+    [
+        ([64, 64, 56, 56], [64, 64, 3, 3], 1, 1),
+        ([32, 128, 56, 56], [128, 4, 3, 3], 1, 1, 1, 32),
+        ([8, 32, 28, 28], [128, 1, 5, 5], 1, 2, 1, 32),
+        ([4, 64, 4096], [64, 64, 3], 1, 512, 512),  # The direct templates decline it.
+    ],
+)
+def test_split_float32_changes_no_choice_until_it_is_timed(layer, direction, target):
+    workload = ConvWorkload.create(*layer, dtype="float32", direction=direction)
+    task, choice = strategy.select_implementation(workload, target, externs=False)
+    plain = task.only(lambda template: "mma" not in template.name and "regions" not in template.name)
+    assert choice == DispatchContext.current.choose(plain)
+    assert strategy.select_kernel(workload, target, externs=False)[1].config.implementation in plain.templates
+    request = SimpleNamespace(workload=workload, target=target)
+    assert guess.is_catch_all(request, plain.defaults()[-1])
+    assert bool(guess.library_reason(request)) == (workload.groups == 1)
+
+
+@pytest.mark.parametrize(
+    ("layer", "direction", "target", "name"),
+    [
+        (([16, 128, 28, 28], [128, 128, 3, 3], 1, 1), "forward", H100, "conv_wgmma"),
+        (([16, 128, 28, 28], [128, 128, 3, 3], 1, 1), "backward_data", cuda_target(80), "conv_mma"),
+        (([16, 128, 28, 28], [128, 16, 3, 3], 1, 1, 1, 8), "backward_weight", H100, "conv_mma_weight"),
+        (([16, 3, 224, 224], [64, 3, 7, 7], 2, 3), "forward", H100, "by_phase.conv_wgmma"),
+        (([16, 960, 32, 32], [256, 960, 3, 3], 1, 24, 24), "forward", H100, "conv_regions"),
+    ],
+)
+def test_split_float32_is_among_three_candidates_and_runs_once_it_has_won(layer, direction, target, name):
+    workload = ConvWorkload.create(*layer, dtype="float32", direction=direction)
+    task = strategy.create_task(workload, target, externs=False)
+    split = task.config_space.spaces[f"split.{name}.cuda"].default
+    assert split in configs(workload, target, most=3)[1:]
+    trial = autotvm.MeasureInput(task.device, workload.to_json(), split)
+    with autotvm.apply_history_best([(trial, autotvm.MeasureResult.now([1e-6]))]):
+        assert strategy.select_kernel(workload, target, externs=False)[1].config == split
 
 
 def test_the_catch_all_is_listed_if_it_is_all_there_is():

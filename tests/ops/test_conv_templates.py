@@ -82,12 +82,12 @@ def test_depthwise_31x31_runs_on_the_direct_template(site, direction, layout):
 @pytest.mark.parametrize("seed", range(2))
 def test_tensor_cores_without_tf32(site, direction, seed):
     task = task_at(site, random_conv(seed, direction, WIDE_GROUPS, ["float32"], tf32=False))
-    check(site, task, random_config(task, name("mma", direction), seed))
+    check(site, task, random_config(task, f"split.{name('mma', direction)}", seed))
 
 
 def test_a_template_that_cannot_split_float32_needs_tf32():
     workload = ConvWorkload.create([1, 32, 8, 8], [32, 32, 3, 3], dtype="float32", direction="backward_weight")
-    assert "TF32" in task_at("emulated", workload).declined["conv_wgmma_weight.cuda"]
+    assert "TF32" in task_at("emulated", workload).declined["split.conv_wgmma_weight.cuda"]
 
 
 @each_site

@@ -47,7 +47,7 @@ def task_and_config(site, workload, name, change):
     task = task_at(site, workload)
     if not is_hopper(task.target) and ("wgmma" in name or len(change.get("tile", ())) == 2):
         pytest.skip("needs a Hopper GPU")
-    config = default_config(task, f"{name}.cuda")
+    config = default_config(task, f"{'split.' * isinstance(workload, ConvWorkload)}{name}.cuda")
     config.values.update(change)
     return task, config
 
@@ -98,6 +98,9 @@ def test_huge_tiny_and_non_finite_values(site, name, change):
         ("conv_regions", "forward", [2, 72, 9, 11], [64, 72, 3, 3], 1, 4),
         ("conv_regions", "backward_data", [2, 72, 9, 11], [64, 72, 3, 3], 1, 4),
         ("conv_regions_weight", "backward_weight", [3, 64, 9, 11], [72, 64, 3, 3], 1, 4),
+        ("by_phase.conv_wgmma", "forward", [2, 3, 13, 17], [24, 3, 5, 5], 2, 1),
+        ("by_phase.conv_mma_weight", "backward_weight", [2, 3, 13, 17], [24, 3, 5, 5], 2, 1),
+        ("by_rows.conv_wgmma", "forward", [2, 24, 7, 9], [40, 24, 3, 3], 1, 1),
     ],
 )
 def test_convolutions_with_strides_and_dilations(site, name, direction, shape, weight, stride, dilation):

@@ -139,7 +139,7 @@ def test_tf32_is_used_only_when_allowed():
             errors.append(((ours.conv2d(x, w, groups=2) - want).norm() / want.norm()).item())
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):  # Stock then follows the matmul flag.
         errors.append(((ours.conv2d(x, w, groups=2) - want).norm() / want.norm()).item())
-    assert max(errors[::2]) < 1e-5 < errors[1] < 1e-3
+    assert max(errors[::2]) < 1e-6 < errors[1] < 1e-3
 
 
 @pytest.mark.gpu
