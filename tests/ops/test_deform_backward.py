@@ -90,6 +90,34 @@ def test_planes_weight_takes_non_finite_offsets(site):
     np.testing.assert_allclose(got, want, atol=2e-2)
 
 
+@each_site
+@pytest.mark.parametrize(
+    ("shape", "weight", "layout", "kernel_layout", "masked"),
+    [
+        ([2, 64, 5, 6], [40, 64, 2, 2], FIRST, "OIK", True),
+        ([1, 128, 4, 5], [80, 64, 1, 3], LAST, "OKI", True),
+        ([2, 138, 3, 5], [270, 138, 1, 2], LAST, "KIO", False),
+        ([1, 16, 3, 3], [272, 16, 3, 3], FIRST, "OIK", False),
+    ],
+)
+def test_scaled_weight_keeps_each_channels_precision(site, shape, weight, layout, kernel_layout, masked):
+    options = dict(dtype="float32", tf32=True, layout=layout, kernel_layout=kernel_layout, masked=masked)
+    workload = layer(shape, weight, 1, 1, 1, shape[1] // weight[1], offset_groups=2, **options)
+    task = task_at(site, workload := workload.for_pass("backward_weight"))
+    if task.declined.get("deform_scaled_weight.cuda") == "needs sm_90a":
+        pytest.skip("needs a Hopper GPU")
+    inputs, axis = workload.sample_inputs(rng := np.random.default_rng(0)), 1 if layout == FIRST else -1
+    ones = [np.ones_like(one) for one in inputs]
+    for place in (0, 1, 3)[: 2 + masked]:
+        sizes = np.float32(10) ** rng.integers(-9, 10, inputs[place].shape[axis]).astype("float32")
+        for arrays in (inputs, ones):
+            np.moveaxis(arrays[place], axis, -1)[...] *= sizes
+    ones[2][...] = 0
+    (got,), (want,) = run(site, task, default_of(task, "scaled_weight"), inputs), workload.reference(*inputs)
+    (sizes,) = workload.reference(*ones)
+    assert relative_error([got / sizes], [want / sizes]) < 2e-3
+
+
 def test_planes_leave_a_large_image_to_the_others():
     task = task_at("emulated", backward([1, 8, 128, 128], [8, 8, 3, 3], dtype="float16"))
     assert "shared memory" in task.declined["deform_planes.cuda"]
@@ -166,9 +194,9 @@ def test_piled_up_and_non_finite_values(site, name, tf32):
             [
                 *[("planes", "data", LAST), ("planes", "offset", FIRST), ("windows", "data", FIRST)],
                 *[("sorted", "data", FIRST), ("sorted", "offset", LAST), ("atomic", "data", FIRST)],
-                ("general", "offset", FIRST),
+                *[("general", "offset", FIRST), ("general", "data", LAST)],
             ],
-            [("sorted", "offset", FIRST), ("atomic", "data", LAST), ("general", "data", LAST)],
+            [("sorted", "offset", FIRST), ("atomic", "data", LAST)],
         ),
     ],
 )

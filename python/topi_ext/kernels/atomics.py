@@ -1,5 +1,6 @@
 """Atomic additions to global memory."""
 
+from tvm import tirx
 from tvm.target import Target
 from tvm.tirx.script import builder as T
 
@@ -28,6 +29,11 @@ def raise_to(largest: Array, index: Expr, value: Expr) -> None:
     """Makes an int64 at least `value`."""
     code = "__forceinline__ __device__ void raise_to(void* to, long long value) { atomicMax((long long*)to, value); }"
     helper("raise_to", code, largest.at(index), value)
+
+
+def raise_word(largest: Array, index: Expr, value: Expr) -> None:
+    """The same for a uint32, in global or shared memory."""
+    held(tirx.call_extern("uint32", "atomicMax", largest.at(index), value))
 
 
 def clear(sums: Array) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from . import builder as k
-from .atomics import take
+from .atomics import raise_word, take
 from .builder import Array, Expr
 from .hopper import pin
 from .memory import move
@@ -60,8 +60,7 @@ class PlaneSums:
         cell = held(tirx.Select(counts, box.cell, tirx.min(box.lane, self._cells - 1)))
         bound = held(total(map(tirx.abs, values)) * tirx.abs(scale))  # A maximum would drop a NaN.
         take(self._counts, cell, k.cast(counts, "uint32"))
-        bits = tirx.reinterpret("uint32", tirx.Select(counts, bound, 0.0))
-        held(tirx.call_extern("uint32", "atomicMax", self._largest.at(cell), bits))
+        raise_word(self._largest, cell, tirx.reinterpret("uint32", tirx.Select(counts, bound, 0.0)))
 
     def begin(self) -> None:
         """Comes between two barriers."""

@@ -29,7 +29,7 @@ class General(DeformTemplate):
     def schedule(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, s: s_tir.Schedule) -> None:
         copies = {
             FORWARD: ("image", "columns", "weights"),
-            BACKWARD_DATA: ("image", "grads", "weights"),
+            BACKWARD_DATA: ("image",) * workload.gives_offsets + ("grads", "weights"),
             BACKWARD_WEIGHT: ("image", "columns", "grads"),
         }
         for role in copies[workload.direction]:

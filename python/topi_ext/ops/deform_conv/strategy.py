@@ -12,6 +12,7 @@ from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
 from .cuda_fused_wgmma import FusedWarpgroups
 from .cuda_planes import Planes
 from .cuda_planes_weight import PlanesWeight
+from .cuda_scaled_weight import ScaledWeight
 from .cuda_windows import ScaledWindows, StreamedWindows, Windows
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
@@ -43,6 +44,7 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(FusedWeight(), plevel=fused)
         strategy.add_template(ColumnsWeight(), plevel=columns)
         strategy.add_template(PlanesWeight(), plevel=4)
+        strategy.add_template(ScaledWeight(), plevel=3)
     strategy.add_template(General(), plevel=1)
 
 
