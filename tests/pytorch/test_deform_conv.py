@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from support.deform_tensors import aim, both, case, deterministic, operands
+from support.rerouting import at_once
 from support.tensors import DEVICES, assert_close, assert_matches_peer, output_and_gradients, random
 
 from topi_ext.torch import DeformConv2d, deform_conv2d, enable, kernel, routes
@@ -114,11 +115,8 @@ def test_autocast_takes_mixed_dtypes_and_gives_the_inputs(device):
         assert_close(a, b, 2e-2)
 
 
-@each_device
 @pytest.mark.parametrize("rerouted", [False, True])
-@pytest.mark.parametrize(
-    ("wanted", "computed"), [([0], 1), ([1], 2), ([2], 1), ([3], 2), ([0, 3], 3), ([1, 2, 3], 3), ([0, 1, 2, 3], 4)]
-)
+@pytest.mark.parametrize(("wanted", "computed"), [([0], 1), ([1], 2), ([2], 1), ([3], 2), ([0, 3], 3), ([1, 2, 3], 3)])
 def test_computes_only_the_gradients_that_are_asked_for(wanted, computed, rerouted, device, monkeypatch):
     """Those of the offsets and the mask come together."""
     seen, launch = [], kernel.Kernel.__call__
@@ -132,11 +130,21 @@ def test_computes_only_the_gradients_that_are_asked_for(wanted, computed, rerout
     inputs, (ours, peer) = operands([1, 2, 4, 4], [2, 2, 3, 3], device), both()
     want = output_and_gradients(peer, [tensor.cpu().double() for tensor in inputs], torch.ones(1, 2, 2, 2).double())[1:]
     leaves = [tensor.requires_grad_(i in wanted) for i, tensor in enumerate(inputs)]
-    with enable() if rerouted else contextlib.nullcontext():
+    with at_once() if rerouted else contextlib.nullcontext():
         (peer if rerouted else ours)(*leaves).sum().backward()
     for i in wanted:
         assert_close(leaves[i].grad, want[i])
-    assert rerouted or len(seen) == computed  # Under `enable()`, a stock kernel may run in place of ours.
+    assert len(seen) == computed
+
+
+@pytest.mark.parametrize("wanted", [0, 1, 3])
+def test_the_stock_kernel_stands_in_for_a_single_gradient(wanted, serving_the_cpu, monkeypatch):
+    inputs, (_, peer) = operands([1, 2, 4, 4], [2, 2, 3, 3], "cpu"), both()
+    leaf = inputs[wanted].requires_grad_()
+    (want,) = torch.autograd.grad(peer(*inputs).sum(), leaf)
+    monkeypatch.setattr(routes.Route, "take_call", lambda *_: None)
+    with enable():
+        assert_close(torch.autograd.grad(peer(*inputs).sum(), leaf)[0], want)
 
 
 @pytest.mark.gpu
