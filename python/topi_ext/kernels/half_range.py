@@ -8,12 +8,17 @@ from .builder import Expr
 from .registers import held
 
 TOP = 15  # The largest comes to just under 2^15. Those over 2^29 times smaller lose bits.
+_LARGEST = 3.4028234e38
+
+
+def is_finite(value: Expr) -> Expr:
+    return tirx.abs(value) <= _LARGEST
 
 
 def largest_finite(values: Iterable[Expr], start: Expr = 0.0) -> Expr:
     """In size. The others stay what they are in float16."""
     for size in map(held, map(tirx.abs, values)):
-        start = held(tirx.max(start, tirx.Select(size <= 3.4028234e38, size, 0.0)))
+        start = held(tirx.max(start, tirx.Select(size <= _LARGEST, size, 0.0)))
     return start
 
 

@@ -1,5 +1,6 @@
 """Sums of samples' shares in a `Plane`. They are in fixed point, since shared memory has no atomic for floats."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,6 @@ from .hopper import pin
 from .memory import move
 from .plane import CHANNELS, HALF, Box, Plane, swapped, upper_half_first
 from .registers import cleared, held
-from .sampling import total
 
 _ROUNDER = 1.5 * 2**23  # Added to a float32 under 2^22, it leaves the nearest integer in the low bits.
 _ROUNDER_BITS = 0x4B400000
@@ -40,6 +40,8 @@ class PlaneSums:
 
     Each pixel has its own scale, from the number of its terms and the largest. So first `announce` every term, then
     `begin`, and then `add` the same terms. Each keeps 22 bits below that largest, or if `precise` all that fit.
+    An infinity, or a term that is NaN in every channel, makes the pixel NaN. A NaN in only some channels leaves the
+    others right, and the caller must discard its own.
     """
 
     def __init__(self, plane: Plane, precise: bool) -> None:
@@ -58,7 +60,8 @@ class PlaneSums:
     def announce(self, term: Term) -> None:
         box, values, scale, counts = term
         cell = held(tirx.Select(counts, box.cell, tirx.min(box.lane, self._cells - 1)))
-        bound = held(total(map(tirx.abs, values)) * tirx.abs(scale))  # A maximum would drop a NaN.
+        larger = functools.partial(tirx.call_pure_extern, "float32", "fmaxf")  # Drops a NaN, unless both are.
+        bound = held(tirx.abs(functools.reduce(larger, map(tirx.abs, values)) * scale))
         take(self._counts, cell, k.cast(counts, "uint32"))
         raise_word(self._largest, cell, tirx.reinterpret("uint32", tirx.Select(counts, bound, 0.0)))
 

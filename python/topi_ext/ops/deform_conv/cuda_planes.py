@@ -26,6 +26,7 @@ from ...runtime.workload import TensorSpec
 from .offsets import Offsets
 from .packing import Packing, stage
 from .scheduled import DeformTemplate
+from .slab_balance import SlabBalance
 from .slab_columns import SlabColumns
 from .slabs import Samples, Slabs
 from .workload import DeformWorkload
@@ -44,6 +45,9 @@ class Planes(DeformTemplate):
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(cfg, workload, target)
         slabs, packing = kernel.slabs, kernel.slabs.packing
+        # Each group's gradient has a size of its own, which the weights do not tell.
+        is_one_group = slabs.filters == workload.out_channels
+        require(is_one_group or not workload.gives_data, "would sum several weight groups at one scale")
         require(not (packing.splits and split.needs_carry(slabs.filters)), "has too many filters a group")
         require(packing.pixels * workload.taps < 1 << 22, "has too many samples for sums of 32 bits")
         partial_bytes = sum(spec.nbytes for spec in kernel.partials)
@@ -61,7 +65,8 @@ class _Kernel:
     def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target) -> None:
         self.w, self.warps, self.slabs = w, cfg["warps"].val, (slabs := Slabs(Packing(w, target)))
         self.columns, self.sums = SlabColumns(slabs), PlaneSums(slabs.plane, precise=slabs.packing.splits)
-        self.shared = [(slabs.plane.slots * CHANNELS, "uint32"), self.columns.shared, *self.sums.shared * w.gives_data]
+        self.shared = [(slabs.plane.slots * CHANNELS, "uint32"), self.columns.shared]
+        self.shared += [SlabBalance.shared, *self.sums.shared] * w.gives_data
         self.needs = self.warps * WARP, k.shared_bytes(*self.shared), self.columns.registers + _SAMPLE_REGISTERS
         self.resident = resident_blocks(target, *self.needs)
         moved = w.outputs[w.gives_data :] if slabs.per_group > 1 else ()
@@ -72,17 +77,19 @@ class _Kernel:
         (grad, data, kernel, *offset_and_mask), moved = inputs, outputs[w.gives_data :]
         self._offsets, partials = Offsets(w, *offset_and_mask), list(scratch.values())
         with k.launch(math.prod(slabs.grid), threads, self.resident) as (block, thread):
-            words, table, *cells = k.shared(*self.shared)
+            words, table, *for_data = k.shared(*self.shared)
             self._warp, self._lane = map(held, k.unravel(thread, [self.warps, WARP]))
             slabs.begin(block)
-            self.columns.begin(table, grad, kernel, thread, threads)
+            balance = SlabBalance(slabs, for_data[0]) if w.gives_data else None
+            if balance:
+                balance.measure(kernel, self._warp, self._lane)
+                sums.open(words, for_data[1:], thread, threads)
+            self.columns.begin(table, grad, kernel, thread, threads, balance.weight if balance else lambda one, _: one)
             if w.gives_offsets:
-                slabs.fill(words, data, thread, threads)
-            if w.gives_data:
-                sums.open(words, cells, thread, threads)
+                slabs.fill(words, data, thread, threads, balance.input_units if balance else None)
             k.barrier()
             self._first_pass(words, partials or moved)
-            if w.gives_data:
+            if balance:
                 k.barrier()
                 sums.begin()
                 k.barrier()
@@ -92,7 +99,9 @@ class _Kernel:
                 k.barrier()
                 out = slabs.in_place(outputs[0])
                 for _, pixel, slot, channel in slabs.plane.halves(thread, threads, border=0):
-                    out.write(slabs.image, pixel, slabs.column + channel, sums.read(slot, channel), store)
+                    units = balance.sum_units(channel)
+                    values = [held(value) * units[v] for v, value in enumerate(sums.read(slot, channel))]
+                    out.write(slabs.image, pixel, slabs.column + channel, values, store)
         with k.side_by_side():
             for partial, gradient in zip(partials, moved):
                 sum_parts(partial, slabs.per_group, gradient, lambda index: (True, index))

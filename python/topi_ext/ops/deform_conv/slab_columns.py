@@ -6,7 +6,7 @@ so that a lane's sums are all the channels of one tap, and the four lanes of a r
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from tvm import tirx
 
@@ -38,8 +38,10 @@ class SlabColumns:
         self.shared = ((1 + packing.splits) * self._entries * _WORDS, "uint32")
         self.registers = (1 + packing.splits) * self._chunks * _QUAD * _WORDS + _QUAD * CHANNELS
 
-    def begin(self, table: Array, grad: Array, kernel: Array, thread: Expr, threads: int) -> None:
-        """Copies the slab's weights to `table`, as fragments. A barrier must follow."""
+    def begin(
+        self, table: Array, grad: Array, kernel: Array, thread: Expr, threads: int, scaled: Callable[[Expr, Expr], Expr]
+    ) -> None:
+        """Copies the slab's weights to `table` as fragments, each `scaled(weight, channel)`. A barrier must follow."""
         packing, dtype = self.packing, self.packing.w.dtype
         self._weights, self._grad, self._lane = table, grad, held(thread & WARP - 1)
         for entry in k.shared_out(self._entries, thread, threads, unroll=self._entries <= 4 * threads):
@@ -51,7 +53,9 @@ class SlabColumns:
             values = k.local("values", packing.vector, dtype)
             for v in k.unrolled(packing.vector):
                 exists, index = self.slabs.weight(kernel, self._filter(chunk, share) + v, channel, tap)
-                values[v] = packing.operand(held(k.select(exists, kernel[index], tirx.const(0, dtype))))
+                values[v] = packing.operand(
+                    scaled(held(k.select(exists, kernel[index], tirx.const(0, dtype))), channel)
+                )
             move(table, entry * _WORDS, values, 0, _WORDS)
             if packing.splits:
                 move(table, (self._entries + entry) * _WORDS, split.corrections(values, is_b=True), 0, _WORDS)

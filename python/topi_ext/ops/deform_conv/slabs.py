@@ -1,6 +1,6 @@
 """What the kernels share whose block takes a slab of one image: eight channels of an offset group, in a `Plane`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...autotvm.space import require
@@ -58,13 +58,15 @@ class Slabs:
         channels = Channels(self.w.channels, self._group_width, self.per_group * CHANNELS)
         return InPlace(array, self.w.layout, self.packing.volume, channels, Chunk(0, self.w.batch))
 
-    def fill(self, words: Array, data: Array, thread: Expr, threads: int) -> None:
-        """Copies the slab of the input to the plane."""
+    def fill(
+        self, words: Array, data: Array, thread: Expr, threads: int, units: Callable[[Expr], Array] | None = None
+    ) -> None:
+        """Copies the slab of the input to the plane, times any `units` of the half pixel at a channel."""
         for inside, pixel, slot, channel in self.plane.halves(thread, threads, border=1):
             values = self.in_place(data).read(self.image, pixel, self.column + channel, HALF, inside)
-            wide = k.local("wide", HALF, "float32")
+            wide, factors = k.local("wide", HALF, "float32"), units(channel) if units else None
             for v in k.unrolled(HALF):
-                wide[v] = values[v]
+                wide[v] = k.cast(values[v], "float32") * factors[v] if factors else values[v]
             move(words, slot * CHANNELS + channel, wide, 0, HALF)
 
     def weight(self, kernel: Array, own_filter: Expr, channel: Expr, tap: Expr) -> tuple[Expr, Expr]:
