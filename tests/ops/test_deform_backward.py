@@ -33,7 +33,8 @@ def on_both(emulated, on_gpu):
 )
 def test_planes(site, seed):
     workload = random_deform(seed, "backward_data", WIDE_CHANNELS, ["float16", "float32", "bfloat16", "float32"])
-    task = task_at(site, workload.for_pass("backward_data", deterministic=True))
+    only = "offset" if workload.groups > 1 and workload.in_channels % 8 else None  # It declines the input's gradient.
+    task = task_at(site, workload.for_pass("backward_data", True, only))
     check(site, task, random_config(task, "deform_planes.cuda", seed))
 
 
@@ -134,7 +135,8 @@ def test_planes_leave_a_large_image_to_the_others():
 )
 def test_other_windows(site, name, seed):
     dtypes = ["float32"] if name == "scaled" else ["float16", "float32", "bfloat16", "float32"]
-    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, dtypes).for_pass("backward_data", True)
+    channels = [(1, g * c, g * o, og) for g, c, o, og in WIDE_CHANNELS] if name == "scaled" else WIDE_CHANNELS
+    workload = random_deform(seed, "backward_data", channels, dtypes).for_pass("backward_data", True)
     task = task_at(site, workload)
     check(site, task, random_config(task, f"deform_windows_{name}.cuda", seed))
 

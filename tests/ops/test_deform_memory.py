@@ -32,3 +32,11 @@ def test_the_choices_take_less_than_torchvisions_algorithm(name, is_alone, dtype
     assert forward < theirs + output + is_alone  # Adding the bias makes one more. One image's columns may tie.
     theirs -= output * (is_alone and layout == "channels_first")  # One image's gradient already lies as it needs.
     assert max(to_weight, to_data + data_grads) + weight_grad < theirs + data_grads + weight_grad
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_one_strided_image_takes_less_than_its_columns(dtype):
+    """Its gradient is nearly half as large as they are, so float32 sums of it leave little room."""
+    workload = layer([1, 128, 200, 336], [128, 128, 3, 3], 2, 1, direction="backward_data", dtype=dtype)
+    task, (config, _) = strategy.select_implementation(workload, cuda_target(90, "NVIDIA H100 80GB HBM3"))
+    assert task.workspace(config) < 128 * 9 * 100 * 168 * itemsize(dtype)

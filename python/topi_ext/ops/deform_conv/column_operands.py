@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ...kernels import builder as k
 from ...kernels.batched_matmul import Matrix
 from ...kernels.builder import Array, Expr
-from ...kernels.pixel_rows import Chunk
+from ...kernels.pixel_rows import Chunk, InPlace
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec, itemsize
 from .chunked import weights_matrix
 from .tap_parts import ColumnPacking
@@ -48,6 +48,11 @@ class Operands:
     def unit(self, pixel: Expr) -> Expr:
         """What the stored columns of a pixel of the chunk must be multiplied by."""
         return 1.0
+
+    def image(self, array: Array) -> InPlace:
+        """The chunk of the input or of its gradient, as it goes with the stored columns."""
+        packing = self.packing
+        return InPlace(array, packing.w.layout, packing.volume, packing.channels, self._chunk)
 
     def grads(self) -> Matrix:
         return self.packing.grad_matrix(self.packing.grad.rows(self._grad, self._scratch, self._chunk), self._chunk)

@@ -33,7 +33,8 @@ from .column_operands import Operands
 from .offset_gradient import OffsetGradient, scatters_in_pairs
 from .offsets import Offsets
 from .packing import stage
-from .tap_parts import ColumnPacking, add_part, taps_at_once
+from .part_sums import PartSums, part_scratch
+from .tap_parts import ColumnPacking, taps_at_once
 from .tap_samples import TapSample, cell_sort, read_sample
 from .workload import DeformWorkload
 
@@ -93,8 +94,12 @@ class ColumnsData(ChunkedTemplate):
         """What grows with the chunk."""
         return [columns_spec(packing, images), *self._operands(packing, False).scratch(images)]
 
+    def _part_scratch(self, out: TensorSpec) -> list[TensorSpec]:
+        """What sums the input's gradient over parts of the taps."""
+        return part_scratch(out, in_place=False)
+
     def _all_scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
-        part = [packing.layer.outputs[0]._replace(name="part")] * (packing.is_part and packing.w.gives_data)
+        part = self._part_scratch(packing.layer.outputs[0]) * (packing.is_part and packing.w.gives_data)
         weights = self._operands(packing, takes_warpgroups(cfg)).weights_scratch
         return [*self._scratch(cfg, packing, images), *weights, *part]
 
@@ -132,7 +137,7 @@ class ColumnsData(ChunkedTemplate):
                     product = functools.partial(multiply, operands, chunk)
                     self._run(cfg, target, Work(packing, chunk, data, offsets, *grads, scratch, operands, product))
                     if "part" in scratch:
-                        add_part(outputs[0], scratch["part"], part.first <= 0)
+                        PartSums(packing, outputs[0], scratch.get("low_halves")).add(scratch["part"])
 
         return stage(w, inputs, self._all_scratch(cfg, largest, images), emit, images)
 
@@ -152,7 +157,8 @@ class _BySample(ColumnsData):
 
     def _image_grad(self, packing: ColumnPacking) -> Repacker:
         if not self.scatters:
-            return packing.image._replace(name="image_grad_rows", dtype=packing.layer.outputs[0].dtype)
+            dtype = "float32" if packing.is_part else packing.layer.outputs[0].dtype
+            return packing.image._replace(name="image_grad_rows", dtype=dtype)
         plane = packing.group_width if scatters_in_pairs(packing) else packing.channels.width
         return packing.image._replace(name="image_grad_rows", dtype="float32", plane=plane)
 
@@ -176,9 +182,13 @@ class _BySample(ColumnsData):
         if gathered:
             work.sort(sort, pack)
         else:
+            clears_always = scattered and not packing.is_part
+            if scattered and packing.is_part and (is_first := packing.taps.first <= 0) is not False:
+                with k.when(is_first):
+                    clear(scattered.array)
             # The host may skip the operands' copies, so neither can lead a group.
-            with k.side_by_side() if scattered or packing.image.copies else contextlib.nullcontext():
-                if scattered:
+            with k.side_by_side() if clears_always or (image and packing.image.copies) else contextlib.nullcontext():
+                if scattered and clears_always:
                     clear(scattered.array)
                 pack()
             multiply()
@@ -189,8 +199,9 @@ class _BySample(ColumnsData):
             gather = CellGather(sort, scratch, scratch["columns"], gathered)
             gather.walk(cfg["run"].val)
             DeferredPixels(sort, scratch, scratch["columns"], gather.write).launch()
-        if data_grad:
-            image_grad.unpack(data_grad, scratch, chunk)
+        if data_grad and (is_done := packing.is_last if scattered else True) is not False:
+            with k.when(is_done):
+                image_grad.unpack(data_grad, scratch, chunk)
 
 
 class Sorted(_BySample):
@@ -218,3 +229,7 @@ class Atomic(_BySample):
         require(not workload.deterministic, "adds with atomics, in no fixed order")
         require(workload.gives_data, "has nothing to scatter")
         super().define_knobs(cfg, workload, target)
+
+    def _part_scratch(self, out: TensorSpec) -> list[TensorSpec]:
+        """Every part adds to the same float32 rows."""
+        return []

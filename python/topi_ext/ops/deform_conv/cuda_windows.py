@@ -8,12 +8,12 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.deferred_pixels import DeferredPixels
-from ...kernels.pixel_rows import InPlace
 from ...kernels.resources import MULTIPROCESSORS
-from ...runtime.workload import TensorSpec
+from ...runtime.workload import TensorSpec, itemsize
 from .column_operands import GradInPlace, Operands
 from .cuda_columns_data import ColumnsData, Work
 from .packing import LINE_VECTORS
+from .part_sums import PartSums, SummedImage, part_scratch
 from .scaled_operands import MOST_FILTERS, ScaledOperands
 from .tap_parts import ColumnPacking
 from .tap_samples import cell_sort
@@ -54,18 +54,25 @@ class Windows(ColumnsData):
         corner_sums = [gather.corner_sums] * packing.w.gives_offsets
         return [*super()._scratch(cfg, packing, images), *gather.sort.scratch, *corner_sums]
 
+    def _part_scratch(self, out: TensorSpec) -> list[TensorSpec]:
+        """A part's share in float32 would take twice the memory of a 16-bit result."""
+        return part_scratch(out, in_place=itemsize(out.dtype) == 2 and not self.columns_dtype)
+
     def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
         packing, chunk, scratch = work.packing, work.chunk, work.scratch
         gather = self._gather(cfg, packing, chunk.count, cfg["run"].val)
-        image = InPlace(work.data, packing.w.layout, packing.volume, packing.channels, chunk)
         assert work.data_grad
-        out = image._replace(array=work.data_grad)
+        image, out = work.operands.image(work.data), work.operands.image(work.data_grad)
+        if adds := "low_halves" in scratch and "part" not in scratch:
+            out = SummedImage(*out)
+            out.sums = PartSums(packing, work.data_grad, scratch["low_halves"])
 
         def write(n: Expr, pixel: Expr, column: Expr, sums: Array) -> None:
-            out.write(n, pixel, column, [sums[v] for v in range(sums.size)])
+            earlier = out.read(n, pixel, column, sums.size) if adds else None
+            out.write(n, pixel, column, [sums[v] + earlier[v] if earlier else sums[v] for v in range(sums.size)])
 
         work.sort(gather.sort, work.operands.pack)
-        gather.launch(scratch, image, out, target)
+        gather.launch(scratch, image, out, target, adds)
         with k.side_by_side():
             DeferredPixels(gather.sort, scratch, scratch["columns"], write).launch()
             if work.offset_grads:
@@ -93,6 +100,7 @@ class ScaledWindows(StreamedWindows):
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         require(workload.tf32, "is for float32 that may be rounded to TF32")
+        require(workload.groups == 1, "would give several weight groups' gradients one power of two")
         require(self._packing(workload, target).filters.width <= MOST_FILTERS, "has too many filters")
         super().define_knobs(cfg, workload, target)
 

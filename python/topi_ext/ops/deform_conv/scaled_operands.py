@@ -1,18 +1,20 @@
 """TF32 operands and columns in half the bytes: float16 has the same 11 bits, and powers of two restore the range.
 
-Each pixel of the output's gradient has a power of its own, and the weights share one.
+Each pixel of the output's gradient has a power of its own, and so has each input channel of the weights.
 """
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
 from ...kernels import builder as k
 from ...kernels.batched_matmul import Matrix
-from ...kernels.builder import Expr
-from ...kernels.butterfly import across_block, across_lanes
+from ...kernels.builder import Array, Expr
+from ...kernels.butterfly import across_lanes
 from ...kernels.half_range import TOP, factor_and_unit, largest_finite
-from ...kernels.memory import store
+from ...kernels.memory import move, store
 from ...kernels.pixel_rows import InPlace, Rows
 from ...kernels.registers import cleared, held
 from ...kernels.warp import LANES
@@ -20,19 +22,43 @@ from ...runtime.workload import TensorSpec
 from .column_operands import Operands
 from .tap_parts import ColumnPacking
 
-_THREADS, _MOST_BLOCKS = 256, 256
+_THREADS = 256
+_MEASURING_THREADS, _MEASURED_AT_ONCE = 512, 18
 _IN_FLIGHT = 4  # Vectors that a thread holds.
 MOST_FILTERS = LANES * _IN_FLIGHT * 8
 
 
+class _ScaledImage(InPlace):
+    """The input or its gradient. What is read or written is multiplied by its channel's unit."""
+
+    units: Array
+
+    def _scaled(self, values: Sequence[Expr], column: Expr, valid: Expr = True) -> list[Expr]:
+        units = k.local("units", len(values), "float32")
+        move(units, 0, self.units, column, len(values), valid)
+        return [value * units[v] for v, value in enumerate(values)]
+
+    def read(self, image: Expr, pixel: Expr, column: Expr, count: int, valid: Expr = True) -> Array:
+        values = super().read(image, pixel, column, count, valid)
+        for v, value in enumerate(self._scaled([values[v] for v in range(count)], column, valid)):
+            values[v] = value
+        return values
+
+    def write(
+        self, image: Expr, pixel: Expr, column: Expr, values: Sequence[Expr], put: Callable[..., None] = move
+    ) -> None:
+        super().write(image, pixel, column, self._scaled(values, column), put)
+
+
 class ScaledOperands(Operands):
+    """For one weight group."""
+
     def __init__(self, packing: ColumnPacking, warpgroups: bool) -> None:
         super().__init__(packing, warpgroups)
-        self._blocks = min(_MOST_BLOCKS, k.ceil_div(packing.layer.inputs[2].size, 8 * _THREADS))
         self._shrink = 2.0 ** -(TOP + (packing.bundle_filters - 1).bit_length())  # No sum is then over 2^15.
         self.finished = lambda value, *_: value * self._shrink
-        # Each block's largest weight, and then the weights' unit.
-        self.weights_scratch = [*self.weights_scratch, TensorSpec("weight_sizes", (self._blocks + 1,), "float32")]
+        powers = [TensorSpec(f"channel_{name}", (packing.channels.width,), "float32") for name in ("factors", "units")]
+        self.weights_scratch = [*self.weights_scratch, *powers]
 
     def scratch(self, images: Expr) -> list[TensorSpec]:
         pixels = images * self.packing.pixels
@@ -40,7 +66,12 @@ class ScaledOperands(Operands):
         return [rows, TensorSpec("grad_units", (pixels,), "float32")]
 
     def unit(self, pixel: Expr) -> Expr:
-        return self._scratch["grad_units"][pixel] * self._scratch["weight_sizes"][self._blocks]
+        return self._scratch["grad_units"][pixel]
+
+    def image(self, array: Array) -> InPlace:
+        image = _ScaledImage(*super().image(array))
+        image.units = self._scratch["channel_units"]
+        return image
 
     def grads(self) -> Matrix:
         return self.packing.grad_matrix(Rows(self._scratch["grad_rows"], 0, self.packing.filters.width), self._chunk)
@@ -59,34 +90,48 @@ class ScaledOperands(Operands):
                 self._pack_weights()
 
     def _measure_weights(self) -> None:
-        kernel, stride, at_once = self._kernel, self._blocks * _THREADS, 12
-        with k.launch(self._blocks, _THREADS) as (block, thread):
-            (stage,), largest = k.shared((_THREADS // LANES, "float32")), cleared("largest", 1, "float32")
-            for turn in k.serial(k.ceil_div(kernel.size, at_once * stride)):
-                places = [(turn * at_once + i) * stride + block * _THREADS + thread for i in range(at_once)]
-                values = [held(kernel[tirx.min(place, kernel.size - 1)]) for place in places]
-                largest[0] = largest_finite(values, largest[0])
-            across_block(largest, stage, thread, _THREADS, tirx.max)
-            with k.when(k.equal(thread, 0)):
-                self._scratch["weight_sizes"][block] = largest[0]
+        """A block takes a vector of channels, with all the layer's taps."""
+        packing, kernel, width = self.packing, self._kernel, self.packing.vector
+        grid, rows = [packing.w.filters, packing.layer.taps], _MEASURING_THREADS // width
+        at_once, warps = min(_MEASURED_AT_ONCE, k.ceil_div(math.prod(grid), rows)), _MEASURING_THREADS // LANES
+        with k.launch(packing.channels.width // width, _MEASURING_THREADS) as (block, thread):
+            (stage,), largest = k.shared((warps * width, "float32")), cleared("largest", 1, "float32")
+            row, own = map(held, k.unravel(thread, [rows, width]))
+            column = held(block * width + own)
+            for turn in k.serial(k.ceil_div(math.prod(grid), at_once * rows)):
+                values = k.local("values", at_once, "float32")
+                for i in k.unrolled(at_once):
+                    member, tap = map(
+                        held, k.unravel(k.minimum((turn * at_once + i) * rows + row, math.prod(grid) - 1), grid)
+                    )
+                    exists, index = packing.weight_index(kernel, member, tap, column)
+                    values[i] = k.select(exists, kernel[index], 0.0)
+                largest[0] = largest_finite((values[i] for i in range(at_once)), largest[0])
+            largest[0] = across_lanes(largest[0], LANES // width, tirx.max, step=width)
+            with k.when((thread & LANES - 1) < width):
+                stage[k.divide(thread, LANES)[0] * width + own] = largest[0]
+            k.barrier()
+            with k.when(thread < width):
+                factor, unit = factor_and_unit(
+                    held(functools.reduce(tirx.max, (stage[i * width + own] for i in range(warps))))
+                )
+                self._scratch["channel_factors"][column] = factor
+                self._scratch["channel_units"][column] = unit / self._shrink
 
     def _pack_weights(self) -> None:
-        """As [filter, tap, channel of the bundle]."""
-        packing, sizes, width = self.packing, self._scratch["weight_sizes"], self.packing.vector
-        grid = [packing.w.filters, packing.w.taps, packing.bundle_width // width]
+        """As [filter, tap, channel]."""
+        packing, width = self.packing, self.packing.vector
+        grid = [packing.w.filters, packing.w.taps, packing.channels.width // width]
         with k.launch(k.ceil_div(math.prod(grid), _THREADS), _THREADS) as (block, thread):
-            own = [sizes[tirx.min(at + (thread & LANES - 1), self._blocks - 1)] for at in range(0, self._blocks, LANES)]
-            factor, unit = factor_and_unit(across_lanes(largest_finite(own[1:], own[0]), LANES, tirx.max))
             number = held(block * _THREADS + thread)
             member, tap, vector = k.unravel(number, grid)
             with k.when(member < grid[0]):
-                values = k.local("values", width, "float16")
+                values, factors = k.local("values", width, "float16"), k.local("factors", width, "float32")
+                move(factors, 0, self._scratch["channel_factors"], vector * width, width)
                 for v in k.unrolled(width):
                     exists, index = packing.weight_index(self._kernel, member, tap, vector * width + v)
-                    values[v] = k.select(exists, self._kernel[index] * factor, 0.0)
+                    values[v] = k.select(exists, self._kernel[index] * factors[v], 0.0)
                 store(self._scratch["weights"], number * width, values, 0, width)
-            with k.when(k.equal(number, 0)):
-                sizes[self._blocks] = unit / self._shrink
 
     def _pack_grad(self) -> None:
         """Some lanes share a pixel, and hold all its filters."""

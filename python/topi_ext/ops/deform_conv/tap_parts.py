@@ -14,7 +14,6 @@ from .packing import Packing
 from .workload import DeformWorkload
 
 SMALL_SCRATCH = 4 << 20  # Not worth the further launches to save.
-_THREADS, _EACH = 256, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +42,10 @@ class ColumnPacking(Packing):
     @property
     def allowance(self) -> Expr:
         return self._allowance
+
+    @property
+    def is_last(self) -> Expr:
+        return self.taps.first + self.taps.count >= self.layer.taps
 
     def offsets(self, offset_and_mask: Sequence[Array]) -> Offsets:
         return _PartOffsets(self, offset_and_mask) if self.is_part else Offsets(self.layer, *offset_and_mask)
@@ -74,18 +77,3 @@ def taps_at_once(w: DeformWorkload, scratch: Callable[[int], Sequence[TensorSpec
     return next(
         (count for count in counts if sizes[count] < max(room, SMALL_SCRATCH)), min(counts, key=sizes.__getitem__)
     )
-
-
-def add_part(out: Array, part: Array, is_first: Expr) -> None:
-    """A kernel that adds some taps' share to the input's gradient."""
-    with k.launch(k.ceil_div(out.size, _THREADS * _EACH), _THREADS) as (block, thread):
-        sums, places = k.local("sums", _EACH, "float32"), []
-        for i in range(_EACH):
-            places.append(k.let(out.offset([block, i, thread], [_THREADS * _EACH, _THREADS, 1])))
-            with k.when(places[i] < out.size):
-                sums[i] = k.cast(part[places[i]], "float32") + k.select(
-                    is_first, 0.0, k.cast(out[places[i]], "float32")
-                )
-        for i, place in enumerate(places):
-            with k.when(place < out.size):
-                out[place] = sums[i]

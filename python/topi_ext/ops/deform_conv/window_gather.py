@@ -52,8 +52,11 @@ class WindowGather:
     def resident(self, target: Target) -> int:
         return resident_blocks(target, WARP, k.shared_bytes(*self._shared), self.products.registers + 64)
 
-    def launch(self, scratch: dict[str, Array], image: InPlace, out: InPlace, target: Target) -> None:
-        """Pixels beside an overfull cell are deferred to `DeferredPixels`, and its records get no corner sums."""
+    def launch(self, scratch: dict[str, Array], image: InPlace, out: InPlace, target: Target, adds: bool) -> None:
+        """Pixels beside an overfull cell are deferred to `DeferredPixels`, and its records get no corner sums.
+
+        If it `adds` to what `out` holds, it leaves those pixels untouched.
+        """
         self._scratch, (*depth, height, width) = scratch, self.packing.w.size
         with k.launch(math.prod(self.grid), WARP, self.resident(target)) as (block, lane):
             self._tile, self._table = k.shared(*self._shared)
@@ -74,8 +77,11 @@ class WindowGather:
                     passed = self._add_cells(cell, cells, y, side, held(k.any_of(line > 0, k.equal(top, 0))))
                     overfull[1] = overfull[1] | passed
                 with k.when(k.all_of(line > 0, self._x < width)):
-                    self._write(out, n, pixel - width)
                     beside = k.cast(overfull[0] | overfull[1], "int32") >> self._row & 3
+                    with k.when(k.any_of(not adds, beside < 1)):
+                        if adds:
+                            self._add_earlier(out, n, pixel - width)
+                        self._write(out, n, pixel - width)
                     with k.when(k.all_of(beside > 0, k.equal(self._pair + self._slab, 0))):
                         defer_pixel(self.sort, scratch, n, group, pixel - width)
 
@@ -92,6 +98,14 @@ class WindowGather:
         if self.packing.w.gives_offsets:
             self.products.slide_values(read)
         self.products.slide_sums()
+
+    def _add_earlier(self, out: InPlace, n: Expr, pixel: Expr) -> None:
+        """All loads come first, since the compiler moves none above a store."""
+        for tile in k.unrolled(self.slab // TILE_COLUMNS):
+            channel = tile * TILE_COLUMNS + 2 * self._pair
+            earlier = out.read(n, pixel, self._first_column + channel, 2, self._has(channel))
+            for i in range(2):
+                self.products.sums[4 * tile + i] += earlier[i]
 
     def _write(self, out: InPlace, n: Expr, pixel: Expr) -> None:
         for tile in k.unrolled(self.slab // TILE_COLUMNS):
