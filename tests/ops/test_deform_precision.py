@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.deform import layer
-from support.running import CUDA_SITES, default_config, run, task_at
+from support.running import CUDA_SITES, built, default_config, run, task_at
 
 from topi_ext.ops.deform_conv import cuda_columns_data
 from topi_ext.runtime.workload import LAYOUTS, relative_error
@@ -50,6 +50,41 @@ def test_each_channel_keeps_its_precision_whatever_its_weights(site, name, dtype
         for image in range(2):
             assert np.abs(ours[image].astype("float64") - exact[image]).max() <= bound * np.abs(exact[image]).max()
     assert relative_error(got[1:], want[1:]) <= workload.tolerance
+
+
+@each_site
+@pytest.mark.parametrize(
+    ("name", "dtype", "tf32", "layout", "ratios", "bound"),
+    [
+        ("planes", "float32", False, FIRST, (10, 1e3, 1e6, 1e12), 1e-5),
+        ("planes", "float32", True, LAST, (1e6, 1e12), 2e-3),
+        ("planes", "bfloat16", False, FIRST, (1e6, 1e12), 8e-3),
+        ("planes", "float16", False, LAST, (50, 1e6), 1e-3),
+        ("windows_scaled", "float32", True, FIRST, (1e6, 1e12), 2e-3),
+        ("windows_scaled", "float32", True, LAST, (1e6, 1e12), 2e-3),
+    ],
+)
+def test_each_channel_keeps_its_precision_whatever_its_filters_gradients(
+    site, name, dtype, tf32, layout, ratios, bound
+):
+    """Each channel feeds one of three blocks of filters, whose gradients are large, small and zero.
+
+    The first channel also feeds the last block, with weights that must not set its scale.
+    """
+    workload = backward([2, 12, 5, 6], [12, 12, 3, 3], 1, 1, dtype=dtype, tf32=tf32, layout=layout)
+    task, blocks = task_at(site, workload), np.arange(12) // 4
+    with built(site, task, default_config(task, f"deform_{name}.cuda")) as kernel:
+        for ratio in ratios:
+            grad, data, weight, *_ = inputs = workload.sample_inputs(np.random.default_rng(0))
+            sizes = np.array([ratio**-0.5, ratio**0.5, 0])[blocks, None, None, None]
+            by_channel(workload, grad)[...] = by_channel(workload, grad).astype("float64") * sizes
+            by_channel(workload, data)[1::3] *= by_channel(workload, data).dtype.type(1 / ratio)
+            weight[blocks[:, None] != np.arange(12) % 3] = 0
+            weight[blocks == 2, 0] = 1 if dtype == "float16" else ratio
+            got, want = kernel(workload, inputs, name == "planes"), workload.reference(*inputs)
+            for ours, exact in zip(by_channel(workload, got[0]), by_channel(workload, want[0])):
+                assert np.abs(ours.astype("float64") - exact).max() <= bound * np.abs(exact).max(), ratio
+            assert relative_error(got[1:], want[1:]) <= workload.tolerance
 
 
 @each_site

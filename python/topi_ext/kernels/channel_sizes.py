@@ -16,18 +16,22 @@ from .warp import LANES
 _THREADS, _IN_FLIGHT = 256, 8
 
 
-def measure_channels(image: Array, channels: int, run: int, sizes: Array, first: int) -> None:
-    """A kernel that raises sizes[first:], which hold floats' bits. A channel has runs of `run` elements in memory."""
-    if run > 1:
-        _measure_runs(image, channels, run, sizes, first)
+def measure_channels(image: Array, channels: int, run: Expr, sizes: Array, first: int, runs: Expr = None) -> None:
+    """A kernel that raises sizes[first:], which hold floats' bits.
+
+    A channel has `runs` of `run` elements in memory. Their number is needed only with run-time lengths.
+    """
+    runs = image.size // (channels * run) if runs is None else runs
+    if isinstance(run, int) and run == 1:
+        _measure_rows(image, channels, runs, sizes, first)
     else:
-        _measure_rows(image, channels, sizes, first)
+        _measure_runs(image, channels, runs, run, sizes, first)
 
 
-def _measure_runs(image: Array, channels: int, run: int, sizes: Array, first: int) -> None:
+def _measure_runs(image: Array, channels: int, runs: Expr, run: Expr, sizes: Array, first: int) -> None:
     """A warp takes a stretch of one run."""
     width = vector_width(image.dtype, run)
-    grid = [image.size // run, k.ceil_div(run, _IN_FLIGHT * LANES * width), LANES]
+    grid = [runs * channels, k.ceil_div(run, _IN_FLIGHT * LANES * width), LANES]
     with k.launch(k.ceil_div(math.prod(grid), _THREADS), _THREADS) as (block, thread):
         number, stretch, lane = map(held, k.unravel(block * _THREADS + thread, grid))
         values = k.local("values", _IN_FLIGHT * width, image.dtype)
@@ -46,9 +50,9 @@ def _measure_runs(image: Array, channels: int, run: int, sizes: Array, first: in
             raise_word(sizes, first + k.divide(number, channels)[1], _bits(largest))
 
 
-def _measure_rows(image: Array, channels: int, sizes: Array, first: int) -> None:
+def _measure_rows(image: Array, channels: int, pixels: Expr, sizes: Array, first: int) -> None:
     """A block takes some vectors of some pixels."""
-    width, pixels = vector_width(image.dtype, channels), image.size // channels
+    width = vector_width(image.dtype, channels)
     across = min(channels // width, LANES)
     down = _THREADS // across
     grid = [k.ceil_div(pixels, down * _IN_FLIGHT), k.ceil_div(channels, across * width)]

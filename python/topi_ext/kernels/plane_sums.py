@@ -65,9 +65,9 @@ class PlaneSums:
         take(self._counts, cell, k.cast(counts, "uint32"))
         raise_word(self._largest, cell, tirx.reinterpret("uint32", tirx.Select(counts, bound, 0.0)))
 
-    def begin(self) -> None:
-        """Comes between two barriers."""
-        plane = self.plane
+    def begin(self) -> Expr:
+        """Comes between two barriers. Gives the bits of the largest term at this thread's finite pixels."""
+        plane, peak = self.plane, cleared("peak", 1, "uint32")
         for pixel in k.shared_out(plane.height * plane.width, self._thread, self._threads):
             y, x = map(held, k.unravel(pixel, [plane.height, plane.width]))
             count, largest = cleared("count", 1, "uint32"), cleared("largest", 1, "uint32")
@@ -80,12 +80,14 @@ class PlaneSums:
             bits, top = tirx.min(room, 30 if self._precise else 22), held(k.cast(largest[0] >> 23, "int32"))
             slot = plane.slot(y, x)
             self._exponents[slot] = k.select(top < 255, tirx.min(253 + bits - top, 253), 0)  # 0 stands for NaN.
+            peak[0] = k.select(top < 255, tirx.max(peak[0], largest[0]), peak[0])
             # Each term will bring the rounder's bits along, which this start cancels.
             start = k.local("start", HALF, "uint32")
             for v in k.unrolled(HALF):
                 start[v] = count[0] * tirx.const(0 if self._precise else 2**32 - _ROUNDER_BITS, "uint32")
             for half in range(2):
                 move(self._words, slot * CHANNELS + half * HALF, start, 0, HALF)
+        return peak[0]
 
     def add(self, term: Term) -> None:
         box, values, scale, counts = term

@@ -32,6 +32,9 @@ class Operands:
     def begin(self, grad: Array, kernel: Array, scratch: dict[str, Array], chunk: Chunk) -> None:
         self._grad, self._kernel, self._scratch, self._chunk = grad, kernel, scratch, chunk
 
+    def survey(self) -> None:
+        """Launches what must be done before any copy, one kernel after another."""
+
     def pack(self) -> None:
         """Launches copies, which may run side by side."""
         self._weights.pack(self._kernel, self._scratch, self._chunk.first <= 0)

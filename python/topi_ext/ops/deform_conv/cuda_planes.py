@@ -2,23 +2,24 @@
 
 It goes through its samples twice. First the plane holds the input, for the gradients of the offsets and the mask.
 Then it holds the sums of the input's gradient. Both times the tensor cores make the columns' gradients in registers.
+If a channel's sums turn out too small for the scale that they share, the block balances its terms and sums them anew.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from tvm import te
+from tvm import te, tirx
 from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
-from ...kernels import split
+from ...kernels import split, warp
 from ...kernels.builder import Array, Expr
 from ...kernels.memory import store
-from ...kernels.plane import CHANNELS, Box
+from ...kernels.plane import CHANNELS, HALF, Box
 from ...kernels.plane_sums import PlaneSums, Term
 from ...kernels.reduce import sum_parts
-from ...kernels.registers import held
+from ...kernels.registers import cleared, held
 from ...kernels.resources import launch_features, resident_blocks, set_default
 from ...kernels.sampling import total
 from ...kernels.tensor_core import WARP
@@ -29,6 +30,7 @@ from .scheduled import DeformTemplate
 from .slab_balance import SlabBalance
 from .slab_columns import SlabColumns
 from .slabs import Samples, Slabs
+from .term_balance import TermBalance
 from .workload import DeformWorkload
 
 _SAMPLE_REGISTERS = 60
@@ -45,7 +47,7 @@ class Planes(DeformTemplate):
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(cfg, workload, target)
         slabs, packing = kernel.slabs, kernel.slabs.packing
-        # Each group's gradient has a size of its own, which the weights do not tell.
+        # Each group's gradient has a size of its own, so blocks would often have to sum twice.
         is_one_group = slabs.filters == workload.out_channels
         require(is_one_group or not workload.gives_data, "would sum several weight groups at one scale")
         require(not (packing.splits and split.needs_carry(slabs.filters)), "has too many filters a group")
@@ -66,7 +68,7 @@ class _Kernel:
         self.w, self.warps, self.slabs = w, cfg["warps"].val, (slabs := Slabs(Packing(w, target)))
         self.columns, self.sums = SlabColumns(slabs), PlaneSums(slabs.plane, precise=slabs.packing.splits)
         self.shared = [(slabs.plane.slots * CHANNELS, "uint32"), self.columns.shared]
-        self.shared += [SlabBalance.shared, *self.sums.shared] * w.gives_data
+        self.shared += [SlabBalance.shared, TermBalance.shared, *self.sums.shared] * w.gives_data
         self.needs = self.warps * WARP, k.shared_bytes(*self.shared), self.columns.registers + _SAMPLE_REGISTERS
         self.resident = resident_blocks(target, *self.needs)
         moved = w.outputs[w.gives_data :] if slabs.per_group > 1 else ()
@@ -83,7 +85,9 @@ class _Kernel:
             balance = SlabBalance(slabs, for_data[0]) if w.gives_data else None
             if balance:
                 balance.measure(kernel, self._warp, self._lane)
-                sums.open(words, for_data[1:], thread, threads)
+                by_terms = TermBalance(for_data[1], thread, slabs.packing.splits)
+                by_terms.open()
+                sums.open(words, for_data[2:], thread, threads)
             self.columns.begin(table, grad, kernel, thread, threads, balance.weight if balance else lambda one, _: one)
             if w.gives_offsets:
                 slabs.fill(words, data, thread, threads, balance.input_units if balance else None)
@@ -91,20 +95,57 @@ class _Kernel:
             self._first_pass(words, partials or moved)
             if balance:
                 k.barrier()
-                sums.begin()
+                by_terms.note_peak(sums.begin())
                 k.barrier()
                 for _, terms in self._rounds():
                     for term in terms:
                         sums.add(term)
                 k.barrier()
-                out = slabs.in_place(outputs[0])
-                for _, pixel, slot, channel in slabs.plane.halves(thread, threads, border=0):
-                    units = balance.sum_units(channel)
-                    values = [held(value) * units[v] for v, value in enumerate(sums.read(slot, channel))]
-                    out.write(slabs.image, pixel, slabs.column + channel, values, store)
+                hidden = self._hidden(thread)
+                by_terms.note_sums(hidden, self._write(outputs[0], hidden, balance))
+                k.barrier()
+                with k.when(by_terms.is_needed(balance.has_weights)):
+                    sums.open(words, for_data[2:], thread, threads)
+                    self._sum_anew(by_terms)
+                    self._write(outputs[0], self._hidden(thread), balance, by_terms.unit)
         with k.side_by_side():
             for partial, gradient in zip(partials, moved):
                 sum_parts(partial, slabs.per_group, gradient, lambda index: (True, index))
+
+    def _hidden(self, thread: Expr) -> Expr:
+        """The same number. Unless it is hidden, the compiler keeps the addresses made from it earlier, and spills."""
+        return warp.shuffle(thread, self._lane)
+
+    def _write(
+        self, data_grad: Array, thread: Expr, balance: SlabBalance, unit: Callable[[Expr], Expr] | None = None
+    ) -> list[Expr]:
+        """Gives the thread's largest sum in each of its channels."""
+        slabs, largest = self.slabs, cleared("largest", HALF, "float32")
+        for _, pixel, slot, channel in slabs.plane.halves(thread, self.warps * WARP, border=0):
+            units, values = balance.sum_units(channel), []
+            for v, value in enumerate(map(held, self.sums.read(slot, channel))):
+                largest[v] = tirx.call_pure_extern("float32", "fmaxf", largest[v], tirx.abs(value))  # Drops a NaN.
+                values.append((held(value * unit(channel + v)) if unit else value) * units[v])
+            slabs.in_place(data_grad).write(slabs.image, pixel, slabs.column + channel, values, store)
+        return [largest[v] for v in range(HALF)]
+
+    def _sum_anew(self, balance: TermBalance) -> None:
+        """Measures, announces and adds. The three passes share one copy of the code, as they are rare."""
+        for step in k.serial(3):
+            for _, terms in self._rounds():
+                for term in terms:
+                    with k.when(k.equal(step, 0)):
+                        balance.measure(term)
+                    with k.when(k.equal(step, 1)):
+                        self.sums.announce(balance.balanced(term))
+                    with k.when(k.equal(step, 2)):
+                        self.sums.add(balance.balanced(term))
+            k.barrier()
+            with k.when(k.equal(step, 0)):
+                balance.choose()
+            with k.when(k.equal(step, 1)):
+                self.sums.begin()
+            k.barrier()
 
     def _first_pass(self, words: Array, outs: Sequence[Array]) -> None:
         slabs = self.slabs

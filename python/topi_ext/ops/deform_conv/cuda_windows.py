@@ -71,6 +71,7 @@ class Windows(ColumnsData):
             earlier = out.read(n, pixel, column, sums.size) if adds else None
             out.write(n, pixel, column, [sums[v] + earlier[v] if earlier else sums[v] for v in range(sums.size)])
 
+        work.operands.survey()
         work.sort(gather.sort, work.operands.pack)
         gather.launch(scratch, image, out, target, adds)
         with k.side_by_side():

@@ -1,6 +1,7 @@
 """TF32 operands and columns in half the bytes: float16 has the same 11 bits, and powers of two restore the range.
 
-Each pixel of the output's gradient has a power of its own, and so has each input channel of the weights.
+Each pixel of the output's gradient has a power of its own, and so has each input channel of the weights. Before those
+are chosen, a power for each filter moves from the gradient to the weights, which then tell each channel's true size.
 """
 
 import functools
@@ -10,21 +11,24 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from ...kernels import builder as k
+from ...kernels.atomics import clear
 from ...kernels.batched_matmul import Matrix
 from ...kernels.builder import Array, Expr
-from ...kernels.butterfly import across_lanes
-from ...kernels.half_range import TOP, factor_and_unit, largest_finite
+from ...kernels.butterfly import across_block, across_lanes
+from ...kernels.channel_sizes import measure_channels
+from ...kernels.half_range import TOP, factor_and_unit, largest_finite, raised_to
 from ...kernels.memory import move, store
 from ...kernels.pixel_rows import InPlace, Rows
 from ...kernels.registers import cleared, held
 from ...kernels.warp import LANES
-from ...runtime.workload import TensorSpec
+from ...runtime.workload import CHANNELS_FIRST, TensorSpec
 from .column_operands import Operands
 from .tap_parts import ColumnPacking
 
 _THREADS = 256
 _MEASURING_THREADS, _MEASURED_AT_ONCE = 512, 18
 _IN_FLIGHT = 4  # Vectors that a thread holds.
+_FILTER_SPREAD = 2.0**12  # Fits float16 as it is. Closing it would cost range at pixels where the largest is small.
 MOST_FILTERS = LANES * _IN_FLIGHT * 8
 
 
@@ -58,7 +62,9 @@ class ScaledOperands(Operands):
         self._shrink = 2.0 ** -(TOP + (packing.bundle_filters - 1).bit_length())  # No sum is then over 2^15.
         self.finished = lambda value, *_: value * self._shrink
         powers = [TensorSpec(f"channel_{name}", (packing.channels.width,), "float32") for name in ("factors", "units")]
-        self.weights_scratch = [*self.weights_scratch, *powers]
+        powers += [TensorSpec(f"filter_{name}", (packing.filters.width,), "float32") for name in ("factors", "units")]
+        sizes = TensorSpec("filter_sizes", (packing.filters.width,), "uint32")
+        self.weights_scratch = [*self.weights_scratch, *powers, sizes]
 
     def scratch(self, images: Expr) -> list[TensorSpec]:
         pixels = images * self.packing.pixels
@@ -76,6 +82,16 @@ class ScaledOperands(Operands):
     def grads(self) -> Matrix:
         return self.packing.grad_matrix(Rows(self._scratch["grad_rows"], 0, self.packing.filters.width), self._chunk)
 
+    def survey(self) -> None:
+        """Of the whole batch, as the chunks share the weights."""
+        w, pixels, sizes = self.packing.w, self.packing.pixels, self._scratch["filter_sizes"]
+        run, runs = (pixels, w.batch) if w.layout == CHANNELS_FIRST else (1, w.batch * pixels)
+        if (is_new := k.all_of(self._chunk.first <= 0, self.packing.taps.first <= 0)) is not False:
+            with k.when(is_new):
+                clear(sizes)
+                measure_channels(self._grad, w.filters, run, sizes, 0, runs)
+                self._balance_filters()
+
     def pack(self) -> None:
         if (is_new := k.all_of(self._chunk.first <= 0, self.packing.taps.first <= 0)) is not False:
             with k.when(is_new):
@@ -88,6 +104,19 @@ class ScaledOperands(Operands):
         if (is_new := self._chunk.first <= 0) is not False:
             with k.when(is_new):
                 self._pack_weights()
+
+    def _balance_filters(self) -> None:
+        """Raises the gradients of filters that lie far below the largest. One with none loses its weights."""
+        scratch, filters = self._scratch, self.packing.filters.width
+        threads = k.round_up(filters, LANES)
+        with k.launch(1, threads) as (_, thread):
+            (stage,), top = k.shared((threads // LANES, "float32")), k.local("top", 1, "float32")
+            top[0] = own = held(tirx.reinterpret("float32", scratch["filter_sizes"][tirx.min(thread, filters - 1)]))
+            across_block(top, stage, thread, threads, tirx.max)
+            factor, unit = raised_to(own, tirx.max(own, top[0] / _FILTER_SPREAD))
+            with k.when(thread < filters):
+                scratch["filter_factors"][thread] = factor
+                scratch["filter_units"][thread] = k.select(own > 0, unit, 0.0)
 
     def _measure_weights(self) -> None:
         """A block takes a vector of channels, with all the layer's taps."""
@@ -105,7 +134,7 @@ class ScaledOperands(Operands):
                         held, k.unravel(k.minimum((turn * at_once + i) * rows + row, math.prod(grid) - 1), grid)
                     )
                     exists, index = packing.weight_index(kernel, member, tap, column)
-                    values[i] = k.select(exists, kernel[index], 0.0)
+                    values[i] = k.select(exists, kernel[index], 0.0) * self._scratch["filter_units"][member]
                 largest[0] = largest_finite((values[i] for i in range(at_once)), largest[0])
             largest[0] = across_lanes(largest[0], LANES // width, tirx.max, step=width)
             with k.when((thread & LANES - 1) < width):
@@ -128,9 +157,10 @@ class ScaledOperands(Operands):
             with k.when(member < grid[0]):
                 values, factors = k.local("values", width, "float16"), k.local("factors", width, "float32")
                 move(factors, 0, self._scratch["channel_factors"], vector * width, width)
+                unit = held(self._scratch["filter_units"][member])
                 for v in k.unrolled(width):
                     exists, index = packing.weight_index(self._kernel, member, tap, vector * width + v)
-                    values[v] = k.select(exists, self._kernel[index] * factors[v], 0.0)
+                    values[v] = k.select(exists, self._kernel[index] * unit * factors[v], 0.0)
                 store(self._scratch["weights"], number * width, values, 0, width)
 
     def _pack_grad(self) -> None:
@@ -147,6 +177,11 @@ class ScaledOperands(Operands):
             own = [turn * lanes + lane for turn in range(turns)]
             has = [held(k.all_of(pixel < pixels, k.any_of(vectors % lanes == 0, vector < vectors))) for vector in own]
             loaded = [grad.read(place[0], place[1], vector * width, width, exists) for vector, exists in zip(own, has)]
+            for vector, exists, wide in zip(own, has, loaded):
+                factors = k.local("factors", width, "float32")
+                move(factors, 0, self._scratch["filter_factors"], vector * width, width, exists)
+                for v in k.unrolled(width):
+                    wide[v] *= factors[v]
             largest = largest_finite(one[v] for one in loaded for v in range(width))
             factor, unit = factor_and_unit(across_lanes(largest, lanes, tirx.max))
             for vector, exists, wide in zip(own, has, loaded):

@@ -11,7 +11,7 @@ from tvm import tirx
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.butterfly import across_lanes
-from ...kernels.half_range import is_finite, largest_finite
+from ...kernels.half_range import is_finite, largest_finite, raised_to
 from ...kernels.memory import move
 from ...kernels.plane import CHANNELS, HALF
 from ...kernels.registers import cleared, held
@@ -20,7 +20,6 @@ from .slabs import Slabs
 
 _SIZES, _FACTORS, _INPUT_UNITS, _SUM_UNITS = range(0, 4 * CHANNELS, CHANNELS)
 _MOST_IN_FLIGHT = 18
-_BIAS = 127  # Of a float32's exponent.
 
 
 class SlabBalance:
@@ -39,9 +38,7 @@ class SlabBalance:
         k.barrier()
         with k.when(k.all_of(warp < 1, lane < CHANNELS)):
             own, top = held(table[_SIZES + lane]), functools.reduce(tirx.max, (table[c] for c in range(CHANNELS)))
-            gap = (tirx.reinterpret("int32", held(top)) >> 23) - (tirx.reinterpret("int32", own) >> 23)
-            shift = held(k.select(own > 0, tirx.min(gap, _BIAS - 1), 0))
-            factor, unit = (held(tirx.reinterpret("float32", one << 23)) for one in (_BIAS + shift, _BIAS - shift))
+            factor, unit = raised_to(own, top)
             table[_FACTORS + lane], table[_INPUT_UNITS + lane] = factor, unit
             table[_SUM_UNITS + lane] *= unit
         k.barrier()
@@ -62,6 +59,9 @@ class SlabBalance:
                     k.select(is_finite(values[i]), found[1], 1.0),
                 )
         return [found[0], found[1]]
+
+    def has_weights(self, channel: Expr) -> Expr:
+        return self._table[_SIZES + channel] > 0
 
     def weight(self, value: Expr, channel: Expr) -> Expr:
         """An infinity becomes NaN, which `PlaneSums` leaves out of the other channels' scale."""
