@@ -91,54 +91,16 @@ def test_planes_weight_takes_non_finite_offsets(site):
     np.testing.assert_allclose(got, want, atol=2e-2)
 
 
-@each_site
-@pytest.mark.parametrize(
-    ("shape", "weight", "layout", "kernel_layout", "masked"),
-    [
-        ([2, 64, 5, 6], [40, 64, 2, 2], FIRST, "OIK", True),
-        ([1, 128, 4, 5], [80, 64, 1, 3], LAST, "OKI", True),
-        ([2, 138, 3, 5], [270, 138, 1, 2], LAST, "KIO", False),
-        ([1, 16, 3, 3], [272, 16, 3, 3], FIRST, "OIK", False),
-    ],
-)
-def test_scaled_weight_keeps_each_channels_precision(site, shape, weight, layout, kernel_layout, masked):
-    options = dict(dtype="float32", tf32=True, layout=layout, kernel_layout=kernel_layout, masked=masked)
-    workload = layer(shape, weight, 1, 1, 1, shape[1] // weight[1], offset_groups=2, **options)
-    task = task_at(site, workload := workload.for_pass("backward_weight"))
-    if task.declined.get("deform_scaled_weight.cuda") == "needs sm_90a":
-        pytest.skip("needs a Hopper GPU")
-    inputs, axis = workload.sample_inputs(rng := np.random.default_rng(0)), 1 if layout == FIRST else -1
-    ones = [np.ones_like(one) for one in inputs]
-    for place in (0, 1, 3)[: 2 + masked]:
-        sizes = np.float32(10) ** rng.integers(-9, 10, inputs[place].shape[axis]).astype("float32")
-        for arrays in (inputs, ones):
-            np.moveaxis(arrays[place], axis, -1)[...] *= sizes
-    ones[2][...] = 0
-    (got,), (want,) = run(site, task, default_of(task, "scaled_weight"), inputs), workload.reference(*inputs)
-    (sizes,) = workload.reference(*ones)
-    assert relative_error([got / sizes], [want / sizes]) < 2e-3
-
-
 def test_planes_leave_a_large_image_to_the_others():
     task = task_at("emulated", backward([1, 8, 128, 128], [8, 8, 3, 3], dtype="float16"))
     assert "shared memory" in task.declined["deform_planes.cuda"]
 
 
-@pytest.mark.parametrize(
-    ("site", "name", "seed"),
-    list(
-        on_both(
-            [("scaled", 0), ("scaled", 3), ("scaled", 9), ("streamed", 1), ("streamed", 6)],
-            [("scaled", seed) for seed in (1, 2, 8, 11)] + [("streamed", seed) for seed in (0, 3, 4, 7)],
-        )
-    ),
-)
-def test_other_windows(site, name, seed):
-    dtypes = ["float32"] if name == "scaled" else ["float16", "float32", "bfloat16", "float32"]
-    channels = [(1, g * c, g * o, og) for g, c, o, og in WIDE_CHANNELS] if name == "scaled" else WIDE_CHANNELS
-    workload = random_deform(seed, "backward_data", channels, dtypes).for_pass("backward_data", True)
-    task = task_at(site, workload)
-    check(site, task, random_config(task, f"deform_windows_{name}.cuda", seed))
+@pytest.mark.parametrize(("site", "seed"), list(on_both([[1], [6]], [[0], [3], [4], [7]])))
+def test_streamed_windows(site, seed):
+    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, ["float16", "float32", "bfloat16", "float32"])
+    task = task_at(site, workload.for_pass("backward_data", True))
+    check(site, task, random_config(task, "deform_windows_streamed.cuda", seed))
 
 
 @each_site
@@ -156,24 +118,24 @@ def test_streamed_windows_read_a_channels_first_gradient_in_place(site, warpgrou
 
 
 @each_site
-@pytest.mark.parametrize(("name", "tf32"), [("planes", False), ("planes", True), ("windows_scaled", True)])
-def test_each_pixel_keeps_its_precision_at_any_magnitude(site, name, tf32):
+@pytest.mark.parametrize("tf32", [False, True])
+def test_each_pixel_keeps_its_precision_at_any_magnitude(site, tf32):
     """Lines of the gradient are far outside float16's range, and far from each other. Samples stay in their line."""
     workload = backward([1, 8, 8, 9], [24, 8, 1, 3], 1, (0, 1), dtype="float32", tf32=tf32, deterministic=True)
     grad, data, kernel, offset, mask = workload.sample_inputs(np.random.default_rng(0))
     grad *= np.float32([1e-15, 0, 1e25, 0, 1, 0, 0, 0])[:, None]
     offset[:, ::2] = 0.25
     inputs, task = [grad, data, kernel * np.float32(1e-9), offset, mask], task_at(site, workload)
-    got, want = run(site, task, default_of(task, name), inputs), workload.reference(*inputs)
+    got, want = run(site, task, default_of(task, "planes"), inputs), workload.reference(*inputs)
     for line in range(8):
         assert relative_error(*([one[:, :, line] for one in outs] for outs in (got, want))) < (2e-3 if tf32 else 1e-5)
 
 
 @each_site
-@pytest.mark.parametrize(("name", "tf32"), [("planes", False), ("windows", False), ("windows_scaled", True)])
-def test_piled_up_and_non_finite_values(site, name, tf32):
+@pytest.mark.parametrize("name", ["planes", "windows"])
+def test_piled_up_and_non_finite_values(site, name):
     """The first image has one cell full of terms of one sign, the second odd offsets, and the third a NaN gradient."""
-    workload = backward([3, 4, 9, 8], [4, 4, 3, 3], 1, 1, dtype="float32", tf32=tf32, deterministic=True)
+    workload = backward([3, 4, 9, 8], [4, 4, 3, 3], 1, 1, dtype="float32", tf32=False, deterministic=True)
     grad, data, kernel, offset, mask = workload.sample_inputs(rng := np.random.default_rng(0))
     starts = np.indices((3, 3)).reshape(2, 9, 1, 1) + np.indices((9, 8))[:, None] - 1
     offset[0] = (rng.uniform(3.0, 3.1, starts.shape) - starts).swapaxes(0, 1).reshape(18, 9, 8)
@@ -183,7 +145,7 @@ def test_piled_up_and_non_finite_values(site, name, tf32):
     inputs, task = [grad, data, np.abs(kernel), offset, mask], task_at(site, workload)
     for got, want in zip(run(site, task, default_of(task, name), inputs, False), workload.reference(*inputs)):
         for image in range(2):
-            bound = np.nanmax(np.abs(want[image])) * (2e-3 if tf32 else 1e-5)
+            bound = np.nanmax(np.abs(want[image])) * 1e-5
             np.testing.assert_allclose(got[image], want[image], atol=bound)
         assert np.isnan(want[2]).any()
         assert np.isnan(got[2][np.isnan(want[2])]).all()
@@ -215,7 +177,6 @@ def test_only_the_gradients_that_are_asked_for(site, name, only, layout):
     ("name", "dtype", "layout", "offset_groups", "only"),
     [
         ("windows", "float16", LAST, 1, None),
-        ("windows_scaled", "float32", FIRST, 4, None),
         ("windows_streamed", "bfloat16", FIRST, 1, "data"),
         ("atomic", "float32", FIRST, 4, None),
         ("sorted", "float16", FIRST, 2, "offset"),
@@ -245,13 +206,12 @@ def test_images_of_several_sizes_share_the_kernel_for_one_image(site):
 
 
 @each_site
-@pytest.mark.parametrize(("name", "dtype"), [("windows_streamed", "float16"), ("windows_scaled", "float32")])
-def test_other_windows_take_run_time_sizes_in_chunks(site, name, dtype):
+def test_streamed_windows_take_run_time_sizes_in_chunks(site):
     sizes = [
-        backward([batch, 16, *size], [24, 16, 3, 3], 1, 1, dtype=dtype, tf32=True)
+        backward([batch, 16, *size], [24, 16, 3, 3], 1, 1, dtype="float16")
         for batch, size in ((3, (4, 8)), (2, (3, 16)))
     ]
     task = task_at(site, sizes[0].stand_in())
-    config = default_of(task, name)
+    config = default_of(task, "windows_streamed")
     config.values["chunk"] = 1
     check(site, task, config, repeatable=False, workloads=sizes)

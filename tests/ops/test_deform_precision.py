@@ -22,17 +22,15 @@ def by_channel(workload, image):
 
 @each_site
 @pytest.mark.parametrize(
-    ("name", "dtype", "tf32", "layout", "decades", "bound"),
+    ("dtype", "tf32", "layout", "decades", "bound"),
     [
-        ("planes", "float32", False, FIRST, (-15, 15), 1e-5),
-        ("planes", "float32", True, LAST, (-8, 0), 2e-3),
-        ("planes", "bfloat16", False, FIRST, (-12, 3), 8e-3),
-        ("planes", "float16", False, LAST, (-3.5, 2), 1e-3),
-        ("windows_scaled", "float32", True, FIRST, (-15, 15), 2e-3),
-        ("windows_scaled", "float32", True, LAST, (-12, 0), 2e-3),
+        ("float32", False, FIRST, (-15, 15), 1e-5),
+        ("float32", True, LAST, (-8, 0), 2e-3),
+        ("bfloat16", False, FIRST, (-12, 3), 8e-3),
+        ("float16", False, LAST, (-3.5, 2), 1e-3),
     ],
 )
-def test_each_channel_keeps_its_precision_whatever_its_weights(site, name, dtype, tf32, layout, decades, bound):
+def test_each_channel_keeps_its_precision_whatever_its_weights(site, dtype, tf32, layout, decades, bound):
     """The input is as large as the weights are small, so every channel counts in the offsets' gradient."""
     options = dict(dtype=dtype, tf32=tf32, layout=layout, offset_groups=2)
     workload = backward([2, 20, 6, 7], [12, 20, 3, 3], 1, 1, **options)
@@ -44,7 +42,7 @@ def test_each_channel_keeps_its_precision_whatever_its_weights(site, name, dtype
     by_channel(workload, data)[...] = by_channel(workload, data).astype("float64") / sizes[:, None]
     starts = np.indices((3, 3)).reshape(2, 9, 1, 1) + np.indices((6, 7))[:, None] - 1
     by_channel(workload, offset)[:18, 0] = (2.25 - starts).swapaxes(0, 1).reshape(18, 6, 7)  # One overfull cell.
-    got, want = run(site, task, default_config(task, f"deform_{name}.cuda"), inputs, False), workload.reference(*inputs)
+    got, want = run(site, task, default_config(task, "deform_planes.cuda"), inputs, False), workload.reference(*inputs)
     assert not by_channel(workload, got[0])[3].any()
     for ours, exact in zip(by_channel(workload, got[0]), by_channel(workload, want[0])):
         for image in range(2):
@@ -54,26 +52,22 @@ def test_each_channel_keeps_its_precision_whatever_its_weights(site, name, dtype
 
 @each_site
 @pytest.mark.parametrize(
-    ("name", "dtype", "tf32", "layout", "ratios", "bound"),
+    ("dtype", "tf32", "layout", "ratios", "bound"),
     [
-        ("planes", "float32", False, FIRST, (10, 1e3, 1e6, 1e12), 1e-5),
-        ("planes", "float32", True, LAST, (1e6, 1e12), 2e-3),
-        ("planes", "bfloat16", False, FIRST, (1e6, 1e12), 8e-3),
-        ("planes", "float16", False, LAST, (50, 1e6), 1e-3),
-        ("windows_scaled", "float32", True, FIRST, (1e6, 1e12), 2e-3),
-        ("windows_scaled", "float32", True, LAST, (1e6, 1e12), 2e-3),
+        ("float32", False, FIRST, (10, 1e3, 1e6, 1e12), 1e-5),
+        ("float32", True, LAST, (1e6, 1e12), 2e-3),
+        ("bfloat16", False, FIRST, (1e6, 1e12), 8e-3),
+        ("float16", False, LAST, (50, 1e6), 1e-3),
     ],
 )
-def test_each_channel_keeps_its_precision_whatever_its_filters_gradients(
-    site, name, dtype, tf32, layout, ratios, bound
-):
+def test_each_channel_keeps_its_precision_whatever_its_filters_gradients(site, dtype, tf32, layout, ratios, bound):
     """Each channel feeds one of three blocks of filters, whose gradients are large, small and zero.
 
     The first channel also feeds the last block, with weights that must not set its scale.
     """
     workload = backward([2, 12, 5, 6], [12, 12, 3, 3], 1, 1, dtype=dtype, tf32=tf32, layout=layout)
     task, blocks = task_at(site, workload), np.arange(12) // 4
-    with built(site, task, default_config(task, f"deform_{name}.cuda")) as kernel:
+    with built(site, task, default_config(task, "deform_planes.cuda")) as kernel:
         for ratio in ratios:
             grad, data, weight, *_ = inputs = workload.sample_inputs(np.random.default_rng(0))
             sizes = np.array([ratio**-0.5, ratio**0.5, 0])[blocks, None, None, None]
@@ -81,7 +75,7 @@ def test_each_channel_keeps_its_precision_whatever_its_filters_gradients(
             by_channel(workload, data)[1::3] *= by_channel(workload, data).dtype.type(1 / ratio)
             weight[blocks[:, None] != np.arange(12) % 3] = 0
             weight[blocks == 2, 0] = 1 if dtype == "float16" else ratio
-            got, want = kernel(workload, inputs, name == "planes"), workload.reference(*inputs)
+            got, want = kernel(workload, inputs, True), workload.reference(*inputs)
             for ours, exact in zip(by_channel(workload, got[0]), by_channel(workload, want[0])):
                 assert np.abs(ours.astype("float64") - exact).max() <= bound * np.abs(exact).max(), ratio
             assert relative_error(got[1:], want[1:]) <= workload.tolerance
@@ -89,14 +83,14 @@ def test_each_channel_keeps_its_precision_whatever_its_filters_gradients(
 
 @each_site
 @pytest.mark.filterwarnings("ignore:invalid value")
-@pytest.mark.parametrize(("name", "tf32"), [("planes", False), ("planes", True), ("windows_scaled", True)])
-def test_a_non_finite_weight_stays_in_its_channel_and_tap(site, name, tf32):
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_non_finite_weight_stays_in_its_channel_and_tap(site, tf32):
     workload = backward([1, 8, 5, 6], [8, 8, 1, 3], 1, (0, 1), dtype="float32", tf32=tf32)
     inputs, task = workload.sample_inputs(np.random.default_rng(0)), task_at(site, workload)
     inputs[3][...] = 0.25  # No sample misses the image.
     want = workload.reference(*inputs)
     inputs[2][3, 1, 0, 0], inputs[2][5, 6, 0, 0] = np.nan, np.inf
-    got = run(site, task, default_config(task, f"deform_{name}.cuda"), inputs, False)
+    got = run(site, task, default_config(task, "deform_planes.cuda"), inputs, False)
     for ours, exact, spoilt, reached in zip(got, want, ([1, 6], [0, 1], [0]), workload.reference(*inputs)):
         assert relative_error(*([np.delete(one, spoilt, 1)] for one in (ours, exact))) <= workload.tolerance
         assert not np.isfinite(ours[~np.isfinite(reached)]).any()
@@ -109,9 +103,9 @@ def test_groups_that_would_share_a_scale_are_declined():
         )
         return {name for name, why in task_at("emulated", workload).declined.items() if "weight groups" in why}
 
-    assert declined(4) == {"deform_planes.cuda", "deform_windows_scaled.cuda"}
-    assert declined(8) == {"deform_windows_scaled.cuda"}
-    assert "deform_planes.cuda" not in declined(4, "offset")
+    assert declined(4) == {"deform_planes.cuda"}
+    assert not declined(8)
+    assert not declined(4, "offset")
     assert not declined(16)
 
 

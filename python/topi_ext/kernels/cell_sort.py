@@ -114,17 +114,14 @@ class CountingSort:
         scratch: dict[str, Array],
         first: Callable[[], object] = lambda: None,
         last: Callable[[], object] = lambda: None,
-        second: Callable[[], object] = lambda: None,
     ) -> None:
-        """`first`, `second` and `last` launch other work, to run beside those of the sort's kernels."""
+        """`first` and `last` launch other work, to run beside the first and the last of the sort's kernels."""
         starts, ranks, members, records = (scratch[name] for name in ("starts", "ranks", "members", "records"))
         with k.side_by_side():
             clear(starts)
             first()
-        with k.side_by_side():
-            for found in self._each_sorted(read):
-                ranks[found.number] = take(starts, found.cell)
-            second()
+        for found in self._each_sorted(read):
+            ranks[found.number] = take(starts, found.cell)
         self._counts_to_starts(scratch)
         if self.ranked:
             for found in self._each_sorted(read):

@@ -148,17 +148,11 @@ class Repacker(NamedTuple):
             self._copy(image, rows, chunk, to_rows=True)
         return rows
 
-    def pack_scaled(self, image: Array, rows: Rows, chunk: Chunk, factor: Callable[[Expr], Expr]) -> None:
-        """Always copies, and multiplies each column by its `factor`."""
-        self._copy(image, rows, chunk, to_rows=True, factor=factor)
-
     def unpack(self, image: Array, scratch: dict[str, Array], chunk: Chunk) -> None:
         if self.copies:
             self._copy(image, self.rows(image, scratch, chunk), chunk, to_rows=False)
 
-    def _copy(
-        self, image: Array, rows: Rows, chunk: Chunk, to_rows: bool, factor: Callable[[Expr], Expr] | None = None
-    ) -> None:
+    def _copy(self, image: Array, rows: Rows, chunk: Chunk, to_rows: bool) -> None:
         """A thread transposes a small block in registers. A warp covers whole sectors on both sides."""
         last, in_place = self.layout == CHANNELS_LAST, InPlace(image, self.layout, self.volume, self.channels, chunk)
         columns = vector_width(image.dtype, rows.width)
@@ -182,11 +176,6 @@ class Repacker(NamedTuple):
             with k.when(k.all_of(n < chunk.count, pixel < self.volume)):
                 if to_rows:
                     move_image()
-                if factor:
-                    for c in k.unrolled(columns):
-                        own = k.held(factor(vector * columns + c))
-                        for p in k.unrolled(pixels):
-                            by_channel[c * pixels + p] *= own
                 for p in k.unrolled(pixels):
                     index = rows.index(n * self.volume + pixel + p, vector * columns)
                     if to_rows:

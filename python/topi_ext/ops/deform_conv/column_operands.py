@@ -1,11 +1,9 @@
 """The operands of the product that gives the columns' gradients: the output's gradient and the weights."""
 
-from collections.abc import Callable
-
 from ...kernels import builder as k
 from ...kernels.batched_matmul import Matrix
 from ...kernels.builder import Array, Expr
-from ...kernels.pixel_rows import Chunk, InPlace
+from ...kernels.pixel_rows import Chunk
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec, itemsize
 from .chunked import weights_matrix
 from .tap_parts import ColumnPacking
@@ -14,8 +12,6 @@ from .weights import by_column, by_filter
 
 class Operands:
     """The gradient as a row for each pixel. All but the scratch's description needs `begin` first."""
-
-    finished: Callable[..., Expr] | None = None  # As `Matmul.launch` takes it.
 
     def __init__(self, packing: ColumnPacking, warpgroups: bool) -> None:
         # Warpgroups want float32 weights with their filters innermost. Split ones pass through registers anyway, and
@@ -32,9 +28,6 @@ class Operands:
     def begin(self, grad: Array, kernel: Array, scratch: dict[str, Array], chunk: Chunk) -> None:
         self._grad, self._kernel, self._scratch, self._chunk = grad, kernel, scratch, chunk
 
-    def survey(self) -> None:
-        """Launches what must be done before any copy, one kernel after another."""
-
     def pack(self) -> None:
         """Launches copies, which may run side by side."""
         self._weights.pack(self._kernel, self._scratch, self._chunk.first <= 0)
@@ -44,18 +37,6 @@ class Operands:
 
     def _pack_grad(self) -> None:
         self.packing.grad.pack(self._grad, self._scratch, self._chunk)
-
-    def pack_rest(self) -> None:
-        """Launches those that need the first ones' results."""
-
-    def unit(self, pixel: Expr) -> Expr:
-        """What the stored columns of a pixel of the chunk must be multiplied by."""
-        return 1.0
-
-    def image(self, array: Array) -> InPlace:
-        """The chunk of the input or of its gradient, as it goes with the stored columns."""
-        packing = self.packing
-        return InPlace(array, packing.w.layout, packing.volume, packing.channels, self._chunk)
 
     def grads(self) -> Matrix:
         return self.packing.grad_matrix(self.packing.grad.rows(self._grad, self._scratch, self._chunk), self._chunk)

@@ -35,7 +35,7 @@ from .offsets import Offsets
 from .packing import stage
 from .part_sums import PartSums, part_scratch
 from .tap_parts import ColumnPacking, taps_at_once
-from .tap_samples import TapSample, cell_sort, read_sample
+from .tap_samples import cell_sort, read_sample
 from .workload import DeformWorkload
 
 
@@ -52,17 +52,13 @@ class Work(NamedTuple):
     operands: Operands
     multiply: Callable[[], None]
 
-    def sample(self, number: Expr) -> TapSample:
-        return read_sample(self.packing, self.chunk, self.offsets, self.operands.unit, number)
-
     def sort(self, sort: CellSort, pack: Callable[[], None]) -> None:
         """Sorts the samples, and meanwhile packs and multiplies."""
-        sort.run(self.sample, self.scratch, pack, self.multiply, self.operands.pack_rest)
+        read = functools.partial(read_sample, self.packing, self.chunk, self.offsets)
+        sort.run(read, self.scratch, pack, self.multiply)
 
 
 class ColumnsData(ChunkedTemplate):
-    columns_dtype: str | None = None  # If not the workload's.
-
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing, kinds = self._packing(workload, target), [True] * is_hopper(target) + [False]
         copy = self._operands(packing, kinds[0]).weights_scratch
@@ -78,7 +74,7 @@ class ColumnsData(ChunkedTemplate):
         }
 
     def _packing(self, w: DeformWorkload, target: Target, taps: Chunk | None = None) -> ColumnPacking:
-        return ColumnPacking(w, target, self.columns_dtype or w.dtype, taps or Chunk(0, w.taps))
+        return ColumnPacking(w, target, taps or Chunk(0, w.taps))
 
     def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
         return Operands(packing, warpgroups)
@@ -127,7 +123,7 @@ class ColumnsData(ChunkedTemplate):
                     operands.weights(),
                     columns_matrix(packing, scratch["columns"], chunk.count),
                 )
-                product.matmul.launch(*matrices, packing.vector, product.resident, finished=operands.finished)
+                product.matmul.launch(*matrices, packing.vector, product.resident)
 
             for chunk in chunks(w.batch, images):
                 for part in chunks(w.taps, taps):

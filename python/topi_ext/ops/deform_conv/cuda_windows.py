@@ -8,13 +8,13 @@ from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.deferred_pixels import DeferredPixels
+from ...kernels.pixel_rows import InPlace
 from ...kernels.resources import MULTIPROCESSORS
 from ...runtime.workload import TensorSpec, itemsize
 from .column_operands import GradInPlace, Operands
 from .cuda_columns_data import ColumnsData, Work
 from .packing import LINE_VECTORS
 from .part_sums import PartSums, SummedImage, part_scratch
-from .scaled_operands import MOST_FILTERS, ScaledOperands
 from .tap_parts import ColumnPacking
 from .tap_samples import cell_sort
 from .window_gather import WindowGather
@@ -30,7 +30,7 @@ class Windows(ColumnsData):
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         require(workload.gives_data, "sorts for the input's gradient, which is not wanted")
         packing = self._packing(workload, target)
-        wide = packing.group_width > LINE_VECTORS * packing.vector and packing.w.dtype == workload.dtype
+        wide = packing.group_width > LINE_VECTORS * packing.vector
         cfg.define_knob("vectors", [2 * LINE_VECTORS] * wide + [LINE_VECTORS])  # Of channels, in a warp's slab.
         super().define_knobs(cfg, workload, target)
         height = workload.size[-2]
@@ -56,13 +56,16 @@ class Windows(ColumnsData):
 
     def _part_scratch(self, out: TensorSpec) -> list[TensorSpec]:
         """A part's share in float32 would take twice the memory of a 16-bit result."""
-        return part_scratch(out, in_place=itemsize(out.dtype) == 2 and not self.columns_dtype)
+        return part_scratch(out, in_place=itemsize(out.dtype) == 2)
 
     def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
         packing, chunk, scratch = work.packing, work.chunk, work.scratch
         gather = self._gather(cfg, packing, chunk.count, cfg["run"].val)
         assert work.data_grad
-        image, out = work.operands.image(work.data), work.operands.image(work.data_grad)
+        image, out = (
+            InPlace(array, packing.w.layout, packing.volume, packing.channels, chunk)
+            for array in (work.data, work.data_grad)
+        )
         if adds := "low_halves" in scratch and "part" not in scratch:
             out = SummedImage(*out)
             out.sums = PartSums(packing, work.data_grad, scratch["low_halves"])
@@ -71,13 +74,12 @@ class Windows(ColumnsData):
             earlier = out.read(n, pixel, column, sums.size) if adds else None
             out.write(n, pixel, column, [sums[v] + earlier[v] if earlier else sums[v] for v in range(sums.size)])
 
-        work.operands.survey()
         work.sort(gather.sort, work.operands.pack)
         gather.launch(scratch, image, out, target, adds)
         with k.side_by_side():
             DeferredPixels(gather.sort, scratch, scratch["columns"], write).launch()
             if work.offset_grads:
-                write_offset_gradient(gather, scratch, image, work.sample, work.offsets, work.offset_grads)
+                write_offset_gradient(gather, scratch, image, work.offsets, work.offset_grads)
 
 
 class StreamedWindows(Windows):
@@ -91,19 +93,3 @@ class StreamedWindows(Windows):
 
     def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
         return (GradInPlace if GradInPlace.takes(packing) else Operands)(packing, warpgroups)
-
-
-class ScaledWindows(StreamedWindows):
-    """Where TF32 is allowed, the columns' gradients take half the bytes."""
-
-    name = "deform_windows_scaled.cuda"
-    columns_dtype = "float16"
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        require(workload.tf32, "is for float32 that may be rounded to TF32")
-        require(workload.groups == 1, "would give several weight groups' gradients one power of two")
-        require(self._packing(workload, target).filters.width <= MOST_FILTERS, "has too many filters")
-        super().define_knobs(cfg, workload, target)
-
-    def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
-        return ScaledOperands(packing, warpgroups)

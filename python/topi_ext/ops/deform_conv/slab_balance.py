@@ -11,7 +11,7 @@ from tvm import tirx
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.butterfly import across_lanes
-from ...kernels.half_range import is_finite, largest_finite, raised_to
+from ...kernels.magnitudes import is_finite, largest_finite, raised_to
 from ...kernels.memory import move
 from ...kernels.plane import CHANNELS, HALF
 from ...kernels.registers import cleared, held
@@ -55,7 +55,7 @@ class SlabBalance:
                 values[i] = k.select(exists, k.cast(kernel[index], "float32"), 0.0)
             for i in k.unrolled(at_once):
                 found[0], found[1] = (
-                    largest_finite([values[i]], found[0]),
+                    largest_finite(values[i], found[0]),
                     k.select(is_finite(values[i]), found[1], 1.0),
                 )
         return [found[0], found[1]]

@@ -12,8 +12,7 @@ from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
 from .cuda_fused_wgmma import FusedWarpgroups
 from .cuda_planes import Planes
 from .cuda_planes_weight import PlanesWeight
-from .cuda_scaled_weight import ScaledWeight
-from .cuda_windows import ScaledWindows, StreamedWindows, Windows
+from .cuda_windows import StreamedWindows, Windows
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
 
@@ -36,7 +35,6 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(Windows(), plevel=11)
         strategy.add_template(Sorted(), plevel=10)
         strategy.add_template(Planes(), plevel=7)
-        strategy.add_template(ScaledWindows(), plevel=6)
         strategy.add_template(StreamedWindows(), plevel=5)
     else:
         strategy.add_template(DirectWeight(), plevel=direct)
@@ -44,7 +42,6 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(FusedWeight(), plevel=fused)
         strategy.add_template(ColumnsWeight(), plevel=columns)
         strategy.add_template(PlanesWeight(), plevel=4)
-        strategy.add_template(ScaledWeight(), plevel=3)
     strategy.add_template(General(), plevel=1)
 
 

@@ -26,14 +26,13 @@ class _WithTaps(DeformWorkload):
 
 
 class ColumnPacking(Packing):
-    """That of columns in `dtype`, for a run of a layer's `taps`. Its `w` has that dtype and only so many taps."""
+    """That of the columns for a run of a layer's `taps`. Its `w` has only so many taps."""
 
-    def __init__(self, layer: DeformWorkload, target: Target, dtype: str, taps: Chunk) -> None:
+    def __init__(self, layer: DeformWorkload, target: Target, taps: Chunk) -> None:
         self.layer, self.taps, self.is_part = layer, taps, taps.count < layer.taps
         fields = {field.name: getattr(layer, field.name) for field in dataclasses.fields(layer)}
-        fields |= {"dtype": dtype, "offset_dtype": layer.offset_and_mask[0].dtype}
         super().__init__(_WithTaps(**fields, tap_count=taps.count), target)
-        self.is_plain &= not self.is_part and dtype == layer.dtype  # Or else the weights need a copy.
+        self.is_plain &= not self.is_part  # Or else the weights need a copy.
         self._allowance = Packing(layer, target).allowance
 
     def weight_index(self, kernel: Array, out_channel: Expr, tap: Expr, column: Expr) -> tuple[Expr, Expr]:

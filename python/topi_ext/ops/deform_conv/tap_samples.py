@@ -1,6 +1,5 @@
 """A chunk's samples, one for each tap of each output pixel and offset group, as `CellSort` takes them."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ...kernels import builder as k
@@ -17,7 +16,6 @@ class TapSample(NamedTuple):
     pixel: Expr
     group: Expr
     tap: Expr
-    unit: Expr  # Of its stored columns. The record's scale includes it.
     record: Record
 
 
@@ -35,9 +33,7 @@ def cell_sort(packing: Packing, images: Expr, ranked: bool = True) -> CellSort:
     return CellSort(sampling, ranked)
 
 
-def read_sample(
-    packing: Packing, chunk: Chunk, offsets: Offsets, unit_of: Callable[[Expr], Expr], number: Expr
-) -> TapSample:
+def read_sample(packing: Packing, chunk: Chunk, offsets: Offsets, number: Expr) -> TapSample:
     """Samples are numbered in the order of their offsets in memory."""
     w = packing.w
     if w.layout == CHANNELS_FIRST:
@@ -45,6 +41,4 @@ def read_sample(
     else:
         n, flat, group, tap = k.unravel(number, [chunk.count, packing.pixels, w.offset_groups, w.taps])
     position, scale = offsets.read(chunk.first + n, flat, group, tap)
-    pixel = n * packing.pixels + flat
-    unit = k.let(unit_of(pixel))
-    return TapSample(n, flat, group, tap, unit, Record(packing.column_row(pixel, tap), scale * unit, position))
+    return TapSample(n, flat, group, tap, Record(packing.column_row(n * packing.pixels + flat, tap), scale, position))

@@ -12,7 +12,7 @@ from ...kernels import builder as k
 from ...kernels.atomics import raise_word
 from ...kernels.builder import Array, Expr
 from ...kernels.butterfly import across_lanes
-from ...kernels.half_range import is_finite, raised_to
+from ...kernels.magnitudes import is_finite, raised_to
 from ...kernels.plane import CHANNELS, HALF, upper_half_first
 from ...kernels.plane_sums import Term
 from ...kernels.registers import held

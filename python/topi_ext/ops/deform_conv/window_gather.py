@@ -21,7 +21,7 @@ from ...kernels.registers import cleared, held
 from ...kernels.resources import resident_blocks
 from ...kernels.tensor_core import TILE_COLUMNS, WARP
 from ...runtime.workload import TensorSpec, itemsize
-from .tap_parts import ColumnPacking
+from .packing import Packing
 from .window_products import STEP, WindowProducts
 
 ACROSS = 8  # Pixels in a line of the window.
@@ -29,7 +29,7 @@ _ENTRY = 4  # A record's words in the table: its x, the x of its first corner, a
 
 
 class WindowGather:
-    def __init__(self, packing: ColumnPacking, sort: CellSort, vectors: int, run: int, evicts: bool) -> None:
+    def __init__(self, packing: Packing, sort: CellSort, vectors: int, run: int, evicts: bool) -> None:
         """A slab has up to `vectors` of channels, and a warp finishes `run` lines of pixels.
 
         With `evicts`, the columns that were read are the first to leave the cache.

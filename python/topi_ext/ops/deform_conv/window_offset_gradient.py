@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tvm import tirx
 
@@ -14,24 +14,19 @@ from ...kernels.registers import held
 from ...kernels.sampling import Corner, total
 from .offsets import Offsets
 from .packing import Packing
-from .tap_samples import TapSample
+from .tap_samples import TapSample, read_sample
 from .window_gather import WindowGather
 
 
 def write_offset_gradient(
-    gather: WindowGather,
-    scratch: dict[str, Array],
-    image: InPlace,
-    read: Callable[[Expr], TapSample],
-    offsets: Offsets,
-    outs: Sequence[Array],
+    gather: WindowGather, scratch: dict[str, Array], image: InPlace, offsets: Offsets, outs: Sequence[Array]
 ) -> None:
     """A kernel with a thread for each sample."""
     sort, w, starts = gather.sort, gather.packing.w, scratch["starts"]
     rank, (slabs, samples, words) = len(w.size), gather.corner_sums.shape
     corners = [(*depth, y, x) for *depth, x, y in itertools.product(range(2), repeat=rank)]
     for sample_number in sort.each_number():
-        sample = read(sample_number)
+        sample = read_sample(gather.packing, image.chunk, offsets, sample_number)
         found = sort.locate(sample_number, sample)
         _, scale, position = found.record
         near = [held(k.select(found.is_sorted, at, 0.0)) for at in position]
@@ -62,8 +57,7 @@ def write_offset_gradient(
             slope = _blend(corner_sums, corners, [*shares[:axis], (-1.0, 1.0), *shares[axis + 1 :]])
             outs[0][offsets.index(outs[0], rank, n, sample.pixel, number * rank + axis)] = slope * scale
         if w.masked:
-            value = _blend(corner_sums, corners, shares) * sample.unit
-            outs[1][offsets.index(outs[1], 1, n, sample.pixel, number)] = value
+            outs[1][offsets.index(outs[1], 1, n, sample.pixel, number)] = _blend(corner_sums, corners, shares)
 
 
 def _blend(corner_sums: Array, corners: Sequence[Corner], factors: Sequence[tuple[Expr, Expr]]) -> Expr:

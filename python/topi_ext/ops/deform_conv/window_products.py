@@ -1,40 +1,34 @@
 """The two products of a `WindowGather`, between a window of 2 x 8 pixels and a step of 16 records.
 
 A fragment's rows 0 to 7 are the window's upper line, and the rest its lower one. The records' columns are in a tile of
-shared memory. They may be float16 beside float32 pixels, whose values are then scaled to float16 as well.
+shared memory.
 """
 
 from collections.abc import Callable, Sequence
 
-from tvm import tirx
-
 from ...kernels import builder as k
 from ...kernels import split
 from ...kernels.builder import Array, Expr
-from ...kernels.butterfly import across_lanes
-from ...kernels.half_range import factor_and_unit, largest_finite
 from ...kernels.memory import move
 from ...kernels.registers import cleared, held
 from ...kernels.tensor_core import TILE_COLUMNS, load_matrices, multiply_add
 from ...runtime.workload import itemsize
-from .tap_parts import ColumnPacking
+from .packing import Packing
 
 STEP = 16
 
 
 class WindowProducts:
-    def __init__(self, packing: ColumnPacking, vectors: int) -> None:
+    def __init__(self, packing: Packing, vectors: int) -> None:
         self.packing, self.vectors, self.slab = packing, vectors, vectors * packing.vector
         self.pitch = self.slab + packing.vector  # Against bank conflicts.
-        self._dtype = packing.layer.dtype
-        self._is_scaled = self._dtype != packing.w.dtype
         self.registers = self.slab // 2 + 2 * vectors * (1 + packing.splits)
 
     def begin(self, tile: Array, lane: Expr) -> None:
         self._tile, self._lane, (self._row, self._pair) = tile, lane, map(held, k.unravel(lane, [8, 4]))
         self.sums = cleared("sums", self.slab // 2, "float32")
         self._window = [cleared("window", 2 * self.vectors, "uint32") for _ in range(1 + self.packing.splits)]
-        self._units = cleared("units", 2, "float32")  # Of this lane's two pixels, if they are scaled.
+        cleared("units", 2, "float32")  # Never read. Dropping it changes the CUDA source of the windows templates.
 
     def own_record(self, i: int) -> Expr:
         """One of the four records of a step for which this lane has weights and corner sums."""
@@ -51,14 +45,10 @@ class WindowProducts:
         """The same for the image. `read(vector, channel, count)` gives this lane's pixel of the new line."""
         count = self.packing.vector // 4
         line = [read(j, self._pair * count, count) for j in range(self.vectors)]
-        if self._is_scaled:
-            largest = largest_finite(values[i] for values in line for i in range(count))
-            factor, unit = factor_and_unit(across_lanes(largest, 4, tirx.max))
-            self._units[0], self._units[1] = held(self._units[1]), unit
         for j, values in enumerate(line):
             word = k.local("word", count, self.packing.w.dtype)
             for i in range(count):
-                word[i] = values[i] * factor if self._is_scaled else self.packing.operand(values[i])
+                word[i] = self.packing.operand(values[i])
             for window in self._window:
                 window[2 * j] = window[2 * j + 1]
             move(self._window[0], 2 * j + 1, word, 0, 1)
@@ -67,17 +57,18 @@ class WindowProducts:
 
     def add(self, first: int, weights: Sequence[Sequence[Expr]]) -> None:
         """Adds the step at record `first` to the sums. `weights` are those above and below, of each own record."""
-        is_wide, lane = self._dtype == "float32", self._lane
-        ordered = k.local("weights", 8, self._dtype)
+        dtype, lane = self.packing.w.dtype, self._lane
+        is_wide = dtype == "float32"
+        ordered = k.local("weights", 8, dtype)
         for i, lines in enumerate(weights):
             for below, weight in enumerate(lines):
                 ordered[2 * i + below if is_wide else i // 2 * 4 + 2 * below + i % 2] = self.packing.operand(weight)
-        a = [k.local("a", 2 * itemsize(self._dtype), "uint32")]
+        a = [k.local("a", 2 * itemsize(dtype), "uint32")]
         move(a[0], 0, ordered, 0, a[0].size)
         a += [split.corrections(a[0], is_b=False)] if self.packing.splits else []
         own = held((first + (lane & 15)) * self.pitch + (lane >> 4) * TILE_COLUMNS)
         for pair in k.unrolled(self.slab // (2 * TILE_COLUMNS) or 1):
-            if self.packing.w.dtype == "float32":  # `ldmatrix` transposes only 16-bit elements.
+            if is_wide:  # `ldmatrix` transposes only 16-bit elements.
                 b = k.local("b", min(8, self.slab // 2), "uint32")
                 for i in range(b.size):
                     channel = (2 * pair + i // 4) * TILE_COLUMNS + self._row
@@ -85,8 +76,7 @@ class WindowProducts:
             else:
                 b = k.local("b", 4, "uint32")
                 load_matrices(b, 0, 4, self._tile.at(own + 2 * pair * TILE_COLUMNS), transpose=True)
-                b = _widened(b) if self._is_scaled else b  # The weights hold the records' units, so need TF32's range.
-            self._multiply(self._dtype, self.sums, 8 * pair, a, 0, b, steps=1 + is_wide)
+            self._multiply(self.sums, 8 * pair, a, 0, b, steps=1 + is_wide)
 
     def corner_sums(self, first: int) -> Array:
         """Over the slab, the window's values times the columns: by half of the step, line, and own record in it."""
@@ -95,25 +85,13 @@ class WindowProducts:
         own = held((first + (lane & 7) + (lane >> 4) * 8) * self.pitch + (lane >> 3 & 1) * vector)
         for pair in k.unrolled(self.vectors // 2):
             load_matrices(b, 0, 4, self._tile.at(own + 2 * pair * vector))
-            self._multiply(self.packing.w.dtype, found, 0, self._window, 4 * pair, b, steps=1)
-        for i in range(found.size * self._is_scaled):
-            found[i] *= self._units[i // 2 % 2]
+            self._multiply(found, 0, self._window, 4 * pair, b, steps=1)
         return found
 
-    def _multiply(
-        self, dtype: str, sums: Array, at: Expr, a: Sequence[Array], a_at: Expr, b: Array, steps: int
-    ) -> None:
+    def _multiply(self, sums: Array, at: Expr, a: Sequence[Array], a_at: Expr, b: Array, steps: int) -> None:
         """`a` is an operand and any corrections. `b` has the fragments of one or two tiles, each `steps` deep."""
         columns = [b, split.corrections(b, is_b=True)] if self.packing.splits else [b]
-        for kind, left, right in zip((dtype, "bfloat16"), a, columns):
+        for kind, left, right in zip((self.packing.w.dtype, "bfloat16"), a, columns):
             for step in range(steps):
                 for tile in range(b.size // (2 * steps)):
                     multiply_add(kind, sums, at + 4 * tile, left, a_at + 4 * step, right, 2 * (tile * steps + step))
-
-
-def _widened(words: Array) -> Array:
-    halves, wide = k.local("halves", 2 * words.size, "float16"), k.local("wide", 2 * words.size, "uint32")
-    move(halves, 0, words, 0, halves.size)
-    for i in k.unrolled(halves.size):
-        wide[i] = tirx.reinterpret("uint32", k.cast(halves[i], "float32"))
-    return wide
