@@ -97,6 +97,8 @@ def test_windows(site, seed):
     ("name", "dtype", "change"),
     [
         ("columns_weight", "float16", {"tile": (128, 128)}),
+        ("columns_weight", "float32", {"tile": (128, 144)}),
+        ("columns_weight", "float32", {"tile": (64, 192)}),
         ("fused_weight_wgmma", "float16", {"filters": 128}),
         ("fused_weight_wgmma", "bfloat16", {"filters": 64, "in_flight": 2}),
         ("windows", "float16", {"tile": (64, 128)}),
@@ -140,6 +142,15 @@ def test_columns_use_plain_weights_where_they_lie(site, name, dtype):
     task = task_at(site, workload)
     assert len(task.program(default_of(task, name)).scratch) == 2 + (name == "columns_weight")
     check(site, task, default_of(task, name))
+
+
+@each_site
+@pytest.mark.parametrize("filters", [24, 48])
+def test_a_lone_image_and_its_gradient_share_one_copy(site, filters):
+    workload = layer([1, 32, 9, 7], [filters, 32, 3, 3], 1, 1, direction="backward_weight", dtype="float16")
+    task = task_at(site, workload)
+    assert len(task.program(default_of(task, "columns_weight")).scratch) == 2
+    check(site, task, default_of(task, "columns_weight"))
 
 
 @each_site

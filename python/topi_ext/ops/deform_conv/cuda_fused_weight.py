@@ -40,8 +40,9 @@ class FusedWeight(DeformTemplate):
         cfg.define_knob("in_flight", [4, 2, 1])  # Samples that a thread loads at once.
         cfg.define_knob("most_splits", [_ONE_WAVE, 16, 1])
         warps = max(2, cfg["filters"].val * slab_lanes(packing) * packing.vector // (64 * WARP))
+        is_tight = packing.splits and cfg["filters"].val > 64  # The carry leaves two blocks few registers.
         wishes = [
-            {"tap_warps": warps, "pixels": 16 * warps},
+            {"tap_warps": warps, "pixels": 16 * warps, "in_flight": 2 if is_tight else 4},
             {"in_flight": 2},
             {"in_flight": 1},
             {"tap_warps": 1, "pixels": 16, "filters": 64},
@@ -104,10 +105,10 @@ class _Kernel:
             self.samples, self.grads = self.product.a, self.product.b
         else:
             self.grads, self.samples = (Tile(length, pixels, w.dtype, True) for length in (filters, columns))
-            self.product = BlockProduct(self.grads, self.samples, (tap_warps, self.taps), packing.tensor_cores)
+            self.product = packing.block_product(self.grads, self.samples, (tap_warps, self.taps))
         self.shared = [(2 * self.grads.size, w.dtype), (2 * self.samples.size, w.dtype), *self.sampler.shared]
         self.shared_bytes = k.shared_bytes(*self.shared)
-        self.registers = self.product.sums_per_thread + self.sampler.registers + 28
+        self.registers = self.product.kernel_registers(self.product.sums_per_thread + self.sampler.registers + 28)
         self.resident = resident_blocks(target, self.product.threads, self.shared_bytes, self.registers)
         self.copies = [*packing.image.scratch(w.batch), *packing.grad.scratch(w.batch)]
         tiles = [packing.bundles, self.sampler.slabs, w.taps // self.taps, k.ceil_div(packing.bundle_filters, filters)]
