@@ -47,7 +47,7 @@ def task_and_config(site, workload, name, change):
     task = task_at(site, workload)
     if not is_hopper(task.target) and ("wgmma" in name or len(change.get("tile", ())) == 2):
         pytest.skip("needs a Hopper GPU")
-    config = default_config(task, f"{'split.' * isinstance(workload, ConvWorkload)}{name}.cuda")
+    config = default_config(task, f"{'split.' * (not name.startswith('deform'))}{name}.cuda")
     config.values.update(change)
     return task, config
 
