@@ -17,7 +17,6 @@ from ..layer import OPS, SHAPE_OPERAND, attributes, plain, resolve
 from .graph import ELEMENTWISE, Graph, is_tensor, op_name, reduced_axes, static_shape, with_arguments
 
 _RANKS = (4, 5)
-_CONVOLUTIONS = ("topi_ext.conv2d", "topi_ext.conv3d")
 _MANY_LAYERS = 4
 _REDUCTIONS = ("sum", "mean", "variance", "max", "min")
 
@@ -52,9 +51,15 @@ def to_channels_last(graph: Graph) -> None:
             graph.replace({var: value})
 
 
+def _applies_filters(call: relax.Call) -> bool:
+    op = OPS.get(call.op.name)
+    kinds = op.operator.operands.values() if op and op.pass_name == FORWARD else ()
+    return any(isinstance(kind, Weights) for kind in kinds)
+
+
 def to_faster_layout(graph: Graph) -> None:
     """Tensor cores read 16-bit images channels last. A few layers would not repay the copies at the network's edges."""
-    layers = (resolve(call).workload for _, call in graph.calls() if call.op.name in _CONVOLUTIONS)
+    layers = (resolve(call).workload for _, call in graph.calls() if _applies_filters(call))
     if sum(w.groups == 1 and w.dtype in NARROW_DTYPES and w.layout == CHANNELS_FIRST for w in layers) >= _MANY_LAYERS:
         to_channels_last(graph)
 
