@@ -8,6 +8,8 @@ from support.deform import REAL_LAYERS
 from support.deform_tensors import aim, both, case, deterministic, operands
 from support.tensors import assert_close, output_and_gradients, random
 
+from topi_ext import autotvm
+
 pytestmark = pytest.mark.gpu
 
 
@@ -128,8 +130,9 @@ def test_piled_up_backward_is_no_slower_than_torchvisions(name, repeatable):
 def test_peak_memory_is_below_torchvisions(name, is_alone, dtype, last):
     inputs, (ours, peer) = layer(name, dtype, last), both(padding=1)
     inputs = [tensor[:1] if is_alone and i != 2 else tensor for i, tensor in enumerate(inputs)]
-    assert peak_bytes(lambda: ours(*inputs)) < peak_bytes(lambda: peer(*inputs)) + is_alone  # Its columns may tie.
-    assert peak_bytes(backward_of(ours, inputs)) < peak_bytes(backward_of(peer, inputs))
+    with autotvm.apply_history_best([]):  # As the layer's first shape, it gets kernels of its own.
+        assert peak_bytes(lambda: ours(*inputs)) < peak_bytes(lambda: peer(*inputs)) + is_alone  # Its columns may tie.
+        assert peak_bytes(backward_of(ours, inputs)) < peak_bytes(backward_of(peer, inputs))
 
 
 @pytest.mark.parametrize("last", [False, True])
