@@ -16,6 +16,7 @@ from topi_ext.choosing import builds, chooser, contest
 from topi_ext.choosing.chooser import Chooser
 from topi_ext.choosing.request import Request
 from topi_ext.ops.conv import ConvWorkload
+from topi_ext.ops.grid_sample import GridSampleWorkload
 from topi_ext.ops.resize import ResizeWorkload
 from topi_ext.ops.roi_align import RoiAlignWorkload
 from topi_ext.runtime import cache
@@ -236,3 +237,13 @@ def test_choosing_a_kernel_leaves_no_hold_on_the_callers_tensors(workload, machi
         assert forward(machine.chooser(workload))() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("ranks", [(2, 3), (3, 2)])
+def test_layers_that_differ_only_in_their_rank_share_no_kernel(machine, ranks):
+    for rank in ranks:
+        for side in (8, 9, 10):
+            w = GridSampleWorkload.create([2, 4, *[side] * rank], [2, *[side] * rank, rank], dtype="float32")
+            code_key, *_ = machine.chooser(w, rerouted=False, has_stock=False).advance(machine).kernel
+            assert code_key in (w.code_key, w.unaligned().stand_in().code_key, w.stand_in().code_key)
+            machine.wait()

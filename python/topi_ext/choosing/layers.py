@@ -44,5 +44,6 @@ class _Layers(collections.defaultdict[Any, Layer]):
 
 
 def layer_of(request: Request) -> Layer:
-    key = request.workload.layer_key, str(request.target), request.replaces_stock
+    sizes = tuple(request.workload.runtime_sizes)  # Their names tell a 2-D layer from a 3-D one.
+    key = request.workload.layer_key, sizes, str(request.target), request.replaces_stock
     return DispatchContext.current.cache(_Layers)[key]
