@@ -35,10 +35,11 @@ FAMILIES = {
     "dense3d": "Dense conv3d",
     "transposed": "Transposed conv3d",
 }
-RUNS = ("h100.csv", "h100_norm_pool.csv")
+RUNS = ("h100.csv", "h100_norm_pool.csv", "h100_sampling.csv")
 OTHER_RUNS = {
     "h100_norm_pool_bfloat16.csv": "bfloat16",
     "h100_norm_pool_compiled.csv": "float16, and the peer may use `torch.compile`",
+    "h100_sampling_deterministic.csv": "Deterministic, where the peer is not",
 }
 DEVICE = "NVIDIA H100 80GB HBM3"
 DENSE = ("dense2d", "dense3d")
@@ -171,11 +172,31 @@ def step_tables(rows: list[dict[str, Any]]) -> dict[str, str]:
     def by_kind(row: dict[str, Any]) -> list[str]:
         return [pair({side: row[side][kind] for side in ("ours", "stock")}) for kind in ("busy", "conv", "norm")]
 
+    timed = (row for row in rows if row["stage"] == "time" and not row["compile"])
+    gains = {(row["model"], row["channels_first"]): f"{row['speed_up']:.2f}x" for row in timed}
+    models = dict.fromkeys(model for model, _ in gains)
+    by_layout = ([model, *(gains.get((model, first), "") for first in (True, False))] for model in models)
     return {
-        "models": of_stage("time", ["Speed-up"], lambda row: [f"{row['speed_up']:.2f}x"]),
+        "models": table(["Model", "Channels first", "Channels last"], by_layout),
         "steps": of_stage("time", ["Milliseconds", "Peak MiB"], lambda row: [pair(row["ms"]), pair(row["peak_mib"])]),
         "kinds": of_stage("profile", ["All kernels", "Convolution", "Normalisation"], by_kind),
     }
+
+
+def relax_table(rows: list[dict[str, Any]]) -> str:
+    """From what `measure_relax.py` stored."""
+
+    def cells(row: dict[str, Any]) -> list[str]:
+        ms, layout = row["ms"], "first" if row["channels_last"] is False else "last"
+        ours = (f"{ms[side]:.1f} (**{ms['eager'] / ms[side]:.1f}x**)" for side in ("relax", "graph"))
+        return [row["model"], layout, f"{ms['eager']:.1f}", *ours, f"{row['compile_s']['relax']:.0f}"]
+
+    titles = ["Model", "Channels in Relax", "Eager PyTorch, ms", "Relax, ms", "As a CUDA graph, ms", "Compiling, s"]
+    return table(titles, map(cells, rows))
+
+
+def stored_lines(name: str) -> list[dict[str, Any]]:
+    return [*map(json.loads, (ROOT / "benchmarks" / name).read_text().splitlines())]
 
 
 def stored(name: str) -> list[Measurement]:
@@ -190,7 +211,8 @@ def stored_families() -> dict[object, list[Measurement]]:
 def pages(families: dict[object, list[Measurement]]) -> dict[Path, str]:
     """The text of each page that has figures, with those between its markers written anew."""
     parts = {
-        **step_tables([*map(json.loads, (ROOT / "benchmarks/h100_steps.jsonl").read_text().splitlines())]),
+        **step_tables(stored_lines("h100_steps.jsonl")),
+        "relax": relax_table(stored_lines("h100_relax.jsonl")),
         "summary": summary(families),
         "conditions": other_conditions(),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
@@ -198,7 +220,7 @@ def pages(families: dict[object, list[Measurement]]) -> dict[Path, str]:
     marked = re.compile(r"(<!-- (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
     return {
         page: marked.sub(lambda match: f"{match[1]}{parts[match[2]]}\n{match[3]}", page.read_text())
-        for page in (ROOT / "README.md", ROOT / "docs/performance.md")
+        for page in (ROOT / "README.md", ROOT / "docs/performance.md", ROOT / "docs/training-in-relax.md")
     }
 
 
