@@ -65,7 +65,8 @@ class Template:
         return None
 
     def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        return workload.define(*inputs)
+        with target:  # A scatter is written for the target in force.
+            return workload.define(*inputs)
 
     def schedule(self, cfg: ConfigEntity, workload: Any, target: Target, s: s_tir.Schedule) -> None:
         """Schedules the stages of `compute`. Those that it leaves get a plain schedule."""
@@ -88,8 +89,7 @@ class Template:
 
     def oracle(self, workload: Any, target: Target) -> Program:
         """The definition under a plain schedule. The tuner holds every trial to its results."""
-        with target:  # A scatter is written for the target in force.
-            return Template().program(ConfigEntity(), workload, target)
+        return Template().program(ConfigEntity(), workload, target)
 
     def signature(self, workload: Any, target: Target) -> Workload:
         """A workload that knows the function's inputs and outputs."""

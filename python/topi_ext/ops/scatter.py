@@ -2,26 +2,14 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from tvm import te
 from tvm.target import Target
 from tvm.tirx.script import builder as T
 
-from ..autotvm.implementation import Template
-from ..autotvm.space import ConfigEntity
 from ..kernels import builder as k
 from ..kernels.builder import Expr
 from ..runtime.schedule import LEAST_PARALLEL_WORK
 from ..runtime.target import is_cuda
-
-
-class ScatterTemplate(Template):
-    """Defines the operator under its target, which a scatter is written for."""
-
-    def compute(self, cfg: ConfigEntity, workload: Any, target: Target, *inputs: te.Tensor) -> list[te.Tensor]:
-        with target:
-            return workload.define(*inputs)
 
 
 def is_for_gpu() -> bool:

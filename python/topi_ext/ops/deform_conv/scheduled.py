@@ -3,6 +3,7 @@
 from tvm import s_tir
 from tvm.target import Target
 
+from ...autotvm.implementation import Template
 from ...autotvm.space import ConfigEntity
 from ...runtime.schedule import (
     bind_elements,
@@ -13,12 +14,11 @@ from ...runtime.schedule import (
     sum_in_registers,
 )
 from ..operator import BACKWARD_DATA, BACKWARD_WEIGHT, FORWARD
-from ..scatter import ScatterTemplate
 from ..stages import stage_name
 from .workload import DeformWorkload
 
 
-class DeformTemplate(ScatterTemplate):
+class DeformTemplate(Template):
     fuses = True
 
 

@@ -1,11 +1,11 @@
 """The definition under plain schedules. They take every workload, and are deterministic."""
 
-from ..scatter import ScatterTemplate
+from ...autotvm.implementation import Template
 
 
-class General(ScatterTemplate):
+class General(Template):
     name = "deformable_attention_general.cuda"
 
 
-class Cpu(ScatterTemplate):
+class Cpu(Template):
     name = "deformable_attention.cpu"

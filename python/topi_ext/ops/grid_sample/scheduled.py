@@ -1,13 +1,13 @@
 """The definition under plain schedules. They take every workload, and are deterministic."""
 
-from ..scatter import ScatterTemplate
+from ...autotvm.implementation import Template
 
 
-class General(ScatterTemplate):
+class General(Template):
     name = "grid_sample_general.cuda"
     fuses = True
 
 
-class Cpu(ScatterTemplate):
+class Cpu(Template):
     name = "grid_sample.cpu"
     fuses = True
