@@ -85,10 +85,15 @@ def _guarded_load(
     helper(name, code, to, source, cast(valid, "bool"))
 
 
-def copy_async(to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr) -> None:
-    """Starts a copy of 4, 8 or 16 bytes from global to shared memory, or of zeros where `valid` is false."""
+def copy_async(
+    to: Array, to_index: Expr, source: Array, index: Expr, count: int, valid: Expr, cached: bool = False
+) -> None:
+    """Starts a copy of 4, 8 or 16 bytes from global to shared memory, or of zeros where `valid` is false.
+
+    16 bytes go past the L1 unless they are to be `cached`.
+    """
     size = count * itemsize(to.dtype)
-    instruction = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"
+    instruction = f"cp.async.{'cg' if size == 16 and not cached else 'ca'}.shared.global.L2::128B"
     read = cast(select(valid, size, 0), "uint32")
     ptx(instruction, to.at(to_index), source.at(index), size, read)
 

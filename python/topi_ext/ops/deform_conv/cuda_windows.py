@@ -79,7 +79,9 @@ class Windows(ColumnsData):
         with k.side_by_side():
             DeferredPixels(gather.sort, scratch, scratch["columns"], write).launch()
             if work.offset_grads:
-                write_offset_gradient(gather, scratch, image, work.offsets, work.offset_grads)
+                write_offset_gradient(
+                    packing, gather.sort, gather.corner_sums, scratch, image, work.offsets, work.offset_grads
+                )
 
 
 class StreamedWindows(Windows):

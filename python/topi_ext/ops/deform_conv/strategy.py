@@ -8,6 +8,7 @@ from .cuda_columns import Columns, ColumnsWarpgroups, ColumnsWeight
 from .cuda_columns_data import Atomic, Sorted
 from .cuda_direct import Direct, DirectWeight
 from .cuda_fused import Fused, fusing_pays
+from .cuda_fused_data import FusedData
 from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
 from .cuda_fused_wgmma import FusedWarpgroups
 from .cuda_planes import Planes
@@ -34,6 +35,7 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(Atomic(), plevel=12 if w.channels // w.offset_groups <= 32 else 8)
         strategy.add_template(Windows(), plevel=11)
         strategy.add_template(Sorted(), plevel=10)
+        strategy.add_template(FusedData(), plevel=9)
         strategy.add_template(Planes(), plevel=7)
         strategy.add_template(StreamedWindows(), plevel=5)
     else:

@@ -19,9 +19,9 @@ class TapSample(NamedTuple):
     record: Record
 
 
-def cell_sort(packing: Packing, images: Expr, ranked: bool = True) -> CellSort:
+def sampling(packing: Packing, images: Expr) -> Sampling:
     w = packing.w
-    sampling = Sampling(
+    return Sampling(
         w.size,
         images,
         w.offset_groups,
@@ -30,7 +30,10 @@ def cell_sort(packing: Packing, images: Expr, ranked: bool = True) -> CellSort:
         packing.pixels * w.taps,
         packing.column_step,
     )
-    return CellSort(sampling, ranked)
+
+
+def cell_sort(packing: Packing, images: Expr, ranked: bool = True) -> CellSort:
+    return CellSort(sampling(packing, images), ranked)
 
 
 def read_sample(packing: Packing, chunk: Chunk, offsets: Offsets, number: Expr) -> TapSample:

@@ -22,10 +22,7 @@ from ...kernels.resources import resident_blocks
 from ...kernels.tensor_core import TILE_COLUMNS, WARP
 from ...runtime.workload import TensorSpec, itemsize
 from .packing import Packing
-from .window_products import STEP, WindowProducts
-
-ACROSS = 8  # Pixels in a line of the window.
-_ENTRY = 4  # A record's words in the table: its x, the x of its first corner, and its weights above and below.
+from .window_products import ACROSS, ENTRY, STEP, WindowProducts
 
 
 class WindowGather:
@@ -39,7 +36,7 @@ class WindowGather:
         self.vectors = max(2, min(vectors, 1 << (needed - 1).bit_length()))
         self.slab, self.slabs = self.vectors * self.packing.vector, k.ceil_div(needed, self.vectors)
         self.products, self._evicts = WindowProducts(packing, self.vectors), evicts
-        self._shared = [(WARP * self.products.pitch, w.dtype), (WARP * _ENTRY, "float32")]
+        self._shared = [(WARP * self.products.pitch, w.dtype), (WARP * ENTRY, "float32")]
         *depth, height, width = w.size
         stretches = [k.ceil_div(height, run), k.ceil_div(width, ACROSS)]
         self.grid = [sort.sampling.images, math.prod(depth), *stretches, w.offset_groups, self.slabs]
@@ -63,7 +60,8 @@ class WindowGather:
             n, self._z, stretch, segment, group, self._slab = map(held, k.unravel(block, self.grid))
             self._lane, (self._row, self._pair) = lane, map(held, k.unravel(lane, [ACROSS, 4]))
             self._first_column = held(group * self.packing.group_width + self._slab * self.slab)
-            self._x, top = held(segment * ACROSS + self._row), held(stretch * self.run)
+            self._left, top = held(segment * ACROSS), held(stretch * self.run)
+            self._x = held(self._left + self._row)
             self.products.begin(self._tile, lane)
             overfull = cleared("overfull", 2, "uint32")  # A bit for each cell, in the last line and in this one.
             for line in k.serial(k.let(k.minimum(self.run, height - top) + 1)):
@@ -138,18 +136,18 @@ class WindowGather:
             row, scale, (*z, along, x) = sort.record(words)
             warp.sync()
             self._copy_columns(held(row), held(end - at))
-            both, entry = held(scale * pixel_share(z[0], self._z) if z else scale), k.local("entry", _ENTRY, "float32")
+            both, entry = held(scale * pixel_share(z[0], self._z) if z else scale), k.local("entry", ENTRY, "float32")
             upper = held(both * (k.cast(y, "float32") - along))
             corner = k.select(at + lane < end, tirx.floor(x), -2.0)  # No pixel is beside a record that is missing.
             for i, word in enumerate((x, corner, upper, both - upper)):
                 entry[i] = word
-            move(self._table, lane * _ENTRY, entry, 0, _ENTRY)
+            move(self._table, lane * ENTRY, entry, 0, ENTRY)
             fetch(at + WARP)
             wait_for_copies()
             warp.sync()
             for step in range(0, WARP, STEP):
                 with k.when(k.any_of(step == 0, at + step < end)):
-                    corners = self._add_step(step)
+                    corners = self.products.add(step, self._table, self._left)
                     if self.packing.w.gives_offsets:
                         with k.when(owned):
                             self._write_corner_sums(step, at + step, side, corners)
@@ -171,18 +169,6 @@ class WindowGather:
             else:
                 copy_async(self._tile, record * pitch + channel, columns, index, packing.vector, valid)
         commit_copies()
-
-    def _add_step(self, first: int) -> list[Expr]:
-        """Adds a step's records to the window's gradient. Gives the x of the first corners of this lane's."""
-        weights, corners = [], []
-        for i in range(4):
-            entry = k.local("entry", _ENTRY, "float32")
-            move(entry, 0, self._table, (first + self.products.own_record(i)) * _ENTRY, _ENTRY)
-            across = held(tirx.max(pixel_share(entry[0], self._x), tirx.const(0, "float32")))
-            weights.append([held(across * entry[2 + below]) for below in range(2)])
-            corners.append(entry[1])
-        self.products.add(first, weights)
-        return corners
 
     def _write_corner_sums(self, first: int, slot: Expr, side: Expr, corners: list[Expr]) -> None:
         """Writes the corner sums of this lane's pixel with those of its records that it is a corner of."""

@@ -1,4 +1,4 @@
-"""The gradients of the offsets and the mask, from the corner sums that `WindowGather` leaves."""
+"""The gradients of the offsets and the mask, from the corner sums that windows of pixels leave."""
 
 import itertools
 import math
@@ -8,25 +8,32 @@ from tvm import tirx
 
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
+from ...kernels.cell_sort import CellSort
 from ...kernels.memory import move
 from ...kernels.pixel_rows import InPlace
 from ...kernels.registers import held
 from ...kernels.sampling import Corner, total
+from ...runtime.workload import TensorSpec
 from .offsets import Offsets
 from .packing import Packing
 from .tap_samples import TapSample, read_sample
-from .window_gather import WindowGather
 
 
 def write_offset_gradient(
-    gather: WindowGather, scratch: dict[str, Array], image: InPlace, offsets: Offsets, outs: Sequence[Array]
+    packing: Packing,
+    sort: CellSort,
+    sums: TensorSpec,
+    scratch: dict[str, Array],
+    image: InPlace,
+    offsets: Offsets,
+    outs: Sequence[Array],
 ) -> None:
-    """A kernel with a thread for each sample."""
-    sort, w, starts = gather.sort, gather.packing.w, scratch["starts"]
-    rank, (slabs, samples, words) = len(w.size), gather.corner_sums.shape
+    """A kernel with a thread for each sample. Only a sort that has columns may have overfull cells."""
+    w, starts, has_columns = packing.w, scratch["starts"], "columns" in scratch
+    rank, (slabs, samples, words) = len(w.size), sums.shape
     corners = [(*depth, y, x) for *depth, x, y in itertools.product(range(2), repeat=rank)]
     for sample_number in sort.each_number():
-        sample = read_sample(gather.packing, image.chunk, offsets, sample_number)
+        sample = read_sample(packing, image.chunk, offsets, sample_number)
         found = sort.locate(sample_number, sample)
         _, scale, position = found.record
         near = [held(k.select(found.is_sorted, at, 0.0)) for at in position]
@@ -37,19 +44,19 @@ def write_offset_gradient(
         ]
         corner_sums, part = k.local("corner_sums", words, "float32"), k.local("part", words, "float32")
         start, nan = held(starts[found.cell]), held(total(k.select(tirx.isnan(at), at, 0.0) for at in position))
-        overfull = held(starts[found.cell + 1] - start > sort.capacity)
+        overfull = held(starts[found.cell + 1] - start > sort.capacity) if has_columns else False
         for i in range(words):
             corner_sums[i] = nan
-        with k.when(k.all_of(found.is_sorted, tirx.Not(overfull))):
+        with k.when(k.all_of(found.is_sorted, not has_columns or tirx.Not(overfull))):
             slot = held(start + scratch["ranks"][found.number])
             for slab in (k.unrolled if slabs <= 8 else k.serial)(slabs):
                 move(part, 0, scratch["corner_sums"], (slab * samples + slot) * words, words)
                 for i in range(words):
                     corner_sums[i] += k.select(inside[i], part[i], 0.0)
-        with k.when(k.all_of(found.is_sorted, overfull)):
-            _sum_corners_directly(
-                gather.packing, scratch["columns"], image, sample, first, [*zip(corners, inside)], corner_sums
-            )
+        if has_columns:
+            with k.when(k.all_of(found.is_sorted, overfull)):
+                own = [*zip(corners, inside)]
+                _sum_corners_directly(packing, scratch["columns"], image, sample, first, own, corner_sums)
 
         shares = [(1.0 - (at - tirx.floor(at)), at - tirx.floor(at)) for at in near]
         n, number = image.chunk.first + sample.image, sample.group * w.taps + sample.tap

@@ -1,4 +1,4 @@
-"""The two products of a `WindowGather`, between a window of 2 x 8 pixels and a step of 16 records.
+"""The two products between a window of 2 x 8 pixels and a step of 16 records.
 
 A fragment's rows 0 to 7 are the window's upper line, and the rest its lower one. The records' columns are in a tile of
 shared memory.
@@ -6,9 +6,12 @@ shared memory.
 
 from collections.abc import Callable, Sequence
 
+from tvm import tirx
+
 from ...kernels import builder as k
 from ...kernels import split
 from ...kernels.builder import Array, Expr
+from ...kernels.cell_sort import pixel_share
 from ...kernels.memory import move
 from ...kernels.registers import cleared, held
 from ...kernels.tensor_core import TILE_COLUMNS, load_matrices, multiply_add
@@ -16,6 +19,13 @@ from ...runtime.workload import itemsize
 from .packing import Packing
 
 STEP = 16
+ACROSS = 8  # Pixels in a line of the window.
+ENTRY = 4  # A record's words in a table: its x, one for the table's owner, and its weights above and below.
+
+
+def clamped_share(position: Expr, pixel: Expr) -> Expr:
+    """`pixel_share`, for any pixel."""
+    return tirx.call_pure_extern("float32", "__saturatef", pixel_share(position, pixel))
 
 
 class WindowProducts:
@@ -28,6 +38,11 @@ class WindowProducts:
         self._tile, self._lane, (self._row, self._pair) = tile, lane, map(held, k.unravel(lane, [8, 4]))
         self.sums = cleared("sums", self.slab // 2, "float32")
         self._window = [cleared("window", 2 * self.vectors, "uint32") for _ in range(1 + self.packing.splits)]
+
+    @property
+    def window(self) -> Array:
+        """The window's values, as fragments."""
+        return self._window[0]
 
     def own_record(self, i: int) -> Expr:
         """One of the four records of a step for which this lane has weights and corner sums."""
@@ -54,14 +69,22 @@ class WindowProducts:
             if self.packing.splits:
                 self._window[1][2 * j + 1] = split.correction(word[0], is_b=False)
 
-    def add(self, first: int, weights: Sequence[Sequence[Expr]]) -> None:
-        """Adds the step at record `first` to the sums. `weights` are those above and below, of each own record."""
-        dtype, lane = self.packing.w.dtype, self._lane
+    def add(self, first: Expr, table: Array, left: Expr) -> list[Expr]:
+        """Adds the step at record `first` to the sums of a window that starts at `left`.
+
+        Gives the owner's word of each of this lane's records.
+        """
+        dtype, lane, words = self.packing.w.dtype, self._lane, []
         is_wide = dtype == "float32"
         ordered = k.local("weights", 8, dtype)
-        for i, lines in enumerate(weights):
-            for below, weight in enumerate(lines):
-                ordered[2 * i + below if is_wide else i // 2 * 4 + 2 * below + i % 2] = self.packing.operand(weight)
+        for i in range(4):
+            entry = k.local("entry", ENTRY, "float32")
+            move(entry, 0, table, (first + self.own_record(i)) * ENTRY, ENTRY)
+            across = held(clamped_share(entry[0], left + self._row))
+            words.append(entry[1])
+            for below in range(2):
+                weight = self.packing.operand(held(across * entry[2 + below]))
+                ordered[2 * i + below if is_wide else i // 2 * 4 + 2 * below + i % 2] = weight
         a = [k.local("a", 2 * itemsize(dtype), "uint32")]
         move(a[0], 0, ordered, 0, a[0].size)
         a += [split.corrections(a[0], is_b=False)] if self.packing.splits else []
@@ -76,8 +99,9 @@ class WindowProducts:
                 b = k.local("b", 4, "uint32")
                 load_matrices(b, 0, 4, self._tile.at(own + 2 * pair * TILE_COLUMNS), transpose=True)
             self._multiply(self.sums, 8 * pair, a, 0, b, steps=1 + is_wide)
+        return words
 
-    def corner_sums(self, first: int) -> Array:
+    def corner_sums(self, first: Expr) -> Array:
         """Over the slab, the window's values times the columns: by half of the step, line, and own record in it."""
         lane, vector = self._lane, self.packing.vector
         found, b = cleared("found", 8, "float32"), k.local("b", 4, "uint32")

@@ -1,0 +1,201 @@
+"""Backward-data on Hopper with no columns. Each warp finishes a window of 2 x 8 pixels of the input's gradient.
+
+For each tap, the warp gathers the output's gradient into its window, through the sorted samples. That times the tap's
+weights adds to the input's gradient. The window's values times the same weights, dotted with a sample's row of the
+output's gradient, give the corner sums from which the gradients of the offsets and the mask follow.
+"""
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+
+from tvm import te
+from tvm.target import Target
+
+from ...autotvm.space import ConfigEntity, require
+from ...kernels import builder as k
+from ...kernels import hopper
+from ...kernels.builder import Array, Expr
+from ...kernels.hopper import Barriers
+from ...kernels.memory import move, store, wait_for_copies
+from ...kernels.pixel_rows import InPlace
+from ...kernels.registers import cleared, held
+from ...kernels.resources import launch_features, resident_blocks, set_default
+from ...kernels.tensor_core import WARP
+from ...runtime.workload import INT32_LIMIT, TensorSpec
+from .offsets import Offsets
+from .packing import LINE_VECTORS, Packing, stage
+from .record_stream import RecordStream, Window
+from .scheduled import DeformTemplate
+from .tap_samples import read_sample
+from .tap_sort import TapSort
+from .tap_weights import SLOTS, StageRing, TapWeights
+from .window_offset_gradient import write_offset_gradient
+from .window_products import ACROSS, WindowProducts
+from .workload import DeformWorkload
+
+_WIDEST = 128  # Channels in a slab.
+_OTHER_REGISTERS = 48
+_MOST_RANKED = 1 << 16  # Output pixels. Should they all sample one cell, ordering them takes the square of that.
+# A lane's vector of channels: its number, its line of the window, whether it exists, and its image, pixel and column.
+_Vector = tuple[int, int, Expr, tuple[Expr, Expr, Expr]]
+
+
+def _slabs(needed: int, least: int, most: int) -> list[int]:
+    """The widths that are worth a trial, widest first."""
+    return [slab for slab in (128, 64) if least < slab <= most and slab < 2 * needed] + [least]
+
+
+class FusedData(DeformTemplate):
+    name = "deform_fused_data.cuda"
+    defers_to_shared = True
+
+    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
+        packing = Packing(workload, target)
+        line, run = LINE_VECTORS * packing.vector, math.gcd(packing.bundle_width, packing.group_width)
+        packing.require_warpgroups(line, target)
+        require(len(workload.size) == 2, "takes only 2-D images")
+        require(not packing.splits, "would round float32 to TF32, which is not allowed")
+        require(workload.gives_data, "sorts for the input's gradient, which is not wanted")
+        require(2 * run > line, "has too few channels in an offset group")
+        require(not workload.deterministic or packing.pixels <= _MOST_RANKED, "has too many samples to order")
+        cfg.define_knob("channels", _slabs(run, line, _WIDEST))
+        cfg.define_knob("filters", _slabs(packing.filters.padded_run, line, 2 * line))
+        cfg.define_knob("warps", [8, 12, 16, 4])
+        cfg.define_knob("depth", [3, 4, 2])  # Steps of records that a warp holds.
+        cfg.define_knob("cached", [1, 0])
+        set_default(self, cfg, workload, target, [{"warps": 12}, {"warps": 8}, {"filters": line}, {"depth": 2}])
+
+    def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
+        kernel = _Kernel(cfg, workload, target)
+        scratch, packing = kernel.scratch, kernel.packing
+        longest = max(workload.inputs[0].size, *(spec.size for spec in scratch))
+        require(longest <= INT32_LIMIT // 2, "has too many samples to count in 32 bits")
+        require(sum(spec.nbytes for spec in scratch) <= packing.allowance, "has too many slabs' corner sums")
+        return {**launch_features(target, math.prod(kernel.grid), *kernel.needs), "turns": kernel.stream.turns}
+
+    def compute(
+        self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor
+    ) -> list[te.Tensor]:
+        kernel = _Kernel(cfg, workload, target)
+        return stage(workload, inputs, kernel.scratch, kernel.emit)
+
+
+class _Kernel:
+    def __init__(self, cfg: ConfigEntity, w: DeformWorkload, target: Target) -> None:
+        self.w, self.warps, self.packing = w, cfg["warps"].val, (packing := Packing(w, target))
+        self.weights = weights = TapWeights(packing, cfg["channels"].val, cfg["filters"].val)
+        self.sort, self.products = TapSort(packing), WindowProducts(packing, weights.filters // packing.vector)
+        self.stream = RecordStream(self.sort, self.products, self.warps, cfg["depth"].val, bool(cfg["cached"].val))
+        # A block's windows lie one above the other, and so share many rows of the output's gradient.
+        self.windows = [w.batch, k.ceil_div(w.size[1], ACROSS), k.ceil_div(w.size[0], 2)]
+        self.grid = [k.ceil_div(math.prod(self.windows), self.warps), *weights.slabs]
+        self.shared = [(SLOTS * weights.stage_size, w.dtype), (2 * SLOTS, "uint64"), *self.stream.shared]
+        held_sums = (weights.channels + weights.filters) * (packing.vector + 4) // (2 * packing.vector)
+        self.needs = self.warps * WARP, k.shared_bytes(*self.shared), held_sums + _OTHER_REGISTERS
+        self.resident = resident_blocks(target, *self.needs)
+        self._slabs_in_group = packing.group_width // weights.run * weights.slabs[1]
+        slabs = self._slabs_in_group * self.stream.slabs
+        self.corner_sums = TensorSpec("corner_sums", (slabs, self.sort.samples, 4), "float32")
+        self.scratch = [*packing.grad.scratch(w.batch), *weights.copy.scratch, *self.sort.scratch]
+        self.scratch += [self.corner_sums] * w.gives_offsets
+
+    def emit(self, inputs: Sequence[Array], outputs: Sequence[Array], scratch: dict[str, Array]) -> None:
+        packing, chunk, (grad, data, kernel, *offset_and_mask) = self.packing, self.sort.chunk, inputs
+        image, out = (
+            InPlace(one, self.w.layout, packing.volume, packing.channels, chunk) for one in (data, outputs[0])
+        )
+        offsets = Offsets(self.w, *offset_and_mask)
+
+        def pack() -> None:
+            packing.grad.pack(grad, scratch, chunk)
+            self.weights.copy.pack(kernel, scratch)
+
+        self.sort.run(functools.partial(read_sample, packing, chunk, offsets), scratch, last=pack)
+        self._gather(scratch, packing.grad.rows(grad, scratch, chunk).array, image, out, scratch["weights"])
+        if self.w.gives_offsets:
+            write_offset_gradient(packing, self.sort, self.corner_sums, scratch, image, offsets, outputs[1:])
+
+    def _gather(self, scratch: dict[str, Array], rows: Array, image: InPlace, out: InPlace, packed: Array) -> None:
+        weights, products, stream = self.weights, self.products, self.stream
+        with k.launch(math.prod(self.grid), self.warps * WARP, self.resident) as (block, thread):
+            stages, barriers, *for_stream = k.shared(*self.shared)
+            own_warp, lane = map(held, k.unravel(thread, [self.warps, WARP]))
+            patch, run, slab = map(held, k.unravel(block, self.grid))
+            first_stage = held((run * weights.slabs[1] + slab) * stream.turns)
+            ring = StageRing(stages, Barriers(barriers), packed, first_stage, stream.turns, thread)
+            ring.begin(self.warps)
+            window = self._window(held(patch * self.warps + own_warp), run, slab)
+            places = functools.partial(self._own_vectors, window, lane, run, slab)
+            values = self._values(image, places()) if self.w.gives_offsets else None
+            stream.begin(for_stream, scratch, rows, window, own_warp, lane)
+            sums = cleared("sums", weights.channels // 2, "float32")
+            grads = cleared("grads", products.window.size, "uint32")
+            for turn in k.serial(stream.turns):
+                at = ring.arrived(turn)
+                if values:
+                    results = cleared("results", weights.filters // 2, "float32")
+                    weights.start_forward(results, values, stages, at)
+                    _wait(sums, grads, results, values)
+                    ring.release_last(turn)
+                    weights.round_to_operand(products.window, results)
+                else:
+                    _wait(sums, grads)
+                    ring.release_last(turn)
+                products.sums.clear()
+                for first in stream.steps(turn):
+                    if values:
+                        stream.write_corner_sums(first)
+                weights.round_to_operand(grads, products.sums)
+                ring.refill_last(turn)
+                weights.start_backward(sums, grads, stages, at)
+            _wait(sums)
+            wait_for_copies()
+            self._write(out, sums, places())
+
+    def _window(self, number: Expr, run: Expr, slab: Expr) -> Window:
+        packing, weights, count = self.packing, self.weights, math.prod(self.windows)
+        image, across, down = k.unravel(held(k.minimum(number, count - 1)), self.windows)
+        group, own_run = k.unravel(run, [self.w.offset_groups, packing.group_width // weights.run])
+        first_filter = (
+            k.unravel(run, [packing.bundles, packing.bundle_width // weights.run])[0] * packing.filters.padded_run
+        )
+        first_sums = (own_run * weights.slabs[1] + slab) * self.stream.slabs
+        return Window(*map(held, (number < count, image, 2 * down, across * ACROSS, group, first_filter, first_sums)))
+
+    def _own_vectors(self, window: Window, lane: Expr, run: Expr, slab: Expr) -> Iterator[_Vector]:
+        weights, width, size = self.weights, self.packing.vector, self.w.size
+        across, member = map(held, k.unravel(lane, [ACROSS, 4]))
+        for line in range(2):
+            y, x = window.top + line, window.left + across
+            has_pixel, pixel = held(k.all_of(window.exists, y < size[0], x < size[1])), held(y * size[1] + x)
+            for number in range(weights.channels // (4 * width)):
+                channel = slab * weights.channels + (4 * number + member) * width
+                exists = k.all_of(has_pixel, k.any_of(weights.run % weights.channels == 0, channel < weights.run))
+                yield number, line, exists, (window.image, pixel, held(run * weights.run + channel))
+
+    def _values(self, image: InPlace, places: Iterator[_Vector]) -> Array:
+        """The window of the input, as fragments."""
+        packing, per_word = self.packing, self.packing.vector // 4
+        fragments = k.local("values", 2 * self.weights.channels // packing.vector, "uint32")
+        for number, line, exists, place in places:
+            vector = image.read(*place, packing.vector, exists)
+            for word in range(4):
+                rounded = k.local("rounded", per_word, self.w.dtype)
+                for i in range(per_word):
+                    rounded[i] = packing.operand(vector[word * per_word + i])
+                move(fragments, 2 * (4 * number + word) + line, rounded, 0, 1)
+        return fragments
+
+    def _write(self, out: InPlace, sums: Array, places: Iterator[_Vector]) -> None:
+        width = self.packing.vector
+        for number, line, exists, place in places:
+            own = [sums[2 * (number * width + v - v % 2) + 2 * line + v % 2] for v in range(width)]
+            with k.when(exists):
+                out.write(*place, own, store)
+
+
+def _wait(*in_use: Array) -> None:
+    hopper.wait_for_products()
+    for registers in in_use:
+        hopper.pin(registers)
