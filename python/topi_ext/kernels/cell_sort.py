@@ -205,6 +205,10 @@ class CellSort(CountingSort):
         counter = self.cell(source.image, source.group, cell)
         return Located(number, near, counter, source.record, lambda _, count: count > self.capacity)
 
+    def _claim(self, starts: Array, line: Expr, count: Expr) -> Expr:
+        """Where the records of a line of cells start."""
+        return take(starts, _PLACED, count)
+
     def _counts_to_starts(self, scratch: dict[str, Array]) -> None:
         """A warp takes a line of cells, and claims room for its records."""
         starts, lines, length = scratch["starts"], math.prod(self.cells[:-1]), self.cells[-1]
@@ -219,7 +223,7 @@ class CellSort(CountingSort):
                     running[0] += k.select(lane * own + i < length, starts[first + i], 0)
                 through = warp.running_sum(k.let(running[0]), lane)
                 with k.when(k.equal(lane, warp.LANES - 1)):
-                    running[1] = take(starts, _PLACED, through)
+                    running[1] = self._claim(starts, line, through)
                 running[0] = warp.shuffle(running[1], warp.LANES - 1) + through - running[0]
                 for i in loop(own):
                     with k.when(lane * own + i < length):

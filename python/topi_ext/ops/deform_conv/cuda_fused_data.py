@@ -6,6 +6,7 @@ output's gradient, give the corner sums from which the gradients of the offsets 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -14,7 +15,7 @@ from tvm.target import Target
 
 from ...autotvm.space import ConfigEntity, require
 from ...kernels import builder as k
-from ...kernels import hopper
+from ...kernels import hopper, warp
 from ...kernels.builder import Array, Expr
 from ...kernels.hopper import Barriers
 from ...kernels.memory import move, store, wait_for_copies
@@ -62,9 +63,11 @@ class FusedData(DeformTemplate):
         cfg.define_knob("channels", _slabs(run, line, _WIDEST))
         cfg.define_knob("filters", _slabs(packing.filters.padded_run, line, 2 * line))
         cfg.define_knob("warps", [8, 12, 16, 4])
-        cfg.define_knob("depth", [3, 4, 2])  # Steps of records that a warp holds.
+        cfg.define_knob("depth", [3, 2])  # Steps of records that a warp holds.
         cfg.define_knob("cached", [1, 0])
-        set_default(self, cfg, workload, target, [{"warps": 12}, {"warps": 8}, {"filters": line}, {"depth": 2}])
+        set_default(
+            self, cfg, workload, target, [{"warps": 16, "depth": 2}, {"warps": 12}, {"warps": 8}, {"filters": line}]
+        )
 
     def features(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> dict[str, float]:
         kernel = _Kernel(cfg, workload, target)
@@ -90,8 +93,14 @@ class _Kernel:
         # A block's windows lie one above the other, and so share many rows of the output's gradient.
         self.windows = [w.batch, k.ceil_div(w.size[1], ACROSS), k.ceil_div(w.size[0], 2)]
         self.grid = [k.ceil_div(math.prod(self.windows), self.warps), *weights.slabs]
-        self.shared = [(SLOTS * weights.stage_size, w.dtype), (2 * SLOTS, "uint64"), *self.stream.shared]
-        held_sums = (weights.channels + weights.filters) * (packing.vector + 4) // (2 * packing.vector)
+        values = max(1, self.warps * 2 * ACROSS * weights.channels * w.gives_offsets)
+        self.shared = [
+            (SLOTS * weights.stage_size, w.dtype),
+            (values, w.dtype),
+            (2 * SLOTS, "uint64"),
+            *self.stream.shared,
+        ]
+        held_sums = weights.channels // 2 + self.products.registers
         self.needs = self.warps * WARP, k.shared_bytes(*self.shared), held_sums + _OTHER_REGISTERS
         self.resident = resident_blocks(target, *self.needs)
         self._slabs_in_group = packing.group_width // weights.run * weights.slabs[1]
@@ -119,24 +128,30 @@ class _Kernel:
     def _gather(self, scratch: dict[str, Array], rows: Array, image: InPlace, out: InPlace, packed: Array) -> None:
         weights, products, stream = self.weights, self.products, self.stream
         with k.launch(math.prod(self.grid), self.warps * WARP, self.resident) as (block, thread):
-            stages, barriers, *for_stream = k.shared(*self.shared)
+            stages, values, barriers, *for_stream = k.shared(*self.shared)
             own_warp, lane = map(held, k.unravel(thread, [self.warps, WARP]))
+            own_warp = warp.shuffle(own_warp, 0)  # So that the compiler keeps what follows from it once for the warp.
             patch, run, slab = map(held, k.unravel(block, self.grid))
             first_stage = held((run * weights.slabs[1] + slab) * stream.turns)
             ring = StageRing(stages, Barriers(barriers), packed, first_stage, stream.turns, thread)
             ring.begin(self.warps)
             window = self._window(held(patch * self.warps + own_warp), run, slab)
             places = functools.partial(self._own_vectors, window, lane, run, slab)
-            values = self._values(image, places()) if self.w.gives_offsets else None
+            loaded = [
+                (*one[:2], image.read(*one[3], self.packing.vector, one[2])) for one in places() if self.w.gives_offsets
+            ]
             stream.begin(for_stream, scratch, rows, window, own_warp, lane)
+            self._keep_values(values, loaded, own_warp, lane)
+            hopper.fence_shared_memory()
+            k.barrier()
             sums = cleared("sums", weights.channels // 2, "float32")
             grads = cleared("grads", products.window.size, "uint32")
             for turn in k.serial(stream.turns):
                 at = ring.arrived(turn)
-                if values:
+                if self.w.gives_offsets:
                     results = cleared("results", weights.filters // 2, "float32")
-                    weights.start_forward(results, values, stages, at)
-                    _wait(sums, grads, results, values)
+                    weights.start_forward(results, values, own_warp, stages, at)
+                    _wait(sums, grads, results)
                     ring.release_last(turn)
                     weights.round_to_operand(products.window, results)
                 else:
@@ -144,7 +159,7 @@ class _Kernel:
                     ring.release_last(turn)
                 products.sums.clear()
                 for first in stream.steps(turn):
-                    if values:
+                    if self.w.gives_offsets:
                         stream.write_corner_sums(first)
                 weights.round_to_operand(grads, products.sums)
                 ring.refill_last(turn)
@@ -174,18 +189,15 @@ class _Kernel:
                 exists = k.all_of(has_pixel, k.any_of(weights.run % weights.channels == 0, channel < weights.run))
                 yield number, line, exists, (window.image, pixel, held(run * weights.run + channel))
 
-    def _values(self, image: InPlace, places: Iterator[_Vector]) -> Array:
-        """The window of the input, as fragments."""
-        packing, per_word = self.packing, self.packing.vector // 4
-        fragments = k.local("values", 2 * self.weights.channels // packing.vector, "uint32")
-        for number, line, exists, place in places:
-            vector = image.read(*place, packing.vector, exists)
-            for word in range(4):
-                rounded = k.local("rounded", per_word, self.w.dtype)
-                for i in range(per_word):
-                    rounded[i] = packing.operand(vector[word * per_word + i])
-                move(fragments, 2 * (4 * number + word) + line, rounded, 0, 1)
-        return fragments
+    def _keep_values(self, tile: Array, loaded: Sequence[tuple[int, int, Array]], own_warp: Expr, lane: Expr) -> None:
+        """Writes the window of the input where the tensor cores read it."""
+        per_word, (across, member) = self.packing.vector // 4, k.unravel(lane, [ACROSS, 4])
+        for (number, line, vector), word in itertools.product(loaded, range(4)):
+            rounded = k.local("rounded", per_word, self.w.dtype)
+            for i in range(per_word):
+                rounded[i] = self.packing.operand(vector[word * per_word + i])
+            at = self.weights.value_index(own_warp, line * ACROSS + across, 4 * number + word, member)
+            move(tile, at, rounded, 0, per_word)
 
     def _write(self, out: InPlace, sums: Array, places: Iterator[_Vector]) -> None:
         width = self.packing.vector

@@ -39,13 +39,14 @@ class Window(NamedTuple):
 
 class RecordStream:
     def __init__(self, sort: TapSort, products: WindowProducts, warps: int, depth: int, cached: bool) -> None:
-        """It holds `depth` steps. If they are `cached`, the rows pass through the L1."""
+        """It holds `depth` steps, two or three. If they are `cached`, the rows pass through the L1."""
         self._sort, self._products, self._depth, self._cached = sort, products, depth, cached
         self._packing = packing = products.packing
         self.slabs, records = k.ceil_div(packing.filters.padded_run, products.slab), warps * depth * STEP
         self.turns = self.slabs * packing.w.taps
         self.shared = [
             (records * products.pitch, packing.w.dtype),
+            (warps * 2 * STEP * sort.words, "float32"),
             (records * ENTRY, "float32"),
             (records, "int32"),
             (warps * packing.w.taps * _RUNS, "int32"),
@@ -56,14 +57,18 @@ class RecordStream:
         self, shared: list[Array], scratch: dict[str, Array], rows: Array, window: Window, own_warp: Expr, lane: Expr
     ) -> None:
         """Starts the first copies from `rows`."""
-        self._tile, self._table, self._places, self._runs, self._found = shared
+        self._tile, self._records, self._table, self._places, self._runs, self._found = shared
         self._scratch, self._rows, self._window, self._warp, self._lane = scratch, rows, window, own_warp, lane
         self._products.begin(self._tile, lane)
         self._list_runs()
         self._turn, self._taken, self._slot = (cleared(name, 1, "int32") for name in ("turn", "taken", "slot"))
-        self._words, self._fetched = cleared("record", self._sort.words, "float32"), cleared("fetched", 2, "int32")
-        self._fetch()
+        self._fetched = [cleared("fetched", 3, "int32") for _ in range(2)]  # Each step's index, slab and place.
+        for side in range(2):
+            commit_copies()
+            self._fetch(((own_warp * 2 + side) * STEP + (lane & STEP - 1)) * self._sort.words)
         for slot in k.serial(self._depth - 1):
+            wait_for_copies(1)
+            warp.sync()
             self._fill(slot)
 
     def _runs_of(self, tap: Expr) -> Expr:
@@ -85,15 +90,22 @@ class RecordStream:
             move(self._runs, self._runs_of(tap), runs, 0, _RUNS)
         warp.sync()
 
-    def _fetch(self) -> None:
-        """Starts to load the records of the next step. A turn with none still has a step."""
+    def _fetch(self, place: Expr) -> None:
+        """Starts to copy the records of the next step, this lane's to `place`. A turn with none still has a step."""
         runs, (slab, tap) = k.local("runs", _RUNS, "int32"), k.unravel(self._turn[0], [1, self._packing.w.taps])
         move(runs, 0, self._runs, self._runs_of(tap), _RUNS)
         count, total = held(self._taken[0] + (self._lane & STEP - 1)), runs[_ENDS + _LINES - 1]
         run = tirx.Select(count < runs[_ENDS], runs[0], tirx.Select(count < runs[_ENDS + 1], runs[1], runs[2]))
         exists, index = held(k.all_of(count < total, self._turn[0] < self.turns)), held(run + count)
-        move(self._words, 0, self._scratch["records"], index * self._sort.words, self._sort.words, exists)
-        self._fetched[0], self._fetched[1] = tirx.Select(exists, index, -1), slab * (self.slabs > 1)
+        with k.when(self._lane < STEP):
+            copy_async(
+                self._records, place, self._scratch["records"], index * self._sort.words, self._sort.words, exists
+            )
+        commit_copies()
+        older, newer = self._fetched
+        for i, value in enumerate((tirx.Select(exists, index, -1), slab * (self.slabs > 1), place)):
+            older[i] = newer[i]
+            newer[i] = value
         is_last = held(self._taken[0] + STEP >= total)
         self._taken[0] = tirx.Select(is_last, 0, self._taken[0] + STEP)
         self._turn[0] += k.cast(is_last, "int32")
@@ -102,9 +114,11 @@ class RecordStream:
         return held((self._warp * self._depth + slot) * STEP)
 
     def _fill(self, slot: Expr) -> None:
-        """Puts the fetched step into a slot, and fetches the next."""
-        window, first, (index, slab) = self._window, self._first_of(slot), (held(self._fetched[i]) for i in range(2))
-        row, scale, (y, x) = self._sort.record(self._words)
+        """Puts the older of the two fetched steps into a slot, and fetches another."""
+        window, first, words = self._window, self._first_of(slot), k.local("record", self._sort.words, "float32")
+        index, slab, place = (held(self._fetched[0][i]) for i in range(3))
+        move(words, 0, self._records, place, words.size)
+        row, scale, (y, x) = self._sort.record(words)
         self._copy_rows(first, held(tirx.Select(index < 0, _NO_ROW, row)), slab * self._products.slab)
         with k.when(self._lane < STEP):
             line, column = (k.cast(tirx.floor(at), "int32") for at in (y, x))
@@ -116,7 +130,8 @@ class RecordStream:
             move(self._table, (first + self._lane) * ENTRY, entry, 0, ENTRY)
             if self._packing.w.gives_offsets:
                 self._places[first + self._lane] = (window.first_sums + slab) * self._sort.samples + index
-        self._fetch()
+        warp.sync()
+        self._fetch(place)
 
     def _copy_rows(self, first: Expr, row: Expr, first_member: Expr) -> None:
         products, run, width = self._products, self._packing.filters.padded_run, self._packing.vector
@@ -135,7 +150,7 @@ class RecordStream:
         """Yields where each step of a turn lies in the tile, and has added it to the products' sums."""
         total = self._runs[self._runs_of(k.divide(turn, self._packing.w.taps)[1]) + _ENDS + _LINES - 1]
         for _ in k.serial(held(k.maximum(k.divide(total + (STEP - 1), STEP)[0], 1))):
-            wait_for_copies(self._depth - 2)
+            wait_for_copies(self._depth - 1)  # Each step commits its rows, and then its records.
             warp.sync()
             slot = held(self._slot[0])
             self._fill(tirx.Select(slot > 0, slot, self._depth) - 1)

@@ -16,10 +16,12 @@ from ...kernels.builder import Array, Expr
 from ...kernels.hopper import Barriers
 from ...kernels.memory import move
 from ...kernels.registers import held
+from ...kernels.tensor_core import TILE_ROWS
 from .packing import LINE_VECTORS, Packing
 from .weights import Weights
 
 SLOTS = 3  # A stage serves from before its turn's gather until after it, so two would leave no time to refill one.
+_GROUP_ROWS = 64  # Of one `wgmma`.
 # Tensor cores drop the bits below TF32's. This factor makes up for their mean, in one instruction that keeps a NaN.
 _BEFORE_TRUNCATION = 1 + 0.7 * 2.0**-11
 
@@ -59,29 +61,41 @@ class TapWeights:
         quad, word, lane, within = k.unravel(position, [1, vector // neighbours, 4, neighbours])
         return (quad * 4 + lane) * vector + word * neighbours + within
 
-    def start_forward(self, sums: Array, values: Array, stages: Array, at: Expr) -> None:
-        """Starts to add the window's values times the weights: a sum for each pixel and filter."""
-        self._start(sums, values, stages, at)
+    def value_index(self, own_warp: Expr, row: Expr, vector: int, member: Expr) -> Expr:
+        """Where a word of a warp's window lies in the block's tile of values."""
+        group, own = k.unravel(own_warp, [1, _GROUP_ROWS // TILE_ROWS])
+        block, stored = divmod(vector, LINE_VECTORS)
+        start = (group * self.channels + block * self._line) * _GROUP_ROWS + (own * TILE_ROWS + row) * self._line
+        return start + (stored ^ row & 7) * self.packing.vector + member * (self.packing.vector // 4)
+
+    def start_forward(self, sums: Array, values: Array, own_warp: Expr, stages: Array, at: Expr) -> None:
+        """Starts to add the window's values times the weights: a sum for each pixel and filter.
+
+        The values stay in shared memory. In registers that a loop never changes, ptxas may overwrite them.
+        """
+        own = k.divide(own_warp, _GROUP_ROWS // TILE_ROWS)[0] * (_GROUP_ROWS * self.channels)
+        steps = self.channels // (2 * self.packing.vector)
+        self._start(
+            sums, [[one] for one in _steps(values, own, _GROUP_ROWS, steps)], _steps(stages, at, self.filters, steps)
+        )
 
     def start_backward(self, sums: Array, grads: Array, stages: Array, at: Expr) -> None:
         """Starts to add the gathered gradients times the weights: a sum for each pixel and channel."""
+        a = [[grads[first + i] for i in range(4)] for first in range(0, grads.size, 4)]
+        hopper.pin(grads)
         if self._is_wide:
-            self._start(sums, grads, stages, at + self.stage_size // 2)
-        else:
-            self._start(sums, grads, stages, at, transposed=True)
+            self._start(sums, a, _steps(stages, at + self.stage_size // 2, self.channels, len(a)))
+        else:  # A step is 16 lines on.
+            start = held(hopper.describe(stages, at, hopper.swizzled(self.filters * hopper.SWIZZLE_BYTES)))
+            self._start(
+                sums, a, [start + tirx.const(step * hopper.SWIZZLE_BYTES, "uint64") for step in range(len(a))], True
+            )
 
-    def _start(self, sums: Array, a: Array, stages: Array, at: Expr, transposed: bool = False) -> None:
-        columns, row = 2 * sums.size, hopper.SWIZZLE_BYTES
-        start = held(
-            hopper.describe(stages, at, hopper.swizzled(self.filters * row) if transposed else hopper.swizzled())
-        )
-        hopper.pin(a)
+    def _start(self, sums: Array, a: Sequence[Sequence[Expr]], b: Sequence[Expr], transposed: bool = False) -> None:
         hopper.pin(sums)
         hopper.begin_products()
-        for step in range(a.size // 4):
-            ahead = step * 16 * row if transposed else step // 4 * columns * row + step % 4 * 32
-            registers, b = [a[4 * step + i] for i in range(4)], start + tirx.const(ahead >> 4, "uint64")
-            hopper.multiply_add_async(self.packing.w.dtype, columns, sums, 0, registers, b, transposed)
+        for left, right in zip(a, b, strict=True):
+            hopper.multiply_add_async(self.packing.w.dtype, 2 * sums.size, sums, 0, left, right, transposed)
         hopper.commit_products()
 
     def round_to_operand(self, to: Array, sums: Array) -> None:
@@ -97,6 +111,13 @@ class TapWeights:
                 move(to, word, pair, 0, 1)
 
 
+def _steps(tile: Array, at: Expr, rows: int, count: int) -> list[Expr]:
+    """The descriptor of each 32 bytes of depth."""
+    start = held(hopper.describe(tile, at, hopper.swizzled()))
+    ahead = (step // 4 * rows * hopper.SWIZZLE_BYTES + step % 4 * 32 for step in range(count))
+    return [start + tirx.const(size >> 4, "uint64") for size in ahead]
+
+
 class StageRing(NamedTuple):
     """The TMA brings each turn's stage into one of the `SLOTS` of shared memory."""
 
@@ -108,11 +129,11 @@ class StageRing(NamedTuple):
     thread: Expr
 
     def begin(self, warps: int) -> None:
+        """A barrier of the whole block must follow."""
         with k.when(k.equal(self.thread, 0)):
             self.barriers.start([1] * SLOTS + [warps] * SLOTS)
             for turn in range(min(SLOTS - 1, self.turns)):
                 self._fill(turn, turn)
-        k.barrier()
 
     def _fill(self, turn: Expr, slot: Expr) -> None:
         size = self.stages.size // SLOTS
