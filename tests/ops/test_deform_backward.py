@@ -96,24 +96,16 @@ def test_planes_leave_a_large_image_to_the_others():
     assert "shared memory" in task.declined["deform_planes.cuda"]
 
 
-@pytest.mark.parametrize(("site", "seed"), list(on_both([[1], [6]], [[0], [3], [4], [7]])))
-def test_streamed_windows(site, seed):
-    workload = random_deform(seed, "backward_data", WIDE_CHANNELS, ["float16", "float32", "bfloat16", "float32"])
-    task = task_at(site, workload.for_pass("backward_data", True))
-    check(site, task, random_config(task, "deform_windows_streamed.cuda", seed))
-
-
 @each_site
 @pytest.mark.parametrize("warpgroups", [False, True])
-def test_streamed_windows_read_a_channels_first_gradient_in_place(site, warpgroups):
+def test_windows_read_a_channels_first_gradient_in_place(site, warpgroups):
     task = task_at(site, backward([3, 48, 4, 6], [2 * 70, 24, 1, 3], 1, (0, 1), 1, 2, dtype="float16"))
-    config, tiles = default_of(task, "windows_streamed"), task.config_space.spaces["deform_windows.cuda"].knobs["tile"]
+    config, tiles = default_of(task, "windows"), task.config_space.spaces["deform_windows.cuda"].knobs["tile"]
     tile = next((tile for tile in tiles if (len(tile) == 2) == warpgroups), None)
     if tile is None:
         pytest.skip("needs a Hopper GPU")
     config.values.update(tile=tile, chunk=2)
     assert not any("grad_rows" in spec.name for spec in task.program(config).scratch)
-    assert task.workspace(default_of(task, "windows_streamed")) < task.workspace(default_of(task, "windows"))
     check(site, task, config, repeatable=False)
 
 
@@ -157,10 +149,10 @@ def test_piled_up_and_non_finite_values(site, name):
         *on_both(
             [
                 *[("planes", "data", LAST), ("planes", "offset", FIRST), ("windows", "data", FIRST)],
-                *[("sorted", "data", FIRST), ("sorted", "offset", LAST), ("atomic", "data", FIRST)],
+                *[("atomic", "offset", LAST), ("atomic", "data", FIRST)],
                 *[("general", "offset", FIRST), ("general", "data", LAST)],
             ],
-            [("sorted", "offset", FIRST), ("atomic", "data", LAST)],
+            [("atomic", "offset", FIRST), ("atomic", "data", LAST)],
         ),
     ],
 )
@@ -169,7 +161,7 @@ def test_only_the_gradients_that_are_asked_for(site, name, only, layout):
     task = task_at(site, dataclasses.replace(whole, only=only))
     assert task.workload.outputs == (whole.outputs[:1] if only == "data" else whole.outputs[1:])
     assert task.workspace(default_of(task, name)) <= task_at(site, whole).workspace(default_of(task, name))
-    check(site, task, default_of(task, name), repeatable=name not in ("atomic", "windows"))
+    check(site, task, default_of(task, name), repeatable=only == "offset" or name not in ("atomic", "windows"))
 
 
 @each_site
@@ -177,9 +169,9 @@ def test_only_the_gradients_that_are_asked_for(site, name, only, layout):
     ("name", "dtype", "layout", "offset_groups", "only"),
     [
         ("windows", "float16", LAST, 1, None),
-        ("windows_streamed", "bfloat16", FIRST, 1, "data"),
+        ("windows", "bfloat16", FIRST, 1, "data"),
         ("atomic", "float32", FIRST, 4, None),
-        ("sorted", "float16", FIRST, 2, "offset"),
+        ("atomic", "float16", FIRST, 2, "offset"),
     ],
 )
 def test_one_image_takes_its_taps_in_parts(site, name, dtype, layout, offset_groups, only, monkeypatch):
@@ -206,12 +198,12 @@ def test_images_of_several_sizes_share_the_kernel_for_one_image(site):
 
 
 @each_site
-def test_streamed_windows_take_run_time_sizes_in_chunks(site):
+def test_windows_take_run_time_sizes_in_chunks(site):
     sizes = [
         backward([batch, 16, *size], [24, 16, 3, 3], 1, 1, dtype="float16")
         for batch, size in ((3, (4, 8)), (2, (3, 16)))
     ]
     task = task_at(site, sizes[0].stand_in())
-    config = default_of(task, "windows_streamed")
+    config = default_of(task, "windows")
     config.values["chunk"] = 1
     check(site, task, config, repeatable=False, workloads=sizes)

@@ -125,9 +125,7 @@ def test_planes_keep_each_groups_precision(site):
     [
         ("windows", "float16", FIRST, 2),
         ("windows", "float16", LAST, 5),
-        ("windows_streamed", "bfloat16", LAST, 3),
-        ("sorted", "bfloat16", FIRST, 5),
-        ("sorted", "float16", LAST, 3),
+        ("windows", "bfloat16", LAST, 3),
         ("atomic", "float16", FIRST, 5),
         ("atomic", "bfloat16", LAST, 3),
     ],

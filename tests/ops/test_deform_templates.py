@@ -18,7 +18,6 @@ TEMPLATES = {
     "fused_weight": "backward_weight",
     "columns_weight": "backward_weight",
     "direct_weight": "backward_weight",
-    "sorted": "backward_data",
     "atomic": "backward_data",
 }
 DTYPES = ["float16", "float32", "bfloat16", "float32"]  # The seeds give the first float32 TF32, and not the second.
@@ -154,7 +153,7 @@ def test_a_lone_image_and_its_gradient_share_one_copy(site, filters):
 
 
 @each_site
-@pytest.mark.parametrize("name", ["columns", "columns_weight", "sorted"])
+@pytest.mark.parametrize("name", ["columns", "columns_weight", "atomic"])
 def test_a_workspace_limit_gives_chunks_with_a_ragged_last_one(site, name):
     options = dict(direction=TEMPLATES[name], dtype="float16", layout="channels_last")
     task = task_at(site, layer([5, 8, 6, 8], [8, 8, 2, 2], **options))
@@ -163,11 +162,11 @@ def test_a_workspace_limit_gives_chunks_with_a_ragged_last_one(site, name):
     lean = task.within(whole, limit)
     assert (whole["chunk"].val, lean["chunk"].val) == (5, 2)
     assert task.workspace(lean) <= limit
-    check(site, task, lean)
+    check(site, task, lean, repeatable=name != "atomic")
 
 
 @each_site
-@pytest.mark.parametrize("name", ["sorted", "atomic", "windows"])
+@pytest.mark.parametrize("name", ["atomic", "windows"])
 def test_samples_piled_into_one_cell(site, name):
     workload = layer([2, 4, 9, 8], [4, 4, 3, 3], 1, 1, dtype="float32", tf32=name == "windows")
     workload = workload.for_pass("backward_data", deterministic=name != "atomic")
@@ -182,7 +181,7 @@ def test_samples_piled_into_one_cell(site, name):
 
 
 @each_site
-@pytest.mark.parametrize("name", ["fused", "sorted", "atomic", "windows"])
+@pytest.mark.parametrize("name", ["fused", "atomic", "windows"])
 def test_whole_and_non_finite_offsets(site, name):
     options = dict(direction=TEMPLATES.get(name, "backward_data"), dtype="float32", tf32=name == "windows")
     workload = layer([2, 4, 4, 4], [4, 4, 2, 2], 1, 1, **options)
@@ -247,3 +246,15 @@ def test_a_record_with_a_former_knob_still_serves(tmp_path):
         _, (config, reason) = strategy.select_implementation(task.workload, task.target)
     assert (config.implementation, reason.split()[0]) == ("deform_general.cuda", "recorded")
     assert task.program(config).func.script() == task.program(default_of(task, "general")).func.script()
+
+
+def test_a_record_of_a_former_implementation_is_read_and_passed_over(tmp_path):
+    task = task_at("emulated", layer([1, 64, 8, 8], [8, 64, 3, 3], direction="backward_data", dtype="float32"))
+    config = {"chunk": 1, "lanes": 8, "run": 1, "slots": 2, "tile": [64, 64, 2, 2]}
+    record = {"format": 1, "device": task.device, "workload": task.workload.to_json(), "time_us": 9.0, "timestamp": 0}
+    record |= {"implementation": "deform_sorted.cuda", "implementation_version": 1, "config": config, "versions": {}}
+    (tmp_path / "log").write_text(json.dumps(record) + "\n")
+    assert [result.seconds for _, result in autotvm.record.load_from_file(tmp_path / "log")] == [pytest.approx(9e-6)]
+    with pytest.warns(UserWarning, match="no usable record"), autotvm.apply_history_best(tmp_path / "log"):
+        _, (chosen, _) = strategy.select_implementation(task.workload, task.target)
+    assert task.is_legal(chosen)

@@ -145,11 +145,12 @@ def test_a_run_time_batch_goes_in_chunks_with_a_ragged_last_one(site):
 @pytest.mark.parametrize("site", CUDA_SITES)
 def test_samples_piled_into_one_cell_of_a_run_time_image(site):
     workload = resized(deform("backward_data", channels=4, dtype="float32"), 3, 9, 8)
+    workload = workload.for_pass("backward_data", deterministic=True)
     *dense, offset, mask = workload.sample_inputs(rng := np.random.default_rng(0))
     starts = np.indices((2, 2)).reshape(2, 4, 1, 1) + np.indices((10, 9))[:, None] - 1
     offset[2] = (rng.uniform(3.1, 3.9, starts.shape) - starts).swapaxes(0, 1).reshape(8, 10, 9)
     task, inputs = task_at(site, workload.stand_in()), [*dense, offset, mask]
-    config = default_config(task, "deform_sorted.cuda")
+    config = default_config(task, "deform_windows.cuda")
     config.values["chunk"] = 1
     with built(site, task, config) as kernel:
         assert relative_error(kernel(workload, inputs, True), workload.reference(*inputs)) < 1e-5

@@ -1,6 +1,6 @@
 """A counting sort of samples by the cell between pixels in which they lie.
 
-With it each pixel can gather its gradient in a fixed order (`cell_gather.py`), where a scatter would need atomics.
+With it each pixel can gather its gradient in a fixed order, where a scatter would need atomics.
 """
 
 import math

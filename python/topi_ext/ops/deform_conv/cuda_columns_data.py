@@ -1,6 +1,5 @@
 """Backward-data: one product gives the columns' gradients, from which the other three follow."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -8,17 +7,12 @@ from typing import NamedTuple
 from tvm import te
 from tvm.target import Target
 
-from ...autotvm.space import ConfigEntity, require
+from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
-from ...kernels.atomics import clear
 from ...kernels.builder import Array, Expr
-from ...kernels.cell_gather import CellGather
 from ...kernels.cell_sort import CellSort
-from ...kernels.deferred_pixels import DeferredPixels
 from ...kernels.hopper import is_hopper
-from ...kernels.pixel_rows import Chunk, Repacker, chunks
-from ...kernels.resources import MULTIPROCESSORS
-from ...runtime.target import shared_memory_limit
+from ...kernels.pixel_rows import Chunk, chunks
 from ...runtime.workload import TensorSpec
 from .chunked import (
     ChunkedTemplate,
@@ -30,12 +24,11 @@ from .chunked import (
     takes_warpgroups,
 )
 from .column_operands import Operands
-from .offset_gradient import OffsetGradient, scatters_in_pairs
 from .offsets import Offsets
 from .packing import stage
 from .part_sums import PartSums, part_scratch
 from .tap_parts import ColumnPacking, taps_at_once
-from .tap_samples import cell_sort, read_sample
+from .tap_samples import read_sample
 from .workload import DeformWorkload
 
 
@@ -136,96 +129,3 @@ class ColumnsData(ChunkedTemplate):
                         PartSums(packing, outputs[0], scratch.get("low_halves")).add(scratch["part"])
 
         return stage(w, inputs, self._all_scratch(cfg, largest, images), emit, images)
-
-
-class _BySample(ColumnsData):
-    """Goes through the samples for the gradients of the offsets and the mask, with plain multiply-adds."""
-
-    scatters: bool
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        super().define_knobs(cfg, workload, target)
-        packing = self._packing(workload, target)
-        teams = [OffsetGradient(packing, target, lanes, self.scatters) for lanes in (8, 4, 16)]
-        fitting = [team.lanes for team in teams if k.shared_bytes(*team.shared) <= shared_memory_limit(target)]
-        require(bool(fitting), "has too many taps to stage their offsets")
-        cfg.define_knob("lanes", fitting)  # That share a sample.
-
-    def _image_grad(self, packing: ColumnPacking) -> Repacker:
-        if not self.scatters:
-            dtype = "float32" if packing.is_part else packing.layer.outputs[0].dtype
-            return packing.image._replace(name="image_grad_rows", dtype=dtype)
-        plane = packing.group_width if scatters_in_pairs(packing) else packing.channels.width
-        return packing.image._replace(name="image_grad_rows", dtype="float32", plane=plane)
-
-    def _scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
-        w, sorting = packing.w, [] if self.scatters else cell_sort(packing, images).scratch
-        for_data = [*self._image_grad(packing).scratch(images), *sorting] * w.gives_data
-        return [*super()._scratch(cfg, packing, images), *packing.image.scratch(images) * w.gives_offsets, *for_data]
-
-    def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
-        packing, chunk, data, offsets, data_grad, offset_grads, scratch, operands, multiply = work
-        image = packing.image.rows(data, scratch, chunk) if offset_grads else None
-        image_grad, sort = self._image_grad(packing), cell_sort(packing, chunk.count)
-        sums = image_grad.rows(data_grad, scratch, chunk) if data_grad else None
-        scattered, gathered = (sums, None) if self.scatters else (None, sums)
-
-        def pack() -> None:
-            if image:
-                packing.image.pack(data, scratch, chunk)
-            operands.pack()
-
-        if gathered:
-            work.sort(sort, pack)
-        else:
-            clears_always = scattered and not packing.is_part
-            if scattered and packing.is_part and (is_first := packing.taps.first <= 0) is not False:
-                with k.when(is_first):
-                    clear(scattered.array)
-            # The host may skip the operands' copies, so neither can lead a group.
-            with k.side_by_side() if clears_always or (image and packing.image.copies) else contextlib.nullcontext():
-                if scattered and clears_always:
-                    clear(scattered.array)
-                pack()
-            multiply()
-        if image or scattered:
-            by_sample = OffsetGradient(packing, target, cfg["lanes"].val, self.scatters)
-            by_sample.launch(chunk, image, scratch["columns"], offsets, offset_grads, scattered)
-        if gathered:
-            gather = CellGather(sort, scratch, scratch["columns"], gathered)
-            gather.walk(cfg["run"].val)
-            DeferredPixels(sort, scratch, scratch["columns"], gather.write).launch()
-        if data_grad and (is_done := packing.is_last if scattered else True) is not False:
-            with k.when(is_done):
-                image_grad.unpack(data_grad, scratch, chunk)
-
-
-class Sorted(_BySample):
-    """Deterministic: sorts the samples by cell and gathers the input's gradient, if that is wanted."""
-
-    name = "deform_sorted.cuda"
-    scatters = False
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        super().define_knobs(cfg, workload, target)
-        packing = self._packing(workload, target)
-        threads = cfg["chunk"].val * packing.volume * packing.channels.width // packing.vector
-        run = max(run for run in (1, 2, 4, 8) if run == 1 or threads >= run * 480 * MULTIPROCESSORS)
-        runs = [run, max(1, run // 2), 2 * run] if workload.gives_data else [1]
-        cfg.define_knob("run", runs)  # Pixels that a gathering thread walks down.
-
-
-class Atomic(_BySample):
-    """Scatters the input's gradient with vector atomics, into float32."""
-
-    name = "deform_atomic.cuda"
-    scatters = True
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        require(not workload.deterministic, "adds with atomics, in no fixed order")
-        require(workload.gives_data, "has nothing to scatter")
-        super().define_knobs(cfg, workload, target)
-
-    def _part_scratch(self, out: TensorSpec) -> list[TensorSpec]:
-        """Every part adds to the same float32 rows."""
-        return []

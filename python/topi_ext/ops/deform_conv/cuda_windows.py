@@ -45,9 +45,12 @@ class Windows(ColumnsData):
         require(packing.affords(images, scratch), "has too many slabs' corner sums for its chunk")
         return super().features(cfg, workload, target)
 
+    def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
+        return (GradInPlace if GradInPlace.takes(packing) else Operands)(packing, warpgroups)
+
     def _gather(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr, run: int) -> WindowGather:
         sort = cell_sort(packing, images, ranked=packing.w.deterministic)
-        return WindowGather(packing, sort, cfg["vectors"].val, run, bool(cfg.values.get("evict_first")))
+        return WindowGather(packing, sort, cfg["vectors"].val, run)
 
     def _scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
         gather = self._gather(cfg, packing, images, 1)
@@ -82,16 +85,3 @@ class Windows(ColumnsData):
                 write_offset_gradient(
                     packing, gather.sort, gather.corner_sums, scratch, image, work.offsets, work.offset_grads
                 )
-
-
-class StreamedWindows(Windows):
-    """Spares device memory some traffic: a copy of the output's gradient, and the columns that the cache still has."""
-
-    name = "deform_windows_streamed.cuda"
-
-    def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
-        cfg.define_knob("evict_first", [1, 0])  # Columns that were read leave the cache before those yet to be.
-        super().define_knobs(cfg, workload, target)
-
-    def _operands(self, packing: ColumnPacking, warpgroups: bool) -> Operands:
-        return (GradInPlace if GradInPlace.takes(packing) else Operands)(packing, warpgroups)

@@ -36,8 +36,8 @@ class OffsetGradient:
     Offsets and masks pass through shared memory, where their gradients replace them, so both move coalesced.
     """
 
-    def __init__(self, packing: Packing, target: Target, lanes: int, scatters: bool) -> None:
-        self.packing, self.target, w = packing, target, packing.w
+    def __init__(self, packing: Packing, target: Target, lanes: int) -> None:
+        self.packing, self.target, w, scatters = packing, target, packing.w, packing.w.gives_data
         self.width = FLOATS_AT_ONCE if scatters else packing.vector
         self.lanes = math.gcd(lanes, packing.group_width // self.width)
         self._sides = 2 if scatters and scatters_in_pairs(packing) else 1  # Lanes that share a row of corners.

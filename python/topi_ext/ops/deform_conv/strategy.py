@@ -4,8 +4,8 @@ from tvm.target import Target
 
 from ...strategy import OpStrategy, register
 from ..operator import BACKWARD_DATA, FORWARD
+from .cuda_atomic import Atomic
 from .cuda_columns import Columns, ColumnsWarpgroups, ColumnsWeight
-from .cuda_columns_data import Atomic, Sorted
 from .cuda_direct import Direct, DirectWeight
 from .cuda_fused import Fused, fusing_pays
 from .cuda_fused_data import FusedData
@@ -13,7 +13,7 @@ from .cuda_fused_weight import FusedWeight, FusedWeightWarpgroups
 from .cuda_fused_wgmma import FusedWarpgroups
 from .cuda_planes import Planes
 from .cuda_planes_weight import PlanesWeight
-from .cuda_windows import StreamedWindows, Windows
+from .cuda_windows import Windows
 from .scheduled import Cpu, General
 from .workload import DeformWorkload
 
@@ -34,10 +34,8 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         # Sorting costs the same for each sample, however few channels share it.
         strategy.add_template(Atomic(), plevel=12 if w.channels // w.offset_groups <= 32 else 8)
         strategy.add_template(Windows(), plevel=11)
-        strategy.add_template(Sorted(), plevel=10)
         strategy.add_template(FusedData(), plevel=9)
         strategy.add_template(Planes(), plevel=7)
-        strategy.add_template(StreamedWindows(), plevel=5)
     else:
         strategy.add_template(DirectWeight(), plevel=direct)
         strategy.add_template(FusedWeightWarpgroups(), plevel=fused + 1)

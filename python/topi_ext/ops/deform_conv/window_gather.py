@@ -15,7 +15,7 @@ from ...kernels import warp
 from ...kernels.builder import Array, Expr
 from ...kernels.cell_sort import CellSort, pixel_share
 from ...kernels.deferred_pixels import defer_pixel
-from ...kernels.memory import commit_copies, copy_async, copy_async_once, move, wait_for_copies
+from ...kernels.memory import commit_copies, copy_async_once, move, wait_for_copies
 from ...kernels.pixel_rows import InPlace
 from ...kernels.registers import cleared, held
 from ...kernels.resources import resident_blocks
@@ -26,16 +26,13 @@ from .window_products import ACROSS, ENTRY, STEP, WindowProducts
 
 
 class WindowGather:
-    def __init__(self, packing: Packing, sort: CellSort, vectors: int, run: int, evicts: bool) -> None:
-        """A slab has up to `vectors` of channels, and a warp finishes `run` lines of pixels.
-
-        With `evicts`, the columns that were read are the first to leave the cache.
-        """
+    def __init__(self, packing: Packing, sort: CellSort, vectors: int, run: int) -> None:
+        """A slab has up to `vectors` of channels, and a warp finishes `run` lines of pixels."""
         self.sort, self.packing, self.run, w = sort, packing, run, packing.w
         needed = self.packing.group_width // self.packing.vector
         self.vectors = max(2, min(vectors, 1 << (needed - 1).bit_length()))
         self.slab, self.slabs = self.vectors * self.packing.vector, k.ceil_div(needed, self.vectors)
-        self.products, self._evicts = WindowProducts(packing, self.vectors), evicts
+        self.products = WindowProducts(packing, self.vectors)
         self._shared = [(WARP * self.products.pitch, w.dtype), (WARP * ENTRY, "float32")]
         *depth, height, width = w.size
         stretches = [k.ceil_div(height, run), k.ceil_div(width, ACROSS)]
@@ -158,16 +155,12 @@ class WindowGather:
         channel = vector * packing.vector
         step = held(packing.column_step(self._first_column + k.select(self._has(channel), channel, 0)))
         columns, pitch = self._scratch["columns"], self.products.pitch
-        own = warp.shared_address(self._tile, member * pitch + channel, self._lane) if self._evicts else None
+        own = warp.shared_address(self._tile, member * pitch + channel, self._lane)
         for part in k.unrolled(self.vectors):
             record = part * at_once + member
             index, valid = warp.shuffle(row, record) + step, k.all_of(record < count, self._has(channel))
-            if self._evicts:
-                copy_async_once(
-                    own + k.cast(part * at_once * pitch * itemsize(columns.dtype), "uint32"), columns, index, valid
-                )
-            else:
-                copy_async(self._tile, record * pitch + channel, columns, index, packing.vector, valid)
+            ahead = k.cast(part * at_once * pitch * itemsize(columns.dtype), "uint32")
+            copy_async_once(own + ahead, columns, index, valid)  # So the cache keeps those that are yet to be read.
         commit_copies()
 
     def _write_corner_sums(self, first: int, slot: Expr, side: Expr, corners: list[Expr]) -> None:
