@@ -4,6 +4,7 @@ from ...kernels import builder as k
 from ...kernels.batched_matmul import Matrix
 from ...kernels.builder import Array, Expr
 from ...kernels.pixel_rows import Chunk
+from ...runtime.lengths import typical
 from ...runtime.workload import CHANNELS_FIRST, TensorSpec, itemsize
 from .chunked import weights_matrix
 from .tap_parts import ColumnPacking
@@ -15,8 +16,9 @@ class Operands:
 
     def __init__(self, packing: ColumnPacking, warpgroups: bool) -> None:
         # Warpgroups want float32 weights with their filters innermost. Split ones pass through registers anyway, and
-        # are turned there if that spares the copy.
-        spares_copy = packing.splits and not by_filter(packing).scratch
+        # are turned there, which is slower, if that spares a copy that would be large beside an image's columns.
+        is_large = 16 * packing.bundle_filters > typical(packing.pixels)
+        spares_copy = packing.splits and is_large and not by_filter(packing).scratch
         self.packing, self._by_column = packing, packing.w.dtype == "float32" and warpgroups and not spares_copy
         self._weights = (by_column if self._by_column else by_filter)(packing)
         self.depth_first = False, not self._by_column
