@@ -212,21 +212,25 @@ class CellSort(CountingSort):
     def _counts_to_starts(self, scratch: dict[str, Array]) -> None:
         """A warp takes a line of cells, and claims room for its records."""
         starts, lines, length = scratch["starts"], math.prod(self.cells[:-1]), self.cells[-1]
-        own, warps = k.ceil_div(length, warp.LANES), _THREADS // warp.LANES
-        loop = k.unrolled if isinstance(own, int) and own <= 16 else k.serial
+        turns, warps = k.ceil_div(length, warp.LANES), _THREADS // warp.LANES
+        loop = k.unrolled if isinstance(turns, int) and turns <= 16 else k.serial
         with k.launch(k.ceil_div(lines, warps), _THREADS) as (block, thread):
             line, lane = k.unravel(block * _THREADS + thread, [lines, warp.LANES])
-            first, running = k.let(FIRST_CELL + line * length + lane * own), k.local("running", 2, "int32")
+            first, running = k.let(FIRST_CELL + line * length + lane), cleared("running", 2, "int32")
+
+            def count(turn: Expr) -> Expr:
+                return held(k.select(turn * warp.LANES + lane < length, starts[first + turn * warp.LANES], 0))
+
             with k.when(line < lines):
-                running.clear()
-                for i in loop(own):
-                    running[0] += k.select(lane * own + i < length, starts[first + i], 0)
-                through = warp.running_sum(k.let(running[0]), lane)
+                for turn in loop(turns):
+                    running[0] += count(turn)
+                total = warp.running_sum(k.let(running[0]), lane)
                 with k.when(k.equal(lane, warp.LANES - 1)):
-                    running[1] = self._claim(starts, line, through)
-                running[0] = warp.shuffle(running[1], warp.LANES - 1) + through - running[0]
-                for i in loop(own):
-                    with k.when(lane * own + i < length):
-                        running[1] = starts[first + i]
-                        starts[first + i] = running[0]
-                        running[0] += running[1]
+                    running[1] = self._claim(starts, line, total)
+                running[0] = warp.shuffle(running[1], warp.LANES - 1)
+                for turn in loop(turns):
+                    own = count(turn)
+                    through = held(running[0] + warp.running_sum(own, lane))
+                    with k.when(turn * warp.LANES + lane < length):
+                        starts[first + turn * warp.LANES] = through - own
+                    running[0] = warp.shuffle(through, warp.LANES - 1)

@@ -4,19 +4,15 @@ from tvm import tirx
 
 from .builder import Expr
 from .registers import held
+from .taps import is_finite
 
-_LARGEST = 3.4028234e38
 _BIAS = 127  # Of a float32's exponent.
-
-
-def is_finite(value: Expr) -> Expr:
-    return tirx.abs(value) <= _LARGEST
 
 
 def largest_finite(value: Expr, largest: Expr) -> Expr:
     """Raises `largest` to the size of `value`, if that is finite."""
     size = held(tirx.abs(value))
-    return held(tirx.max(largest, tirx.Select(size <= _LARGEST, size, 0.0)))
+    return held(tirx.max(largest, tirx.Select(is_finite(size), size, 0.0)))
 
 
 def raised_to(size: Expr, top: Expr) -> list[Expr]:

@@ -11,10 +11,11 @@ from tvm import tirx
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
 from ...kernels.butterfly import across_lanes
-from ...kernels.magnitudes import is_finite, largest_finite, raised_to
+from ...kernels.magnitudes import largest_finite, raised_to
 from ...kernels.memory import move
 from ...kernels.plane import CHANNELS, HALF
 from ...kernels.registers import cleared, held
+from ...kernels.taps import is_finite
 from ...kernels.tensor_core import WARP
 from .slabs import Slabs
 

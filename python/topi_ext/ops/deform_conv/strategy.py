@@ -2,6 +2,8 @@
 
 from tvm.target import Target
 
+from ...kernels import plane
+from ...runtime.workload import itemsize
 from ...strategy import OpStrategy, register
 from ..operator import BACKWARD_DATA, FORWARD
 from .cuda_atomic import Atomic
@@ -18,12 +20,14 @@ from .scheduled import Cpu, General
 from .workload import DeformWorkload
 
 _OPS = [f"deformable_conv{rank}d{suffix}" for rank in (2, 3) for suffix in ("", "_backward_data", "_backward_weight")]
+_FEWEST_PLANES = 96  # Each gets a block, and fewer would leave much of the GPU idle.
 
 
 @register(_OPS, "cuda")
 def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
     few_products = w.in_channels * w.out_channels <= 4 or (w.dtype == "float32" and not w.tf32 and w.in_channels <= 4)
     direct, fused, columns = 14 if few_products else 5, 12 if fusing_pays(w) else 8, 10
+    group_width, many_planes = w.channels // w.offset_groups, w.batch * w.channels >= _FEWEST_PLANES * plane.CHANNELS
     if w.direction == FORWARD:
         strategy.add_template(Direct(), plevel=direct)
         strategy.add_template(FusedWarpgroups(), plevel=fused + 1)
@@ -31,17 +35,20 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
         strategy.add_template(ColumnsWarpgroups(), plevel=columns + 1)
         strategy.add_template(Columns(), plevel=columns)
     elif w.direction == BACKWARD_DATA:
+        # Each further slab of channels or filters gathers the samples again.
+        is_one_stage = max(w.in_channels, w.out_channels) * itemsize(w.dtype) <= 256
         # Sorting costs the same for each sample, however few channels share it.
-        strategy.add_template(Atomic(), plevel=12 if w.channels // w.offset_groups <= 32 else 8)
+        strategy.add_template(Atomic(), plevel=12 if group_width <= 32 else 8)
         strategy.add_template(Windows(), plevel=11)
-        strategy.add_template(FusedData(), plevel=9)
-        strategy.add_template(Planes(), plevel=7)
+        strategy.add_template(FusedData(), plevel=12 if is_one_stage and group_width > 32 else 9)
+        strategy.add_template(Planes(), plevel=13 if many_planes and group_width <= 16 else 7)
     else:
         strategy.add_template(DirectWeight(), plevel=direct)
         strategy.add_template(FusedWeightWarpgroups(), plevel=fused + 1)
         strategy.add_template(FusedWeight(), plevel=fused)
         strategy.add_template(ColumnsWeight(), plevel=columns)
-        strategy.add_template(PlanesWeight(), plevel=4)
+        is_narrow = 4 < min(w.in_channels, group_width) <= 16
+        strategy.add_template(PlanesWeight(), plevel=15 if many_planes and is_narrow else 4)
     strategy.add_template(General(), plevel=1)
 
 

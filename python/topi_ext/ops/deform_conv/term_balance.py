@@ -12,10 +12,11 @@ from ...kernels import builder as k
 from ...kernels.atomics import raise_word
 from ...kernels.builder import Array, Expr
 from ...kernels.butterfly import across_lanes
-from ...kernels.magnitudes import is_finite, raised_to
+from ...kernels.magnitudes import raised_to
 from ...kernels.plane import CHANNELS, HALF, upper_half_first
 from ...kernels.plane_sums import Term
 from ...kernels.registers import held
+from ...kernels.taps import is_finite
 from ...kernels.tensor_core import WARP
 
 _IS_KEPT, _SIZES, _FACTORS, _UNITS, _PEAK = range(0, 5 * CHANNELS, CHANNELS)
