@@ -37,6 +37,8 @@ FAMILIES = {
 }
 RUNS = ("h100.csv", "h100_norm_pool.csv", "h100_sampling.csv")
 OTHER_RUNS = {
+    "h100_deform_deterministic.csv": "Deterministic, where the peer is not",
+    "h100_deform_no_tf32.csv": "float32, and neither side may use TF32",
     "h100_norm_pool_bfloat16.csv": "bfloat16",
     "h100_norm_pool_compiled.csv": "float16, and the peer may use `torch.compile`",
     "h100_sampling_deterministic.csv": "Deterministic, where the peer is not",
@@ -90,11 +92,11 @@ def other_conditions() -> str:
 
 def summary(families: dict[object, list[Measurement]]) -> str:
     lines = ([FAMILIES[family], *means(rows)] for family, rows in families.items())
-    dense = [short(row["implementation"]) for family in DENSE for row in families[family]]
+    dense = [short(recorded(row)[0]) for family in DENSE for row in families[family]]
     return (
         table(["Family", *MEANS], lines)
-        + f"\n\nAll these layers are tuned. Of the {len(dense)} dense rows, {dense.count('cuDNN')} "
-        "run cuDNN's kernel, which beat ours."
+        + f"\n\nAll these layers are tuned. In {dense.count('cuDNN')} of the {len(dense)} dense rows, "
+        "the logs choose cuDNN's kernel, which beat ours."
     )
 
 
@@ -118,17 +120,15 @@ def draw(families: dict[object, list[Measurement]], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def short(implementation: str) -> str:
-    is_cudnn = implementation == "stock" or "cudnn" in implementation  # The first is PyTorch's call of it.
-    return "cuDNN" if is_cudnn else re.sub(r"conv_|_weight|\.cuda", "", implementation)
+def short(trial: record.Record) -> str:
+    name = trial.input.config.implementation
+    return "cuDNN" if "cudnn" in name else re.sub(r"conv_|_weight|\.cuda", "", name)
 
 
 @functools.cache
-def own_best() -> dict[str, record.Record]:
-    """By a row's label, the fastest shipped record that is not cuDNN's."""
+def records_by_label() -> dict[str, list[record.Record]]:
     shipped = (one for log in shipped_folder(DEVICE).glob("conv*.jsonl") for one in record.load_from_file(log))
-    own = record.best_records(one for one in shipped if short(one.input.config.implementation) != "cuDNN")
-    by_key = {one.input.key[1]: one for one in own}
+    by_key = {key: trials for (_, key), trials in record.by_workload(shipped).items()}
     selection = Selection(
         re.compile("|".join(BESIDE_CUDNN)), *(sorted(set(axis)) for axis in zip(*VARIANTS)), None, True
     )
@@ -138,14 +138,20 @@ def own_best() -> dict[str, record.Record]:
     }
 
 
+def recorded(row: Measurement) -> list[record.Record]:
+    """A row's shipped records, fastest first."""
+    label = " ".join(row[column] for column in ("name", "pass", "dtype", "layout"))
+    return sorted(records_by_label()[label], key=lambda trial: trial.result.seconds)
+
+
 def cell(row: Measurement) -> str:
     text = f"{float(row['ours_us']):.0f} / {float(row['peer_us']):.0f}"
     if row["family"] not in BESIDE_CUDNN:
         return text
-    if (winner := short(row["implementation"])) != "cuDNN":
-        return f"{text} {winner}"
-    inp, result = own_best()[" ".join(row[column] for column in ("name", "pass", "dtype", "layout"))]
-    return f"{text} cuDNN ({short(inp.config.implementation)} {result.seconds * 1e6:.0f})"
+    own = next(trial for trial in recorded(row) if short(trial) != "cuDNN")
+    if own == recorded(row)[0]:
+        return f"{text} {short(own)}"
+    return f"{text} cuDNN ({short(own)} {own.result.seconds * 1e6:.0f})"
 
 
 def details(rows: list[Measurement]) -> str:
@@ -161,9 +167,11 @@ def details(rows: list[Measurement]) -> str:
 def step_tables(rows: list[dict[str, Any]]) -> dict[str, str]:
     """From what `measure_models.py` stored."""
 
-    def of_stage(stage: str, titles: list[str], cells: Callable[[dict[str, Any]], list[str]]) -> str:
-        eager = (row for row in rows if row["stage"] == stage and not row["compile"])
-        lines = ([row["model"], "first" if row["channels_first"] else "last", *cells(row)] for row in eager)
+    def of_stage(
+        stage: str, titles: list[str], cells: Callable[[dict[str, Any]], list[str]], compiled: bool = False
+    ) -> str:
+        chosen = (row for row in rows if row["stage"] == stage and row["compile"] == compiled)
+        lines = ([row["model"], "first" if row["channels_first"] else "last", *cells(row)] for row in chosen)
         return table(["Model", "Channels", *titles], lines)
 
     def pair(sides: dict[str, float]) -> str:
@@ -172,27 +180,47 @@ def step_tables(rows: list[dict[str, Any]]) -> dict[str, str]:
     def by_kind(row: dict[str, Any]) -> list[str]:
         return [pair({side: row[side][kind] for side in ("ours", "stock")}) for kind in ("busy", "conv", "norm")]
 
-    timed = (row for row in rows if row["stage"] == "time" and not row["compile"])
-    gains = {(row["model"], row["channels_first"]): f"{row['speed_up']:.2f}x" for row in timed}
-    models = dict.fromkeys(model for model, _ in gains)
-    by_layout = ([model, *(gains.get((model, first), "") for first in (True, False))] for model in models)
+    def time_and_memory(row: dict[str, Any]) -> list[str]:
+        return [pair(row["ms"]), pair(row["peak_mib"])]
+
+    timed = [row for row in rows if row["stage"] == "time" and not row["compile"]]
+    layouts = [
+        {row["model"]: row["speed_up"] for row in timed if row["channels_first"] == one} for one in (True, False)
+    ]
+    gains = [[model, *(f"{layout[model]:.2f}x" for layout in layouts)] for model in layouts[0]]
+    gains.append(["Geometric mean", *(f"**{statistics.geometric_mean(one.values()):.2f}x**" for one in layouts)])
     return {
-        "models": table(["Model", "Channels first", "Channels last"], by_layout),
-        "steps": of_stage("time", ["Milliseconds", "Peak MiB"], lambda row: [pair(row["ms"]), pair(row["peak_mib"])]),
+        "models": table(["Model", "Channels first", "Channels last"], gains),
+        "steps": of_stage("time", ["Milliseconds", "Peak MiB"], time_and_memory),
+        "compiled": of_stage("time", ["Milliseconds", "Peak MiB"], time_and_memory, compiled=True),
         "kinds": of_stage("profile", ["All kernels", "Convolution", "Normalisation"], by_kind),
     }
 
 
-def relax_table(rows: list[dict[str, Any]]) -> str:
-    """From what `measure_relax.py` stored."""
+def relax_tables(rows: list[dict[str, Any]]) -> dict[str, str]:
+    """From what `measure_relax.py --compile` stored."""
+    sides = {"eager": "Eager PyTorch", "torch.compile": "`torch.compile`", "relax": "Relax", "graph": "As a CUDA graph"}
 
-    def cells(row: dict[str, Any]) -> list[str]:
-        ms, layout = row["ms"], "first" if row["channels_last"] is False else "last"
-        ours = (f"{ms[side]:.1f} (**{ms['eager'] / ms[side]:.1f}x**)" for side in ("relax", "graph"))
-        return [row["model"], layout, f"{ms['eager']:.1f}", *ours, f"{row['compile_s']['relax']:.0f}"]
+    def name(row: dict[str, Any]) -> str:
+        return row["model"] + ", inference" * row["inference"]
 
-    titles = ["Model", "Channels in Relax", "Eager PyTorch, ms", "Relax, ms", "As a CUDA graph, ms", "Compiling, s"]
-    return table(titles, map(cells, rows))
+    def times(row: dict[str, Any]) -> list[str]:
+        eager, *others = (row["ms"][side] for side in sides)
+        return [name(row), f"{eager:.1f}", *(f"{ms:.1f} ({eager / ms:.1f}x)" for ms in others)]
+
+    def costs(row: dict[str, Any]) -> list[str]:
+        kind = "output" if row["inference"] else "gradients"
+        seconds = (f"{row['compile_s'][side]:.0f}" for side in ("torch.compile", "relax"))
+        return [name(row), *seconds, *(f"{row['error'][side][kind]:.3g}" for side in ("eager", "relax"))]
+
+    steps = [row["ms"] for row in rows if not row["inference"]]
+    means = (statistics.geometric_mean(ms["eager"] / ms[side] for ms in steps) for side in list(sides)[1:])
+    last = ["Geometric mean of the steps", "", *(f"**{mean:.1f}x**" for mean in means)]
+    titles = ["Model", "`torch.compile`, s", "Compiling in Relax, s", "Eager PyTorch's error", "Relax's error"]
+    return {
+        "relax": table(["Model", *sides.values()], [*map(times, rows), last]),
+        "relax_costs": table(titles, map(costs, rows)),
+    }
 
 
 def stored_lines(name: str) -> list[dict[str, Any]]:
@@ -212,7 +240,7 @@ def pages(families: dict[object, list[Measurement]]) -> dict[Path, str]:
     """The text of each page that has figures, with those between its markers written anew."""
     parts = {
         **step_tables(stored_lines("h100_steps.jsonl")),
-        "relax": relax_table(stored_lines("h100_relax.jsonl")),
+        **relax_tables(stored_lines("h100_relax.jsonl")),
         "summary": summary(families),
         "conditions": other_conditions(),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
