@@ -8,6 +8,7 @@ import topi_ext  # noqa: F401
 from topi_ext.runtime.target import has_gpu
 
 pytest.register_assert_rewrite("support")
+KERNEL_TESTS = ("_templates.py", "_backward.py", "_fused_data.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -17,7 +18,7 @@ def pytest_collection_modifyitems(items):
         if item.get_closest_marker("gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("site") == "gpu" and item.path.name.endswith("_templates.py"):
+        if parameters.get("site") == "gpu" and item.path.name.endswith(KERNEL_TESTS):
             # One case of each kind, or two where the seed sets the layout.
             kind = (item.function, parameters.get("name"), parameters.get("direction"))
             taken[kind] += 1

@@ -112,15 +112,21 @@ def test_deterministic_backward_gives_the_same_bits_in_ten_runs(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "repeatable"), [("dcnv2-c3", True), ("basicvsr-align", True), ("basicvsr-align", False)]
+    ("name", "dtype", "repeatable"),
+    [
+        ("dcnv2-c3", torch.float32, True),
+        ("dcnv2-c3", torch.float16, True),
+        ("basicvsr-align", torch.float32, True),
+        ("basicvsr-align", torch.float32, False),
+    ],
 )
-def test_piled_up_backward_is_no_slower_than_torchvisions(name, repeatable):
-    inputs, (ours, peer) = layer(name, torch.float32, last=True), both(padding=1)
+def test_piled_up_backward_is_no_slower_than_torchvisions(name, dtype, repeatable):
+    inputs, (ours, peer) = layer(name, dtype, last=True), both(padding=1)
     piled = aim(torch.zeros_like(inputs[1][:, :18]), (7.3, 7.6))
     inputs[1] = piled.repeat(1, REAL_LAYERS[name][2], 1, 1).contiguous(memory_format=torch.channels_last)
     with deterministic(repeatable):
         mine = milliseconds(backward_of(ours, inputs))
-    assert mine <= milliseconds(backward_of(peer, inputs))
+    assert mine <= milliseconds(backward_of(peer, [tensor.float() for tensor in inputs]))  # As under autocast.
 
 
 @pytest.mark.parametrize("last", [False, True])
@@ -141,6 +147,13 @@ def test_float32_without_tf32_matches_torchvision(name, last, monkeypatch):
     """No record serves these, since the logs' float32 rows allow TF32."""
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     assert_matches_torchvision(*both(padding=1), layer(name, torch.float32, last))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("name", REAL_LAYERS)
+def test_the_recorded_kernels_match_torchvision_in_16_bits(name, last):
+    """The emulator cannot show what the assembler does to them."""
+    assert_matches_torchvision(*both(padding=1), layer(name, torch.float16, last))
 
 
 def test_tf32_is_used_only_when_allowed(monkeypatch):

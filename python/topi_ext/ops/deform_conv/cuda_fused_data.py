@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from tvm import te
 from tvm.target import Target
@@ -38,8 +39,15 @@ from .workload import DeformWorkload
 _WIDEST = 128  # Channels in a slab.
 _OTHER_REGISTERS = 48
 _MOST_RANKED = 1 << 16  # Output pixels. Should they all sample one cell, ordering them takes the square of that.
-# A lane's vector of channels: its number, its line of the window, whether it exists, and its image, pixel and column.
-_Vector = tuple[int, int, Expr, tuple[Expr, Expr, Expr]]
+
+
+class _Vector(NamedTuple):
+    """One of a lane's vectors of channels."""
+
+    number: int
+    line: int  # Of the window.
+    exists: Expr
+    place: tuple[Expr, Expr, Expr]  # Its image, pixel and column.
 
 
 def _slabs(needed: int, least: int, most: int) -> list[int]:
@@ -126,6 +134,7 @@ class _Kernel:
             write_offset_gradient(packing, self.sort, self.corner_sums, scratch, image, offsets, outputs[1:])
 
     def _gather(self, scratch: dict[str, Array], rows: Array, image: InPlace, out: InPlace, packed: Array) -> None:
+        """A turn's last product runs on into the next turn, which waits for it along with its own first."""
         weights, products, stream = self.weights, self.products, self.stream
         with k.launch(math.prod(self.grid), self.warps * WARP, self.resident) as (block, thread):
             stages, values, barriers, *for_stream = k.shared(*self.shared)
@@ -136,10 +145,9 @@ class _Kernel:
             ring = StageRing(stages, Barriers(barriers), packed, first_stage, stream.turns, thread)
             ring.begin(self.warps)
             window = self._window(held(patch * self.warps + own_warp), run, slab)
-            places = functools.partial(self._own_vectors, window, lane, run, slab)
-            loaded = [
-                (*one[:2], image.read(*one[3], self.packing.vector, one[2])) for one in places() if self.w.gives_offsets
-            ]
+            vectors = functools.partial(self._own_vectors, window, lane, run, slab)
+            wanted = vectors() if self.w.gives_offsets else ()
+            loaded = [(one, image.read(*one.place, self.packing.vector, one.exists)) for one in wanted]
             stream.begin(for_stream, scratch, rows, window, own_warp, lane)
             self._keep_values(values, loaded, own_warp, lane)
             hopper.fence_shared_memory()
@@ -166,15 +174,14 @@ class _Kernel:
                 weights.start_backward(sums, grads, stages, at)
             _wait(sums)
             wait_for_copies()
-            self._write(out, sums, places())
+            self._write(out, sums, vectors())
 
     def _window(self, number: Expr, run: Expr, slab: Expr) -> Window:
         packing, weights, count = self.packing, self.weights, math.prod(self.windows)
         image, across, down = k.unravel(held(k.minimum(number, count - 1)), self.windows)
         group, own_run = k.unravel(run, [self.w.offset_groups, packing.group_width // weights.run])
-        first_filter = (
-            k.unravel(run, [packing.bundles, packing.bundle_width // weights.run])[0] * packing.filters.padded_run
-        )
+        bundle, _ = k.unravel(run, [packing.bundles, packing.bundle_width // weights.run])
+        first_filter = bundle * packing.filters.padded_run
         first_sums = (own_run * weights.slabs[1] + slab) * self.stream.slabs
         return Window(*map(held, (number < count, image, 2 * down, across * ACROSS, group, first_filter, first_sums)))
 
@@ -187,21 +194,21 @@ class _Kernel:
             for number in range(weights.channels // (4 * width)):
                 channel = slab * weights.channels + (4 * number + member) * width
                 exists = k.all_of(has_pixel, k.any_of(weights.run % weights.channels == 0, channel < weights.run))
-                yield number, line, exists, (window.image, pixel, held(run * weights.run + channel))
+                yield _Vector(number, line, exists, (window.image, pixel, held(run * weights.run + channel)))
 
-    def _keep_values(self, tile: Array, loaded: Sequence[tuple[int, int, Array]], own_warp: Expr, lane: Expr) -> None:
+    def _keep_values(self, tile: Array, loaded: Sequence[tuple[_Vector, Array]], own_warp: Expr, lane: Expr) -> None:
         """Writes the window of the input where the tensor cores read it."""
         per_word, (across, member) = self.packing.vector // 4, k.unravel(lane, [ACROSS, 4])
-        for (number, line, vector), word in itertools.product(loaded, range(4)):
+        for (vector, values), word in itertools.product(loaded, range(4)):
             rounded = k.local("rounded", per_word, self.w.dtype)
             for i in range(per_word):
-                rounded[i] = self.packing.operand(vector[word * per_word + i])
-            at = self.weights.value_index(own_warp, line * ACROSS + across, 4 * number + word, member)
+                rounded[i] = self.packing.operand(values[word * per_word + i])
+            at = self.weights.value_index(own_warp, vector.line * ACROSS + across, 4 * vector.number + word, member)
             move(tile, at, rounded, 0, per_word)
 
-    def _write(self, out: InPlace, sums: Array, places: Iterator[_Vector]) -> None:
+    def _write(self, out: InPlace, sums: Array, vectors: Iterator[_Vector]) -> None:
         width = self.packing.vector
-        for number, line, exists, place in places:
+        for number, line, exists, place in vectors:
             own = [sums[2 * (number * width + v - v % 2) + 2 * line + v % 2] for v in range(width)]
             with k.when(exists):
                 out.write(*place, own, store)
