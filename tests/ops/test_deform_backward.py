@@ -7,7 +7,9 @@ import pytest
 from support.deform import WIDE_CHANNELS, layer, random_deform
 from support.running import CUDA_SITES, check, default_config, random_config, run, task_at
 
-from topi_ext.ops.deform_conv import tap_parts
+from topi_ext import strategy
+from topi_ext.ops.deform_conv import slabs, tap_parts
+from topi_ext.runtime.target import cuda_target
 from topi_ext.runtime.workload import LAYOUTS, relative_error
 
 each_site = pytest.mark.parametrize("site", CUDA_SITES)
@@ -47,7 +49,8 @@ def test_planes(site, seed):
         )
     ),
 )
-def test_planes_with_aligned_vectors_and_many_filters(site, size, filters, dtype, layout):
+def test_planes_with_aligned_vectors_and_many_filters(site, size, filters, dtype, layout, monkeypatch):
+    monkeypatch.setattr(slabs, "FEW_PIXELS", 64 * 64)
     options = dict(dtype=dtype, layout=layout, offset_groups=2, tf32=True)
     task = task_at(site, backward([1, 16, *size], [filters, 16, 3, 3], 1, 1, **options))
     check(site, task, default_of(task, "planes"))
@@ -71,7 +74,8 @@ def test_planes_with_aligned_vectors_and_many_filters(site, size, filters, dtype
         )
     ),
 )
-def test_planes_weight(site, shape, weight, offset_groups, dtype, layout, masked):
+def test_planes_weight(site, shape, weight, offset_groups, dtype, layout, masked, monkeypatch):
+    monkeypatch.setattr(slabs, "FEW_PIXELS", 64 * 64)
     options = dict(dtype=dtype, layout=layout, kernel_layout="OKI" if layout == LAST else "OIK", tf32=True)
     attributes = 1, 1, 1, shape[1] // weight[1]
     workload = layer(shape, weight, *attributes, offset_groups=offset_groups, masked=masked, **options)
@@ -89,6 +93,16 @@ def test_planes_weight_takes_non_finite_offsets(site):
     (got,), (want,) = run(site, task, default_of(task, "planes_weight"), inputs, False), workload.reference(*inputs)
     assert np.isnan(want).sum() == 16
     np.testing.assert_allclose(got, want, atol=2e-2)
+
+
+@pytest.mark.parametrize("direction", ["backward_data", "backward_weight"])
+def test_a_large_batchs_record_of_planes_does_not_serve_one_image(direction):
+    def chosen(batch):
+        workload = layer([batch, 128, 64, 64], [64, 128, 3, 3], 1, 1, offset_groups=16, dtype="float16")
+        target = cuda_target(90, "NVIDIA H100 80GB HBM3")
+        return strategy.select_implementation(workload.for_pass(direction), target)[1].config.implementation
+
+    assert ["planes" in chosen(batch) for batch in (8, 7, 1)] == [True, True, False]
 
 
 def test_planes_leave_a_large_image_to_the_others():

@@ -29,7 +29,7 @@ from .packing import Packing, stage
 from .scheduled import DeformTemplate
 from .slab_balance import SlabBalance
 from .slab_columns import SlabColumns
-from .slabs import Samples, Slabs
+from .slabs import MANY_PLANES, Samples, Slabs
 from .term_balance import TermBalance
 from .workload import DeformWorkload
 
@@ -54,7 +54,9 @@ class Planes(DeformTemplate):
         require(packing.pixels * workload.taps < 1 << 22, "has too many samples for sums of 32 bits")
         partial_bytes = sum(spec.nbytes for spec in kernel.partials)
         require(partial_bytes <= packing.allowance, "has too many slabs in an offset group")
-        return {**launch_features(target, math.prod(slabs.grid), *kernel.needs), "partial_bytes": partial_bytes}
+        launch = launch_features(target, math.prod(slabs.grid), *kernel.needs)
+        slabs.require_blocks(MANY_PLANES // 2)  # The other kernels are slow enough on narrow groups to lose to half.
+        return {**launch, "partial_bytes": partial_bytes}
 
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor

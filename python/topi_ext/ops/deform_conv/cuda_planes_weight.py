@@ -26,7 +26,7 @@ from ...runtime.workload import TensorSpec, itemsize
 from .offsets import Offsets
 from .packing import Packing, stage
 from .scheduled import DeformTemplate
-from .slabs import STRIP, Samples, Slabs
+from .slabs import MANY_PLANES, STRIP, Samples, Slabs
 from .workload import DeformWorkload
 
 _ROWS, _QUAD = 8, 4  # Of lanes.
@@ -48,7 +48,9 @@ class PlanesWeight(DeformTemplate):
         kernel = _Kernel(cfg, workload, target)
         partial_bytes = kernel.partial.nbytes
         require(partial_bytes <= kernel.slabs.packing.allowance, "has too many images for a sum of its own each")
-        return {**launch_features(target, math.prod(kernel.slabs.grid), *kernel.needs), "partial_bytes": partial_bytes}
+        launch = launch_features(target, math.prod(kernel.slabs.grid), *kernel.needs)
+        kernel.slabs.require_blocks(MANY_PLANES)
+        return {**launch, "partial_bytes": partial_bytes}
 
     def compute(
         self, cfg: ConfigEntity, workload: DeformWorkload, target: Target, *inputs: te.Tensor

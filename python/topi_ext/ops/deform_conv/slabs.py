@@ -1,5 +1,6 @@
 """What the kernels share whose block takes a slab of one image: eight channels of an offset group, in a `Plane`."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from .offsets import Offsets
 from .packing import Packing
 
 STRIP = WARP  # Output pixels that a warp takes at once.
+MANY_PLANES = 96  # Each gets a block, and fewer leave much of the GPU idle.
+FEW_PIXELS = 1024  # A block is soon done with so many, whatever the others do.
 
 
 class Samples(NamedTuple):
@@ -40,6 +43,11 @@ class Slabs:
             for first in range(end - self._group_width, end, CHANNELS)
         )
         self.filters = max(weight_groups) * w.out_channels  # That a slab's channels feed.
+
+    def require_blocks(self, fewest: int) -> None:
+        """A smaller batch takes no less time, so a larger one's record must not carry over."""
+        is_worthwhile = math.prod(self.grid) >= fewest or self.packing.pixels <= FEW_PIXELS
+        require(is_worthwhile, "has too few planes to fill the GPU")
 
     def begin(self, block: Expr) -> None:
         self.image, self._group, self.slab = map(held, k.unravel(block, self.grid))

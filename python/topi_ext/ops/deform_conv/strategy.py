@@ -17,17 +17,17 @@ from .cuda_planes import Planes
 from .cuda_planes_weight import PlanesWeight
 from .cuda_windows import Windows
 from .scheduled import Cpu, General
+from .slabs import MANY_PLANES
 from .workload import DeformWorkload
 
 _OPS = [f"deformable_conv{rank}d{suffix}" for rank in (2, 3) for suffix in ("", "_backward_data", "_backward_weight")]
-_FEWEST_PLANES = 96  # Each gets a block, and fewer would leave much of the GPU idle.
 
 
 @register(_OPS, "cuda")
 def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
     few_products = w.in_channels * w.out_channels <= 4 or (w.dtype == "float32" and not w.tf32 and w.in_channels <= 4)
     direct, fused, columns = 14 if few_products else 5, 12 if fusing_pays(w) else 8, 10
-    group_width, many_planes = w.channels // w.offset_groups, w.batch * w.channels >= _FEWEST_PLANES * plane.CHANNELS
+    group_width, many_planes = w.channels // w.offset_groups, w.batch * w.channels >= MANY_PLANES * plane.CHANNELS
     if w.direction == FORWARD:
         strategy.add_template(Direct(), plevel=direct)
         strategy.add_template(FusedWarpgroups(), plevel=fused + 1)
