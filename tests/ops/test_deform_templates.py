@@ -200,7 +200,7 @@ def test_whole_and_non_finite_offsets(site, name):
         ([128, 128], 1, 1, 100, ["fused_wgmma", "fused_data", "fused_weight_wgmma"]),
         ([512, 512], 1, 1, 25, ["columns_wgmma", "windows", "columns_weight"]),
         ([64, 128], 1, 16, 64, ["fused_wgmma", "atomic", "fused_weight_wgmma"]),
-        ([256, 1], 256, 1, 28, ["direct", "fused_data", "direct_weight"]),
+        ([256, 1], 256, 1, 28, ["direct", "windows", "direct_weight"]),
         ([64, 512], 1, 32, 32, ["fused_wgmma", "planes", "planes_weight"]),
     ],
 )

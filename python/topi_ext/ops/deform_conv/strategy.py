@@ -1,5 +1,7 @@
 """The implementations of deformable convolution, and which comes first where no log says."""
 
+import math
+
 from tvm.target import Target
 
 from ...kernels import plane
@@ -37,10 +39,12 @@ def _on_cuda(strategy: OpStrategy, w: DeformWorkload, target: Target) -> None:
     elif w.direction == BACKWARD_DATA:
         # Each further slab of channels or filters gathers the samples again.
         is_one_stage = max(w.in_channels, w.out_channels) * itemsize(w.dtype) <= 256
+        # A stride leaves each window few samples, and a small layer has few windows.
+        has_full_windows = max(w.stride) == 1 and w.batch * math.prod(w.size) >= 8192
         # Sorting costs the same for each sample, however few channels share it.
         strategy.add_template(Atomic(), plevel=12 if group_width <= 32 else 8)
         strategy.add_template(Windows(), plevel=11)
-        strategy.add_template(FusedData(), plevel=12 if is_one_stage and group_width > 32 else 9)
+        strategy.add_template(FusedData(), plevel=12 if is_one_stage and has_full_windows and group_width > 32 else 9)
         strategy.add_template(Planes(), plevel=13 if many_planes and group_width <= 16 else 7)
     else:
         strategy.add_template(DirectWeight(), plevel=direct)
