@@ -30,11 +30,14 @@ from .test_training import Deforming, WithLoss, assert_same, compiled, pytorchs
 
 
 def kernels(mod):
-    """Those that a CUDA build launches, in order, without the numbers that tell them apart."""
+    """Those that a CUDA build launches, in order, without the numbers that tell them apart.
+
+    TVM calls even a lone op fused if the kernel before it has scratch memory, which depends on the chosen config.
+    """
     with cuda_target(90) as target:
         mod = tvm.transform.Sequential(relax.backend.cuda.pipeline.legalize_passes(target))(mod)
     calls = [one.value for one in mod["main"].body.blocks[0].bindings if isinstance(one.value, relax.Call)]
-    return [re.sub(r"^topi_ext_|\d+$", "", call.args[0].name_hint) for call in calls]
+    return [re.sub(r"^topi_ext_|^fused_|\d+$", "", call.args[0].name_hint) for call in calls]
 
 
 def evaluating(*layers):
@@ -64,7 +67,7 @@ def test_inference_is_one_kernel_for_each_convolution():
     assert_same(compiled(mod)(x), [model(x)])
     narrow = from_exported_program(torch.export.export(model.half(), (x.half(),)))
     fused = [*["conv2d"] * 4, "conv2d_backward_data", *["conv2d"] * 3]
-    assert kernels(narrow) == ["transpose", *fused, "fused_transpose"]
+    assert kernels(narrow) == ["transpose", *fused, "transpose"]
 
 
 def test_a_folded_scale_may_be_out_of_the_range_of_16_bits():
@@ -155,7 +158,7 @@ def test_the_gradient_of_a_mean_is_no_large_constant():
     assert max(sizes, default=0) < 100
 
 
-@pytest.mark.parametrize(("own_seconds", "want"), [(1.1, ["conv1d"]), (1.3, ["conv1d", "fused_relu"])])
+@pytest.mark.parametrize(("own_seconds", "want"), [(1.1, ["conv1d"]), (1.3, ["conv1d", "relu"])])
 def test_an_implementation_that_cannot_fuse_must_win_by_more_than_a_further_kernel(monkeypatch, own_seconds, want):
     monkeypatch.setattr(strategy, "_extenders", defaultdict(list, {k: list(v) for k, v in strategy._extenders.items()}))
     mod = graphs.module(
