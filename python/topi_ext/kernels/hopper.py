@@ -111,8 +111,11 @@ def commit_products() -> None:
     ptx("wgmma.commit_group.sync.aligned")
 
 
-def wait_for_products(pending_groups: int = 0) -> None:
-    ptx("wgmma.wait_group.sync.aligned", pending_groups)
+def wait_for_products(*in_use: Array) -> None:
+    """`in_use` are the registers that they read or write."""
+    ptx("wgmma.wait_group.sync.aligned", 0)
+    for registers in in_use:
+        pin(registers)
 
 
 def pin(registers: Array) -> None:

@@ -70,9 +70,7 @@ class WarpgroupProduct(BlockProduct):
             hopper.multiply_add_async(dtype, self.b.length, self._sums, 0, registers, b_start)
 
     def wait(self, *operands: Array) -> None:
-        hopper.wait_for_products()
-        for registers in (self._sums, *operands):
-            hopper.pin(registers)
+        hopper.wait_for_products(self._sums, *operands)
 
     def _pairs(self, dtype: str) -> Iterable[tuple[Expr, Expr, Array]]:
         """Rounded two at a time. Where sums are rounded one by one, ptxas makes each `wgmma` wait for the last."""

@@ -282,8 +282,7 @@ class _Kernel:
                         hopper.multiply_add_async(dtype, self.columns, sums, at, registers, matrix)
         # The other warpgroup keeps the tensor cores busy while this one loads its next rows.
         hopper.commit_products()
-        hopper.wait_for_products()
-        hopper.pin(sums)
+        hopper.wait_for_products(sums)
 
     def _sums_at(self, pixel: list[Expr]) -> Expr:
         return k.dot(pixel, k.row_major(self.tile)) * (self.columns // 2)

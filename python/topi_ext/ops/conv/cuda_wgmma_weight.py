@@ -258,8 +258,7 @@ class _Kernel:
                         self.gather.dtype, self.columns, sums, at, *operands, self.gradient.is_transposed
                     )
             hopper.commit_products()
-            hopper.wait_for_products()
-            hopper.pin(sums)
+            hopper.wait_for_products(sums)
 
     def finish(self, *arrays: Array) -> None:
         """From the `partials` to their outputs."""

@@ -46,10 +46,8 @@ class Atomic(ColumnsData):
 
     def _run(self, cfg: ConfigEntity, target: Target, work: Work) -> None:
         packing, chunk, data, offsets, data_grad, offset_grads, scratch, operands, multiply = work
-        image, image_grad = (
-            packing.image.rows(data, scratch, chunk) if offset_grads else None,
-            self._image_grad(packing),
-        )
+        image = packing.image.rows(data, scratch, chunk) if offset_grads else None
+        image_grad = self._image_grad(packing)
         sums = image_grad.rows(data_grad, scratch, chunk) if data_grad else None
         clears_always = sums and not packing.is_part
         if sums and packing.is_part and (is_first := packing.taps.first <= 0) is not False:

@@ -10,7 +10,6 @@ from tvm.target import Target
 from ...autotvm.space import ConfigEntity
 from ...kernels import builder as k
 from ...kernels.builder import Array, Expr
-from ...kernels.cell_sort import CellSort
 from ...kernels.hopper import is_hopper
 from ...kernels.pixel_rows import Chunk, chunks
 from ...runtime.workload import TensorSpec
@@ -26,9 +25,8 @@ from .chunked import (
 from .column_operands import Operands
 from .offsets import Offsets
 from .packing import stage
-from .part_sums import PartSums, part_scratch
+from .part_sums import PartSums
 from .tap_parts import ColumnPacking, taps_at_once
-from .tap_samples import read_sample
 from .workload import DeformWorkload
 
 
@@ -44,11 +42,6 @@ class Work(NamedTuple):
     scratch: dict[str, Array]
     operands: Operands
     multiply: Callable[[], None]
-
-    def sort(self, sort: CellSort, pack: Callable[[], None]) -> None:
-        """Sorts the samples, and meanwhile packs and multiplies."""
-        read = functools.partial(read_sample, self.packing, self.chunk, self.offsets)
-        sort.run(read, self.scratch, pack, self.multiply)
 
 
 class ColumnsData(ChunkedTemplate):
@@ -85,7 +78,7 @@ class ColumnsData(ChunkedTemplate):
 
     def _part_scratch(self, out: TensorSpec) -> list[TensorSpec]:
         """What sums the input's gradient over parts of the taps."""
-        return part_scratch(out, in_place=False)
+        raise NotImplementedError
 
     def _all_scratch(self, cfg: ConfigEntity, packing: ColumnPacking, images: Expr) -> list[TensorSpec]:
         part = self._part_scratch(packing.layer.outputs[0]) * (packing.is_part and packing.w.gives_data)

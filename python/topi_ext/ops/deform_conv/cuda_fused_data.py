@@ -61,7 +61,7 @@ class FusedData(DeformTemplate):
 
     def define_knobs(self, cfg: ConfigEntity, workload: DeformWorkload, target: Target) -> None:
         packing = Packing(workload, target)
-        line, run = LINE_VECTORS * packing.vector, math.gcd(packing.bundle_width, packing.group_width)
+        line, run = LINE_VECTORS * packing.vector, packing.shared_width
         packing.require_warpgroups(line, target)
         require(len(workload.size) == 2, "takes only 2-D images")
         require(not packing.splits, "would round float32 to TF32, which is not allowed")
@@ -111,8 +111,7 @@ class _Kernel:
         held_sums = weights.channels // 2 + self.products.registers
         self.needs = self.warps * WARP, k.shared_bytes(*self.shared), held_sums + _OTHER_REGISTERS
         self.resident = resident_blocks(target, *self.needs)
-        self._slabs_in_group = packing.group_width // weights.run * weights.slabs[1]
-        slabs = self._slabs_in_group * self.stream.slabs
+        slabs = packing.group_width // weights.run * weights.slabs[1] * self.stream.slabs
         self.corner_sums = TensorSpec("corner_sums", (slabs, self.sort.samples, 4), "float32")
         self.scratch = [*packing.grad.scratch(w.batch), *weights.copy.scratch, *self.sort.scratch]
         self.scratch += [self.corner_sums] * w.gives_offsets
@@ -159,11 +158,11 @@ class _Kernel:
                 if self.w.gives_offsets:
                     results = cleared("results", weights.filters // 2, "float32")
                     weights.start_forward(results, values, own_warp, stages, at)
-                    _wait(sums, grads, results)
+                    hopper.wait_for_products(sums, grads, results)
                     ring.release_last(turn)
                     weights.round_to_operand(products.window, results)
                 else:
-                    _wait(sums, grads)
+                    hopper.wait_for_products(sums, grads)
                     ring.release_last(turn)
                 products.sums.clear()
                 for first in stream.steps(turn):
@@ -172,7 +171,7 @@ class _Kernel:
                 weights.round_to_operand(grads, products.sums)
                 ring.refill_last(turn)
                 weights.start_backward(sums, grads, stages, at)
-            _wait(sums)
+            hopper.wait_for_products(sums)
             wait_for_copies()
             self._write(out, sums, vectors())
 
@@ -212,9 +211,3 @@ class _Kernel:
             own = [sums[2 * (number * width + v - v % 2) + 2 * line + v % 2] for v in range(width)]
             with k.when(exists):
                 out.write(*place, own, store)
-
-
-def _wait(*in_use: Array) -> None:
-    hopper.wait_for_products()
-    for registers in in_use:
-        hopper.pin(registers)

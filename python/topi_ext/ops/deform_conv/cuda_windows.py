@@ -1,5 +1,6 @@
 """Backward-data that sorts the samples by cell, and reads the columns' gradients once, on the tensor cores."""
 
+import functools
 import math
 
 from tvm.target import Target
@@ -16,7 +17,7 @@ from .cuda_columns_data import ColumnsData, Work
 from .packing import LINE_VECTORS
 from .part_sums import PartSums, SummedImage, part_scratch
 from .tap_parts import ColumnPacking
-from .tap_samples import cell_sort
+from .tap_samples import cell_sort, read_sample
 from .window_gather import WindowGather
 from .window_offset_gradient import write_offset_gradient
 from .workload import DeformWorkload
@@ -77,7 +78,8 @@ class Windows(ColumnsData):
             earlier = out.read(n, pixel, column, sums.size) if adds else None
             out.write(n, pixel, column, [sums[v] + earlier[v] if earlier else sums[v] for v in range(sums.size)])
 
-        work.sort(gather.sort, work.operands.pack)
+        read = functools.partial(read_sample, packing, chunk, work.offsets)
+        gather.sort.run(read, scratch, work.operands.pack, work.multiply)
         gather.launch(scratch, image, out, target, adds)
         with k.side_by_side():
             DeferredPixels(gather.sort, scratch, scratch["columns"], write).launch()

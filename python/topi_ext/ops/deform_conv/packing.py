@@ -49,6 +49,7 @@ class Packing:
         self.channels = Channels(w.channels, run, k.round_up(run, self.vector))
         self.bundle_width = self.channels.width // self.bundles
         self.group_width = self.channels.width // w.offset_groups
+        self.shared_width = math.gcd(self.bundle_width, self.group_width)  # In one bundle and one offset group.
         self.bundle_filters = self.members * w.out_channels
         self.filters = Channels(w.filters, self.bundle_filters, k.round_up(self.bundle_filters, self.vector))
         self.depth = w.taps * self.bundle_width  # Columns of one bundle: [tap, channel].

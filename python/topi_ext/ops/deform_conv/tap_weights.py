@@ -4,7 +4,6 @@ A *stage* has a tile of [filter, channel]. 16-bit products read it along either 
 tile, its transpose. Channels are in an order that gives each lane whole vectors of its pixels.
 """
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,7 +30,7 @@ class TapWeights:
         """A stage has a slab of so many `channels`, within one bundle and offset group, and one of `filters`."""
         self.packing, self.channels, self.filters = packing, channels, filters
         self._is_wide, self._line = packing.w.dtype == "float32", LINE_VECTORS * packing.vector
-        self.run = math.gcd(packing.bundle_width, packing.group_width)
+        self.run = packing.shared_width
         self.slabs = [packing.channels.width // self.run, k.ceil_div(self.run, channels)]
         self.stage_size = channels * filters * (1 + self._is_wide)
         turns = k.ceil_div(packing.filters.padded_run, filters), packing.w.taps
