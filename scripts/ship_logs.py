@@ -16,6 +16,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("logs", nargs="+", type=Path)
     trials = [trial for log in parser.parse_args().logs for trial in record.load_from_file(log)]
+    # A record of cuBLAS would make similar layers' exported libraries need Python, even without the `cudnn` extra.
+    trials = [trial for trial in trials if "cublas" not in trial.input.config.implementation]
     # Where cuDNN wins, our own best is kept too, for those without it.
     own = [trial for trial in trials if "cudnn" not in trial.input.config.implementation]
     by_file = defaultdict(list)

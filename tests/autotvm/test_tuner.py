@@ -133,7 +133,7 @@ def test_a_tuner_learns_the_implementation_and_the_knobs_faster_than_random_sear
 
 
 class Engines(Template):
-    name, is_extern = "engines", True
+    name, library = "engines", "Engines"
 
     def define_knobs(self, cfg, workload, target):
         cfg.define_knob("engine", range(6))

@@ -15,6 +15,7 @@ from topi_ext.autotvm.space import ConfigEntity
 from topi_ext.choosing import builds, chooser, contest
 from topi_ext.choosing.chooser import Chooser
 from topi_ext.choosing.request import Request
+from topi_ext.contrib import cublas
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.grid_sample import GridSampleWorkload
 from topi_ext.ops.resize import ResizeWorkload
@@ -110,6 +111,31 @@ def test_stock_wins_ties_and_against_what_fails(our_us, machine):
     with autotvm.apply_history_best([]):
         assert machine.chooser(DEPTHWISE).advance(machine)[:2] == (None, "stock")
     assert not machine.queue
+
+
+@pytest.mark.parametrize(
+    ("rerouted", "cublas_us", "own_us", "winner"),
+    [
+        (True, 101.0, 99.0, "conv_cublas.cuda"),
+        (True, 104.0, 99.0, "stock"),
+        (True, 90.0, 80.0, "conv_mma.cuda"),
+        (False, 101.0, 99.0, "stock"),  # A direct call goes through Python either way.
+        (False, 90.0, 99.0, "conv_cublas.cuda"),
+    ],
+)
+def test_cublas_wins_ties_where_it_saves_the_host_time(rerouted, cublas_us, own_us, winner, machine, monkeypatch):
+    monkeypatch.setattr(cublas, "why_unavailable", lambda target: None)
+    monkeypatch.setattr(cublas, "workspaces", lambda product: [0, 0])
+    pointwise = dataclasses.replace(DENSE, kernel=(1, 1), padding=((0, 0), (0, 0)))
+    engines = [ConfigEntity({"algorithm": rank}, "conv_cublas.cuda") for rank in range(2)]
+    machine.built |= {builds.code_of(strategy.create_task(pointwise, TARGET), config) for config in engines}
+    own = {"conv_mma.cuda": own_us, "conv_cublas.cuda": 200.0}
+    machine.our_us = lambda kernel: cublas_us if kernel[1] == engines[1] else own.get(kernel[1].implementation, 300.0)
+    running = machine.warm_up(machine.chooser(pointwise, rerouted))
+    assert running.implementation == winner
+    assert ("quicker to launch" in running.reason) == (cublas_us == 101 and rerouted)
+    with autotvm.apply_history_best([]):
+        assert machine.chooser(pointwise, rerouted).advance(machine) == running
 
 
 def test_builds_go_where_time_can_be_saved(machine):

@@ -1,6 +1,8 @@
 """The native kernels that repeat a call whose kernels are final must do just what the Python ones did."""
 
 import concurrent.futures
+import ctypes
+import functools
 import itertools
 
 import pytest
@@ -13,6 +15,9 @@ from torchvision.ops import deform_conv2d, roi_align
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
+from topi_ext.autotvm.task import Task
+from topi_ext.choosing import guess
+from topi_ext.runtime.c_call import STREAM, CCall, CFunction, TensorAt
 from topi_ext.torch.reroute import shortcuts
 
 
@@ -104,9 +109,47 @@ def test_roi_align_needs_no_python_for_any_number_of_boxes(device, memory_format
         assert entered == 0
         assert_same([*itertools.chain(*got)], [*itertools.chain(*want)], tolerance=0)
         assert [(row.our_calls, row.stock_calls) for row in ours.report()] == [(3, 0)] * 2
-        out, grad = pooled_and_gradient(x, some[0][:0])
-    assert out.shape == (0, 8, 3, 2)
-    assert not grad.any()
+        first, _ = (pooled_and_gradient(x, some[0][:0]) for _ in range(2))
+        again, entered = with_python_calls(lambda: pooled_and_gradient(x, some[0][:0]))
+    assert entered == 0
+    for out, grad in (first, again):
+        assert (out.shape, grad.shape, grad.stride()) == ((0, 8, 3, 2), x.shape, first[1].stride())
+        assert not grad.any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_roi_align_that_is_left_to_stock_needs_no_python(device, dtype, monkeypatch):
+    monkeypatch.setattr(guess, "objection", lambda *_: "stock is faster")
+    masks, some = torch.rand(2, 1, 9, 11, device=device).to(dtype), [boxes(count, device) for count in (3, 8)]
+    stock = functools.partial(roi_align, output_size=4, spatial_scale=1.0)
+    with torch.autocast(device, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        stock(masks, some[0])
+        got, entered = with_python_calls(lambda: [stock(masks, rois) for rois in some])
+        assert (entered, [(row.our_calls, row.stock_calls) for row in ours.report()]) == (0, [(0, 3)])
+        ours.disable()
+        assert_same(got, [stock(masks, rois) for rois in some], tolerance=0)
+
+
+def test_a_c_function_is_called_alike_with_and_without_python(device, monkeypatch):
+    calls, status = [], [0]
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_size_t] * 16)
+    def function(*words):
+        calls.append(words)
+        return status[0]
+
+    arguments = TensorAt(1), *range(100, 113), TensorAt(0), STREAM
+    call = CCall("made_up", ctypes.cast(function, ctypes.c_void_p).value, arguments)
+    monkeypatch.setattr(Task, "load", lambda *_: (CFunction(lambda _: call), ()))
+    x, stream = torch.ones(2, 8, 5, 6, device=device), torch.cuda.Stream() if device == "cuda" else None
+    with torch.cuda.stream(stream):
+        results = [with_python_calls(lambda: F.interpolate(x, scale_factor=2.0)) for _ in range(2)]
+        status[0] = 7
+        with pytest.raises(RuntimeError, match="made_up failed with status 7"):
+            F.interpolate(x, scale_factor=2.0)
+    assert [bool(entered) for _, entered in results] == [True, False]
+    raw_stream = stream.cuda_stream if stream else 0
+    assert calls[:2] == [(out.data_ptr(), *range(100, 113), x.data_ptr(), raw_stream) for out, _ in results]
 
 
 def test_a_repeated_roi_align_still_has_second_derivatives_and_shows_in_a_dispatch_mode(device):

@@ -24,10 +24,15 @@ class Template:
     version = 1  # Raise it when logged configs stop meaning what they did.
     former_knobs: tuple[str, ...] = ()  # Each had one value, which logs may still hold.
     cacheable = True  # The build cache sees changes to this package's source only.
-    is_extern = False  # It calls another library, which may be missing elsewhere.
+    library = ""  # The name of another library that it calls, which may be missing elsewhere.
+    calls_python = False  # What `load` gives is written in Python, which costs the host time at every call.
     fuses = False  # It does the work in a workload's `FUSED_FIELDS`. Else it gets the plain one, and the caller does.
     defers_to_shared = False  # Though not resizable, it leaves a layer's further shapes to a template that is.
     resizable = False  # `compute` and `schedule` take a stand-in. The other methods only ever see exact sizes.
+
+    @property
+    def is_extern(self) -> bool:
+        return bool(self.library)
 
     def define_knobs(self, cfg: ConfigEntity, workload: Any, target: Target) -> None:
         """Declares the knobs, or raises `InstantiationError` saying why the template does not apply."""

@@ -5,6 +5,7 @@ import math
 
 from .. import strategy
 from ..autotvm.candidates import candidates, floor_seconds, library_candidates
+from ..autotvm.task import Task
 from ..runtime.faults import as_machine_error
 from . import guess, verdicts
 from .pending import Pending
@@ -18,7 +19,9 @@ _BUILDS = ((0.0, 3), (15.0, 6), (60.0, 10))
 _ENGINES = 10  # As many as PyTorch's benchmark mode tries.
 # Stock wins ties. A kernel that other shapes will share on one shape's evidence must win by more.
 _MARGIN, _SHARED_MARGIN = 1.02, 1.1
-_LIBRARY_HOST_US = 15.0  # We call a library's engine through Python, where a rerouted call otherwise needs none.
+_PYTHON_HOST_US = 15.0  # Some engines are called through Python, where a rerouted call otherwise needs none.
+# The others may be the very kernels that stock runs, by a shorter way. So they win ties, to within the timer's noise.
+_NOISE_US = 0.5
 
 
 class Contest:
@@ -29,7 +32,8 @@ class Contest:
         self.leader, self.is_over = running, False
         self._request, self._builds, self._tries_engines = request, builds, False
         self._entrants = [running] if running.kernel else []
-        self._engines: list[Running] = []
+        self._native_engines = self._load_engines(call_python=False) if request.uses_libraries else []
+        self._python_engines: list[Running] = []
         self.fault: Exception | None = None  # Of the machine, which kept a candidate from being built.
 
     def open(self, bench: Bench, calls_a_step: float, is_recorded: bool) -> None:
@@ -64,27 +68,38 @@ class Contest:
                 self.fault = self.fault or as_machine_error(error)
             self._builds.remove(build)
         if not self._builds:
-            self._engines = self._load_engines() if self._tries_engines else []
+            self._python_engines = self._load_engines(call_python=True) if self._tries_engines else []
             self._race(bench)
             self._end()
 
-    def _load_engines(self) -> list[Running]:
-        task, found = strategy.create_task(self._request.workload, self._request.target), []
+    def _load_engines(self, call_python: bool) -> list[Running]:
+        workload, target, found = self._request.workload, self._request.target, []
+        templates = (one.template for one in strategy.get_strategy(workload, target).implementations)
+        task = Task(workload, target, [one for one in templates if one.is_extern and one.calls_python == call_python])
         for config, reason in library_candidates(task, _ENGINES):
             with contextlib.suppress(RuntimeError):
                 found.append(Running(self._request.load(task, config), config.implementation, reason, config))
         return found
 
     def _race(self, bench: Bench) -> None:
-        request, ours = self._request, [*self._entrants, *self._engines]
+        request, ours = self._request, [*self._entrants, *self._native_engines, *self._python_engines]
         times = bench.microseconds([None] * request.has_stock + [one.kernel for one in ours])
         stock_us = times.pop(0) if request.has_stock else math.inf
-        handicaps = [0.0] * len(self._entrants) + [_LIBRARY_HOST_US * request.replaces_stock] * len(self._engines)
-        costs = [time + handicap for time, handicap in zip(times, handicaps)]
-        cost, our_us, best = min(zip(costs, times, range(len(ours))), default=(math.inf, math.inf, 0))
-        if min(cost, stock_us) < math.inf:  # Else nothing could run, say for want of memory.
-            winner = ours[best] if cost * _MARGIN < stock_us else None
-            self.leader = measured(winner, *(None if time == math.inf else time for time in (our_us, stock_us)))
+        if min([stock_us, *times]) == math.inf:  # Nothing could run, say for want of memory.
+            return
+        costs = [
+            time + _PYTHON_HOST_US * (request.replaces_stock and one in self._python_engines)
+            for one, time in zip(ours, times)
+        ]
+        ranked = sorted(zip(costs, times, ours), key=lambda entry: entry[0])
+        winners = ((one, time) for cost, time, one in ranked if self._displaces_stock(one, cost, stock_us))
+        winner, our_us = next(winners, (None, ranked[0][1] if ranked else math.inf))
+        self.leader = measured(winner, *(None if time == math.inf else time for time in (our_us, stock_us)))
+
+    def _displaces_stock(self, one: Running, cost: float, stock_us: float) -> bool:
+        if self._request.replaces_stock and one in self._native_engines:
+            return cost < stock_us * _MARGIN + _NOISE_US
+        return cost * _MARGIN < stock_us
 
     def _end(self) -> None:
         self.is_over, (kernel, _, _, config, our_us, stock_us) = True, self.leader
@@ -99,7 +114,9 @@ def measured(winner: Running | None, our_us: float | None, stock_us: float | Non
             "ours was no faster when measured" if our_us else "measured, and there is little to gain"
         )
         return winner._replace(our_us=our_us, stock_us=stock_us)
-    return winner._replace(reason="the fastest when measured", our_us=our_us, stock_us=stock_us)
+    is_tie = our_us and stock_us and our_us * _MARGIN >= stock_us
+    reason = "as fast as stock when measured, and quicker to launch" if is_tie else "the fastest when measured"
+    return winner._replace(reason=reason, our_us=our_us, stock_us=stock_us)
 
 
 def check_shared(request: Request, shared: Running, bench: Bench) -> Running:

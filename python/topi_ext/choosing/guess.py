@@ -12,9 +12,9 @@ def _implementations(request: Request) -> list[strategy.Implementation]:
 
 def library_reason(request: Request) -> str | None:
     """Why the library that stock calls is likely to be the fastest. It takes far less time than a look-up."""
-    libraries = [one.template.name for one in _implementations(request) if one.template.is_extern]
+    libraries = {one.template.name: one.template.library for one in _implementations(request)}
     if recorded := DispatchContext.current.best_record(request.target, request.workload):
-        return "cuDNN won in the logs" if recorded.implementation in libraries else None
+        return f"{library} won in the logs" if (library := libraries.get(recorded.implementation)) else None
     if _implementations(request)[0].template.is_extern:
         return "cuDNN suits such layers, and ours is not measured"
     return None

@@ -257,23 +257,28 @@ class Pass:
 
     def without_kernel(self, inputs: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
         is_empty = any(0 in shape for shape in (*(tensor.shape for tensor in inputs), *shapes))
-        if is_empty or not self.call.stock_is_taped:
+        # A level of a feature pyramid often has no boxes. Other empty calls are rare, and their shapes may vary.
+        has_no_boxes = self._boxes_at is not None and not inputs[self._boxes_at].shape[0]
+        if not (has_no_boxes if is_empty else self.call.stock_is_taped):
             tape.abandon()
         if is_empty:
             value = self.call.when_empty if self.name == FORWARD else 0
-            return [one.fill_(value if one.is_floating_point() else 0) for one in self.allocate(inputs, shapes)]
+            outputs = self.allocate(inputs, shapes, "meta")
+            return [tape.filled(one, value if one.is_floating_point() else 0, inputs[0]) for one in outputs]
         with private.without_autocast():
-            outputs = self.call.stock(self.site(inputs, shapes), inputs)
+            results = self.call.stock(self.site(inputs, shapes), inputs)
         slots = (self.call.slots[place] for place in self.gives)
         return [
             tape.laid_out(tape.converted(one, getattr(torch, slot.dtype)), slot.layout)
-            for one, slot in zip(outputs, slots)
+            for one, slot in zip(results, slots)
         ]
 
-    def allocate(self, tensors: Sequence[Tensor], shapes: Sequence[Shape]) -> list[Tensor]:
-        """The outputs, with no values yet."""
+    def allocate(self, tensors: Sequence[Tensor], shapes: Sequence[Shape], device: str | None = None) -> list[Tensor]:
+        """The outputs, with no values yet. By default they are on the tensors' device."""
         if not shapes or len(shapes[0]) != tensors[0].ndim:
             shapes = self.call.result_shapes(self.site(tensors, shapes))
         padded = [*shapes, *[shapes[0]] * len(self.gives)]
         slots = (self.call.slots[place] for place in self.gives)
-        return [empty(shape, slot.layout, slot.dtype, tensors[0].device) for slot, shape in zip(slots, padded)]
+        return [
+            empty(shape, slot.layout, slot.dtype, device or tensors[0].device) for slot, shape in zip(slots, padded)
+        ]

@@ -16,7 +16,7 @@ from .tensors import format_for
 
 class Step(NamedTuple):
     kind: str  # "operator", "stock", "kernel" or "node".
-    subject: Any  # The operator's name, nothing, the `Kernel`, or the `Node`.
+    subject: Any  # The operator's name, what `call_stock` calls `of`, the `Kernel`, or the `Node`.
     arguments: Sequence[Any]
     keywords: dict[str, Any]
     result: Any
@@ -56,9 +56,9 @@ def _noted(kind: str, subject: Any, result: Any, *arguments: Any, **keywords: An
     return result
 
 
-def call_stock(stock: Callable[..., Any], *arguments: Any) -> Any:
-    """`stock` does what the kernel did that the running one overrides."""
-    return _noted("stock", None, stock(*arguments), *arguments)
+def call_stock(stock: Callable[..., Any], *arguments: Any, of: str | None = None) -> Any:
+    """`stock` does what an overridden kernel did: that `of` an operator and a key, or else of the running one's."""
+    return _noted("stock", of, stock(*arguments), *arguments)
 
 
 def call(operator: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -68,6 +68,12 @@ def call(operator: Any, *arguments: Any, **keywords: Any) -> Any:
 
 def launch(kernel: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:
     return _noted("kernel", kernel, kernel(inputs), *inputs) if thread.tape else kernel(inputs)
+
+
+def filled(like: Tensor, value: float, beside: Tensor) -> Tensor:
+    """A new tensor with the shape, strides and dtype of one, on the device of another."""
+    made = call(torch.ops.aten.new_empty_strided.default, beside, [*like.shape], like.stride(), dtype=like.dtype)
+    return call(torch.ops.aten.fill_.Scalar, made, value)
 
 
 # These call a tensor's methods, which take a third of the time of the operators that they note.

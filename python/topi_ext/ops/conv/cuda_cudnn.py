@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 class Cudnn(Template):
     name = "conv_cudnn.cuda"
     cacheable = False  # Its workspace depends on cuDNN's version.
-    is_extern = True
+    library, calls_python = "cuDNN", True
 
     def define_knobs(self, cfg: ConfigEntity, workload: ConvWorkload, target: Target) -> None:
         if reason := cudnn.why_unavailable(target):

@@ -21,7 +21,8 @@ class Rewrite(Template):
 
     def __init__(self, inner: Template) -> None:
         self.inner, self.name = inner, f"{self.prefix}.{inner.name}"
-        self.version, self.cacheable, self.is_extern = inner.version, inner.cacheable, inner.is_extern
+        self.version, self.cacheable = inner.version, inner.cacheable
+        self.library, self.calls_python = inner.library, inner.calls_python
 
     def inner_workload(self, w: ConvWorkload) -> ConvWorkload:
         """The other problem. Raises `InstantiationError` if there is none."""

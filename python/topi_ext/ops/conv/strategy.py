@@ -13,6 +13,7 @@ from .cuda_by_group import ByGroup
 from .cuda_by_phase import ByPhase
 from .cuda_by_planes import ByPlanes
 from .cuda_by_rows import ByRows
+from .cuda_cublas import Cublas
 from .cuda_cudnn import Cudnn
 from .cuda_direct import Direct
 from .cuda_direct_weight import DirectWeight
@@ -59,6 +60,7 @@ def _on_cuda(strategy: OpStrategy, workload: ConvWorkload, target: Target) -> No
         for template in by_group:
             strategy.add_template(template, plevel=2)
     strategy.add_template(direct, plevel=5)
+    strategy.add_template(Cublas(), plevel=2)
     banded = BandedWeight() if workload.direction == BACKWARD_WEIGHT else Banded()
     for template in (banded, ByPlanes(banded)):
         strategy.add_template(template, plevel=6 if math.prod(workload.kernel) >= _LONG_FILTER else 3)

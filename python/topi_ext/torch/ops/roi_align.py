@@ -15,7 +15,7 @@ from ...ops.operator import FORWARD, RESULT
 from ...ops.roi_align import OPERATOR, RoiAlignWorkload
 from ...ops.roi_align.workload import MODES, map_shapes
 from ...runtime.workload import CHANNELS_FIRST
-from .. import autograd
+from .. import autograd, tape
 from ..call import Call, Site, Slot
 from ..library import register, traceable
 from ..reroute import vision
@@ -31,6 +31,7 @@ _TORCHVISION = "torchvision.ops.roi_align"  # The module. The function of that n
 @dataclasses.dataclass(frozen=True, eq=False)
 class RoiAlign(Call):
     operator = OPERATOR
+    stock_is_taped = True
     when_empty = math.nan  # With no image, every batch index is out of range.
     output_size: Any
     spatial_scale: Any
@@ -65,6 +66,7 @@ class RoiAlign(Call):
         if site.pass_name == FORWARD:
             return [vision.run_stock(_FORWARD, image, rois, *pooling, *sampling)]
         if needs_deterministic_stock(image):
+            tape.abandon()
             pool = importlib.import_module(_TORCHVISION)._roi_align
             return [autograd.transposed(lambda data: pool(data, rois, *pooling, *sampling), shape, image)]
         return [vision.run_stock(_BACKWARD, image, rois, *pooling, *shape, *sampling)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.builder import row_major
+from ...runtime.c_call import CFunction
 from ..kernel import Kernel
 from ..tape import Step, Tape
 from ..tensors import format_for
@@ -81,7 +82,7 @@ class _Writer:
                 "keywords": dict(zip(keywords, self.values([*keywords.values()]))),
             }
         self._number(result)
-        return {"kind": kind, "name": subject if kind == "operator" else "", **fields}
+        return {"kind": kind, "name": subject or "", **fields}
 
 
 def _dtype_number(dtype: torch.dtype) -> int:
@@ -94,8 +95,9 @@ def _kernel(kernel: Kernel) -> dict[str, Any]:
     few, many = (
         [*one.inputs, *one.outputs, *(spec.sized(one.runtime_sizes) for spec in kernel.scratch)] for one in counted
     )
+    function, device = kernel.function, kernel.signature.device.index or 0
     return {
-        "function": kernel.function,
+        "function": function.on_device(device) if isinstance(function, CFunction) else function,
         "formats": [_FORMATS[format_for(layout, len(spec.shape))] for layout, spec in zip(layouts, w.inputs)],  # type: ignore[index]
         "updated": kernel.signature.updated,
         "results": [

@@ -72,7 +72,10 @@ def _must_be_stock(arguments: Sequence[Any]) -> bool:
 def run_stock(name: str, *arguments: Any) -> Any:
     """Torchvision's kernel, on tensors widened to float32 as its autocast rule has them."""
     device = "cuda" if any(isinstance(one, Tensor) and one.is_cuda for one in arguments) else "cpu"
-    if device == "cuda" and name.endswith("_backward"):
+    if not name.endswith("_backward"):
+        return tape.call_stock(stock(name, device), *_all_widened(arguments), of=f"{name} {device.upper()}")
+    tape.abandon()
+    if device == "cuda":
         private.alert_not_deterministic(name)
     return stock(name, device)(*_all_widened(arguments))
 

@@ -2,10 +2,11 @@
 
 #pragma once
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/CPUAllocator.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
@@ -16,9 +17,10 @@
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+#include "c_call.h"
+
 namespace topi_ext {
 
-namespace ffi = tvm::ffi;
 using at::Tensor;
 using Fields = ffi::Map<ffi::String, ffi::Any>;
 using Integers = std::vector<int64_t>;
@@ -70,7 +72,7 @@ inline Tensor dense(const Tensor& tensor, at::MemoryFormat format) {
 class Kernel {
  public:
   explicit Kernel(const Fields& fields)
-      : function_(fields["function"].cast<ffi::Function>()),
+      : function_(function_of(fields["function"])),
         formats_(integers(fields, "formats")),
         updated_(integers(fields, "updated")) {
     for (const Fields& result : fields["results"].cast<ffi::Array<Fields>>()) results_.emplace_back(result);
@@ -79,7 +81,10 @@ class Kernel {
 
   // Takes the inputs, and appends the outputs to them.
   void operator()(Tensors& tensors) const {
-    auto options = tensors[0].options();
+    // Memory comes straight from the allocator. Through the dispatcher, it would take the host twice as long.
+    bool is_cuda = tensors[0].is_cuda();
+    c10::Allocator* allocator = is_cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
+    c10::DispatchKeySet backend(is_cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
     int64_t boxes = 0;
     Tensors overwritten;
     for (int64_t place : updated_) overwritten.push_back(tensors[place]);
@@ -92,7 +97,7 @@ class Kernel {
     for (const Result& result : results_) {
       at::DimVector shape(result.shape.begin(), result.shape.end());
       shape[0] = shapes[tensors.size()][0];
-      tensors.push_back(at::empty_strided(shape, result.strides, options.dtype(result.dtype)));
+      tensors.push_back(at::detail::empty_strided_generic(shape, result.strides, allocator, backend, result.dtype));
     }
     for (int64_t place : updated_) tensors.push_back(Tensor(tensors[place]));
 
@@ -101,22 +106,21 @@ class Kernel {
       int64_t bytes = c10::multiply_integers(shapes[i]) * operands_[i].dtype.bits / 8;
       offsets.push_back(offsets.back() + at::round_up(bytes, kScratchAlignment));
     }
-    Tensor scratch = offsets.back() ? at::empty({offsets.back()}, options.dtype(at::kByte)) : Tensor();
+    c10::DataPtr scratch = offsets.back() ? allocator->allocate(offsets.back()) : c10::DataPtr();
 
-    DLDevice device = tensors[0].is_cuda() ? DLDevice{kDLCUDA, options.device().index()} : DLDevice{kDLCPU, 0};
+    DLDevice device = is_cuda ? DLDevice{kDLCUDA, tensors[0].device().index()} : DLDevice{kDLCPU, 0};
     c10::SmallVector<DLTensor, 16> views;
     for (size_t i = 0; i < operands_.size(); ++i) {
-      const Tensor& owner = i < tensors.size() ? tensors[i] : scratch;
-      views.push_back({static_cast<char*>(const_cast<void*>(owner.const_data_ptr())) + offsets[i], device,
-                       static_cast<int32_t>(shapes[i].size()), operands_[i].dtype, shapes[i].data(),
-                       const_cast<int64_t*>(operands_[i].strides.data()), 0});
+      void* start = i < tensors.size() ? const_cast<void*>(tensors[i].const_data_ptr()) : scratch.get();
+      views.push_back({static_cast<char*>(start) + offsets[i], device, static_cast<int32_t>(shapes[i].size()),
+                       operands_[i].dtype, shapes[i].data(), const_cast<int64_t*>(operands_[i].strides.data()), 0});
     }
     c10::SmallVector<ffi::AnyView, 16> arguments;
     for (DLTensor& view : views) arguments.emplace_back(&view);
 
     void *stream = nullptr, *before = nullptr;
 #ifdef USE_CUDA
-    if (tensors[0].is_cuda()) aoti_torch_get_current_cuda_stream(device.device_id, &stream);
+    if (is_cuda) aoti_torch_get_current_cuda_stream(device.device_id, &stream);
 #endif
     TVMFFIEnvSetStream(device.device_type, device.device_id, stream, &before);
     auto restore =

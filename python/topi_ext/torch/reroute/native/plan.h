@@ -6,6 +6,8 @@
 #include <ATen/core/stack.h>
 #include <torch/csrc/autograd/custom_function.h>
 
+#include <map>
+
 #include "kernel.h"
 
 namespace topi_ext {
@@ -75,11 +77,16 @@ struct Overridden {
   c10::DispatchKeySet keys;
 };
 
+// By the operator's name, a space and the key's. Never destroyed: at exit, their libraries may be gone.
+inline auto& all_overridden = *new std::map<std::string, Overridden>;
+
 using Step = std::function<void(Numbered&)>;
 inline std::vector<Step> steps_of(const Fields& fields, const Overridden& overridden);
 
-inline Step operator_step(const Fields& fields, const Overridden& overridden, bool is_stock) {
-  auto op = is_stock ? overridden.op : find_operator(fields["name"].cast<std::string>());
+inline Step operator_step(const Fields& fields, const Overridden& running, bool is_stock) {
+  auto name = fields["name"].cast<std::string>();
+  Overridden overridden = is_stock && !name.empty() ? all_overridden.at(name) : running;
+  auto op = is_stock ? overridden.op : find_operator(name);
   auto arguments = values(fields, "arguments");
   auto keywords = fields["keywords"].cast<ffi::Map<ffi::String, Fields>>();
   for (const c10::Argument& later : c10::ArrayRef(op.schema().arguments()).slice(arguments.size())) {

@@ -63,7 +63,6 @@ std::mutex plans_lock;
 // Never destroyed: at exit, the libraries that they refer to may be gone. A null plan leaves its calls to Python.
 auto& plans = *new std::unordered_map<std::string, std::shared_ptr<const Plan>, HashOfBytes, std::equal_to<>>;
 auto& registrations = *new std::vector<torch::Library>;
-auto& stock = *new std::optional<Overridden>;  // Of the kernel that is about to be attached.
 
 struct Unplanned {
   const Call& call;
@@ -141,7 +140,8 @@ class Shortcut : public c10::OperatorKernel {
 void keep_stock(std::string name, std::string key_name) {
   c10::DispatchKey key = c10::parseDispatchKey(key_name);
   auto op = find_operator(name);
-  stock.emplace(Overridden{op, op.getComputedKernelForDispatchKey(key), c10::DispatchKeySet(key)});
+  Overridden stock = {op, op.getComputedKernelForDispatchKey(key), c10::DispatchKeySet(key)};
+  all_overridden.insert_or_assign(name + " " + key_name, stock);
 }
 
 // Goes in front of that Python kernel.
@@ -151,7 +151,8 @@ void attach(std::string name, std::string key_name, int64_t boxes_at) {
   } silence;  // Overriding a kernel is meant.
   c10::WarningUtils::WarningHandlerGuard guard(&silence);
   c10::DispatchKey key = c10::parseDispatchKey(key_name);
-  auto shortcut = std::make_unique<Shortcut>(stock->op.getComputedKernelForDispatchKey(key), *stock, boxes_at);
+  const Overridden& stock = all_overridden.at(name + " " + key_name);
+  auto shortcut = std::make_unique<Shortcut>(stock.op.getComputedKernelForDispatchKey(key), stock, boxes_at);
   registrations.emplace_back(torch::Library::IMPL, name.substr(0, name.find(':')), key, __FILE__, __LINE__)
       .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(shortcut)));
 }
