@@ -31,12 +31,10 @@ def options(
 ) -> Iterator[None]:
     """Changes how the modules that are compiled or searched for tasks inside it get their kernels.
 
-    `externs=False` leaves out cuDNN and cuBLAS.
-    `chunk` is the number of images that one launch takes from a symbolic batch.
-    `channels_last` says whether a channels-first network runs in that layout, as a 16-bit one does by default.
+    `externs=False` leaves out cuDNN and cuBLAS. `chunk` is the number of images that one launch takes from a symbolic
+    batch. `channels_last` says whether a channels-first network runs in that layout, as a 16-bit one does by default.
     `allow_tf32=True` lets tensor cores round float32 operands to TF32, and `deterministic=True` keeps to kernels that
-    give the same bits on every run.
-    An option that is left out keeps its value.
+    give the same bits on every run. An option that is left out keeps its value.
     """
     flags = {
         "externs": externs,
