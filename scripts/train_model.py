@@ -20,12 +20,13 @@ from topi_ext.autotvm.pretrained import PretrainedModel, Times
 from topi_ext.autotvm.shipped import MODEL_FILE, shipped_devices, shipped_folder
 from topi_ext.cli.logs import task_of
 from topi_ext.cli.workload_file import Selection, distinct_workloads, read_rows
-from topi_ext.runtime.workload import FLOAT_DTYPES, LAYOUTS
+from topi_ext.runtime.workload import FLOAT_DTYPES, LAYOUTS, Workload
 
 TRIALS_FILE = "trials.xz"
-HELD_OUT = Path(__file__).parents[1] / "benchmarks" / "fresh_layers.json"
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+TRAINING_LAYERS, HELD_OUT = BENCHMARKS / "training_layers.json", BENCHMARKS / "fresh_layers.json"
 FOLDS = 6
-LEAST_TRIALS = 4
+LEAST_TRIALS, LEAST_LAYERS = 4, 4
 
 
 def stored_trials(device: str) -> list[record.Record]:
@@ -39,10 +40,19 @@ def layer_of(logged: dict) -> str:
     return json.dumps({name: value for name, value in logged.items() if name not in variants}, sort_keys=True)
 
 
+def workloads_in(path: Path) -> list[Workload]:
+    return list(
+        distinct_workloads(read_rows(path, Selection(re.compile(""), FLOAT_DTYPES[:1], LAYOUTS[:1], None, True)))
+    )
+
+
 def examples(trials: list[record.Record]) -> tuple[list[Times], list[record.Record]]:
-    """Each workload's times, and the records behind them: those of our own kernels that are legal today."""
-    rows = read_rows(HELD_OUT, Selection(re.compile(""), FLOAT_DTYPES[:1], LAYOUTS[:1], None, True))
-    held_out = {layer_of(workload.to_json()) for workload in distinct_workloads(rows)}
+    """Each workload's times, and the records behind them: those of our own kernels that are legal today.
+
+    It leaves out the operators that have no training layers, as the model would rank them worse than their defaults do.
+    """
+    held_out = {layer_of(workload.to_json()) for workload in workloads_in(HELD_OUT)}
+    kinds = {type(workload) for workload in workloads_in(TRAINING_LAYERS)}
     found: list[Times] = []
     used = []
     for key, group in sorted(record.by_workload(trials).items()):
@@ -50,7 +60,7 @@ def examples(trials: list[record.Record]) -> tuple[list[Times], list[record.Reco
             task = task_of(key)
         except ValueError:
             continue
-        if task is None or layer_of(group[0].input.workload) in held_out:
+        if task is None or type(task.workload) not in kinds or layer_of(group[0].input.workload) in held_out:
             continue
         extractor, ours = FeatureExtractor(task), {name for name, one in task.templates.items() if not one.is_extern}
         latest = {one.input.config: one for one in sorted(group, key=lambda one: one.result.timestamp)}
@@ -60,7 +70,23 @@ def examples(trials: list[record.Record]) -> tuple[list[Times], list[record.Reco
         if sum(not one.result.error_no for one in legal) >= LEAST_TRIALS:
             found.append((extractor, {inp.config: result.seconds for inp, result in legal}))
             used += legal
-    return found, used
+    return without_rare_implementations(found), used
+
+
+def without_rare_implementations(workloads: list[Times]) -> list[Times]:
+    """One that the model does not know is always timed, which beats ranking it on the evidence of a layer or two."""
+    layers = defaultdict(set)
+    for extractor, times in workloads:
+        for config in times:
+            layers[config.implementation].add(layer_of(extractor.task.workload.to_json()))
+    kept = (
+        (
+            extractor,
+            {config: time for config, time in times.items() if len(layers[config.implementation]) >= LEAST_LAYERS},
+        )
+        for extractor, times in workloads
+    )
+    return [(extractor, times) for extractor, times in kept if sum(map(math.isfinite, times.values())) > 1]
 
 
 def fold_of(extractor: FeatureExtractor) -> int:
