@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import json
 import threading
 
 import numpy as np
@@ -13,7 +14,9 @@ from support.running import check
 
 import topi_ext.torch as ours
 from topi_ext import autotvm
+from topi_ext.autotvm import record
 from topi_ext.autotvm.task import Task
+from topi_ext.cli import main
 from topi_ext.contrib import cublas
 from topi_ext.ops.conv import ConvWorkload
 from topi_ext.ops.conv.cuda_cublas import Cublas
@@ -160,6 +163,22 @@ def test_a_long_sum_is_not_rounded_in_parts():
         out = grad.new_empty(w.outputs[0].shape)
         function(grad, data, out, *(out.new_empty(spec.shape, dtype=torch.uint8) for spec in scratch))
         assert (out.view(16, 16) - exact).norm() <= 1.05 * (exact.bfloat16() - exact).norm()
+
+
+@pytest.mark.gpu
+def test_the_tuner_times_it_and_its_record_serves_a_direct_call(tmp_path):
+    layer = {"op": "conv2d", "input": [8, 256, 14, 14], "weight": [512, 256, 1, 1], "passes": ["forward"]}
+    (path := tmp_path / "layer.json").write_text(json.dumps([layer | {"dtype": "float16", "layout": "channels_last"}]))
+    log = tmp_path / "log.jsonl"
+    assert main(["tune", str(path), "--trials", "12", "--log", str(log)]) == 0
+    trials = [one for one in record.load_from_file(log) if one.input.config.implementation == NAME]
+    assert trials and not any(one.result.error_no for one in trials)
+    x, weight = (torch.randn(layer[name]).cuda().half() for name in ("input", "weight"))
+    x = x.to(memory_format=torch.channels_last)
+    with autotvm.apply_history_best(trials), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        ours.report(clear=True)
+        assert_same([ours.conv2d(x, weight)], [F.conv2d(x, weight)], 2e-3)
+        assert [row.implementation for row in ours.report()] == [NAME]
 
 
 @pytest.mark.gpu

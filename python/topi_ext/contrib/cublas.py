@@ -85,7 +85,7 @@ def _library() -> Any:
     """The one that is loaded already, such as PyTorch's, if there is one."""
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublasLt").abs_path)
-    except (OSError, pathfinder.DynamicLibNotFoundError):
+    except (OSError, RuntimeError):  # It is missing, or cannot be loaded.
         return None
 
 

@@ -5,10 +5,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import tvm
 import tvm_ffi
 
 STREAM = "stream"  # As an argument: the caller's stream.
-_set_device = tvm_ffi.get_global_func("__tvm_set_device")
+_set_device = tvm.get_global_func("__tvm_set_device")
 
 
 class TensorAt(NamedTuple):
