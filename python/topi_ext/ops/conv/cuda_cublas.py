@@ -1,6 +1,6 @@
 """A pointwise convolution as a matrix product by cuBLAS.
 
-cuDNN mostly runs the same kernels for it, but takes the host about twice as long to launch them.
+cuDNN mostly runs the same kernels for it, but takes the host longer to launch them.
 """
 
 import math

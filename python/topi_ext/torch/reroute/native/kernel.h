@@ -81,7 +81,7 @@ class Kernel {
 
   // Takes the inputs, and appends the outputs to them.
   void operator()(Tensors& tensors) const {
-    // Memory comes straight from the allocator. Through the dispatcher, it would take the host twice as long.
+    // Memory comes straight from the allocator. The dispatcher would only add host time.
     bool is_cuda = tensors[0].is_cuda();
     c10::Allocator* allocator = is_cuda ? at::detail::getCUDAHooks().getCUDADeviceAllocator() : c10::GetCPUAllocator();
     c10::DispatchKeySet backend(is_cuda ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
