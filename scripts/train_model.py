@@ -74,7 +74,7 @@ def examples(trials: list[record.Record]) -> tuple[list[Times], list[record.Reco
 
 
 def without_rare_implementations(workloads: list[Times]) -> list[Times]:
-    """One that the model does not know is always timed, which beats ranking it on the evidence of a layer or two."""
+    """One that the model lacks has its default timed, which beats ranking it on the evidence of a layer or two."""
     layers = defaultdict(set)
     for extractor, times in workloads:
         for config in times:

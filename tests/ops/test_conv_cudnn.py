@@ -143,9 +143,8 @@ def test_a_failure_names_the_workload_or_moves_on_with_a_log_line(fake, monkeypa
     with pytest.raises(RuntimeError, match=r"cuDNN failed on .*\[2, 16, 9, 9\].*EXECUTION_FAILED"):
         run("cpu", task, engine("heuristic"), dense().sample_inputs(np.random.default_rng(0)))
     monkeypatch.setattr(fake, "ENGINES", [])
-    task, choice = strategy.select_implementation(dense(stride=2), cuda_target(80))
-    assert next(iter(task.templates)) == NAME
-    assert choice.config.implementation in ("conv_mma.cuda", "conv_direct.cuda")  # As the nearest record has it.
+    monkeypatch.setattr(DispatchContext, "guesses", lambda *_: ())  # Else the shipped records would choose.
+    assert strategy.select_implementation(dense(stride=2), cuda_target(80))[1].config.implementation == "conv_mma.cuda"
     assert "moving on to the next implementation" in caplog.text
 
 

@@ -14,9 +14,8 @@ from tvm import te, tirx
 from tvm.target import Target
 
 from ..runtime.c_call import STREAM, CCall, CFunction, TensorAt
-from ..runtime.gpu import checked, current_device, is_capturing
+from ..runtime.gpu import checked, current_device, current_gpu_matches, is_capturing
 from ..runtime.schedule import stage
-from ..runtime.target import capability, has_gpu, local_target
 from ..runtime.workload import TensorSpec, freeze
 
 MOST_ALGORITHMS = 3
@@ -75,7 +74,7 @@ class _Suggestion(ctypes.Structure):
 
 
 def why_unavailable(target: Target) -> str | None:
-    if not has_gpu() or capability(local_target("cuda", current_device())) != capability(target):
+    if not current_gpu_matches(target):
         return "needs the target's GPU in this machine, to ask cuBLAS for its algorithms"
     return None if _library() else "needs cuBLAS, which comes with PyTorch or as the package nvidia-cublas"
 

@@ -17,9 +17,8 @@ import tvm_ffi
 from tvm import te, tirx
 from tvm.target import Target
 
-from ..runtime.gpu import current_device, is_capturing
+from ..runtime.gpu import current_device, current_gpu_matches, is_capturing
 from ..runtime.schedule import stage
-from ..runtime.target import capability, has_gpu, local_target
 from ..runtime.workload import TensorSpec, freeze
 
 HEURISTIC = "heuristic"  # As an engine: the first that cuDNN suggests.
@@ -55,7 +54,7 @@ class Problem(NamedTuple):
 def why_unavailable(target: Target) -> str | None:
     if importlib.util.find_spec("cudnn") is None:
         return _NO_FRONTEND
-    if not has_gpu() or capability(local_target("cuda", current_device())) != capability(target):
+    if not current_gpu_matches(target):
         return "needs the target's GPU in this machine, to ask cuDNN for its engines"
     return _why_frontend_fails()
 

@@ -11,7 +11,7 @@ from cuda.bindings import driver, runtime
 from tvm.target import Target
 
 from .faults import MachineError
-from .target import device_model, is_cuda, local_target
+from .target import capability, device_model, has_gpu, is_cuda, local_target
 
 
 class Card(NamedTuple):
@@ -57,6 +57,11 @@ def checked(answer: tuple[Any, ...]) -> Any:
 
 def current_device() -> int:
     return int(runtime.cudaGetDevice()[1] or 0)
+
+
+def current_gpu_matches(target: Target) -> bool:
+    """Whether there is one, with the target's compute capability."""
+    return has_gpu() and capability(local_target("cuda", current_device())) == capability(target)
 
 
 def is_capturing(device: int) -> bool:
