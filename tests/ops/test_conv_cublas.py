@@ -182,7 +182,8 @@ def test_the_tuner_times_it_and_its_record_serves_a_direct_call(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_rerouted_layer_runs_it_without_python_in_a_new_thread_and_in_a_graph(monkeypatch):
+@pytest.mark.parametrize("stock_times_engines", [False, True])
+def test_a_rerouted_layer_runs_it_without_python_in_a_new_thread_and_in_a_graph(monkeypatch, stock_times_engines):
     def cublas_wins(self, kernels):
         return [1.0 if one and isinstance(one.function, cublas.CFunction) else 2.0 for one in kernels]
 
@@ -191,7 +192,11 @@ def test_a_rerouted_layer_runs_it_without_python_in_a_new_thread_and_in_a_graph(
     form = dict(device="cuda", dtype=torch.float16, memory_format=torch.channels_last)
     net, x = torch.nn.Conv2d(48, 72, 1).to(**form), torch.randn(3, 48, 10, 14).to(**form).requires_grad_()
     want = step(net, x)
-    with autotvm.apply_history_best([]), torch.backends.cudnn.flags(enabled=True, benchmark=True), ours.enable():
+    with (
+        autotvm.apply_history_best([]),
+        torch.backends.cudnn.flags(enabled=True, benchmark=stock_times_engines),
+        ours.enable(),
+    ):
         ours.report(clear=True)
         for _ in range(6):
             step(net, x)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import tvm_ffi
 from cuda import pathfinder
 from cuda.bindings import runtime
-from tvm import te, tirx
+from tvm import te
 from tvm.target import Target
 
 from ..runtime.c_call import STREAM, CCall, CFunction, TensorAt
 from ..runtime.gpu import checked, current_device, current_gpu_matches, is_capturing
-from ..runtime.schedule import stage
 from ..runtime.workload import TensorSpec, freeze
+from .python_stage import python_stage
 
 MOST_ALGORITHMS = 3
 _FUNCTION = "topi_ext.cublas.multiply"
@@ -190,15 +190,9 @@ def load(product: Product, rank: int) -> tuple[CFunction, tuple[TensorSpec, ...]
 
 
 def multiply(product: Product, rank: int, inputs: Sequence[te.Tensor], out: TensorSpec) -> te.Tensor:
-    """A stage that runs the algorithm. The built module calls back into Python, so it needs topi_ext imported."""
+    """A stage that runs the algorithm."""
     size = workspaces(product)[rank]
-    described, scratch = (
-        json.dumps([product, rank, size]),
-        TensorSpec(f"{out.name}_workspace", (max(1, size),), "uint8"),
-    )
-    return stage(
-        out.name, inputs, [out, scratch], lambda ins, outs: tirx.call_packed(_FUNCTION, described, *ins, *outs)
-    )[0]
+    return python_stage(_FUNCTION, json.dumps([product, rank, size]), inputs, out, size)
 
 
 @functools.cache

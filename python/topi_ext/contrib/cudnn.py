@@ -14,12 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import tvm_ffi
-from tvm import te, tirx
+from tvm import te
 from tvm.target import Target
 
 from ..runtime.gpu import current_device, current_gpu_matches, is_capturing
-from ..runtime.schedule import stage
 from ..runtime.workload import TensorSpec, freeze
+from .python_stage import python_stage
 
 HEURISTIC = "heuristic"  # As an engine: the first that cuDNN suggests.
 _FUNCTION = "topi_ext.cudnn.convolve"
@@ -208,12 +208,8 @@ def run_engine(problem: Problem, engine: str, pointers: Sequence[int], workspace
 
 
 def convolve(problem: Problem, engine: str, inputs: Sequence[te.Tensor], out: TensorSpec) -> te.Tensor:
-    """A stage that runs the engine. The built module calls back into Python, so it needs topi_ext imported."""
-    described = json.dumps([problem, engine])
-    scratch = TensorSpec(f"{out.name}_workspace", (max(1, workspace(problem, engine)),), "uint8")
-    return stage(
-        out.name, inputs, [out, scratch], lambda ins, outs: tirx.call_packed(_FUNCTION, described, *ins, *outs)
-    )[0]
+    """A stage that runs the engine."""
+    return python_stage(_FUNCTION, json.dumps([problem, engine]), inputs, out, workspace(problem, engine))
 
 
 def load(problem: Problem, engine: str) -> tuple[Callable[..., None], tuple[TensorSpec, ...]]:
