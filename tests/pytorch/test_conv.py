@@ -131,14 +131,15 @@ def test_autocast_gives_pytorchs_dtypes(device):
 
 @pytest.mark.gpu
 def test_tf32_is_used_only_when_allowed():
-    x, w = random([2, 32, 9, 9], "cuda"), random([32, 16, 3, 3], "cuda")
-    want = F.conv2d(x.double(), w.double(), groups=2)
+    """The layer is large enough for the tensor cores to be chosen where they may be."""
+    x, w = random([32, 128, 28, 28], "cuda"), random([128, 16, 3, 3], "cuda")
+    want = F.conv2d(x.double(), w.double(), groups=8)
     errors = []
     for allowed in (False, True):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allowed):
-            errors.append(((ours.conv2d(x, w, groups=2) - want).norm() / want.norm()).item())
+            errors.append(((ours.conv2d(x, w, groups=8) - want).norm() / want.norm()).item())
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):  # Stock then follows the matmul flag.
-        errors.append(((ours.conv2d(x, w, groups=2) - want).norm() / want.norm()).item())
+        errors.append(((ours.conv2d(x, w, groups=8) - want).norm() / want.norm()).item())
     assert max(errors[::2]) < 1e-6 < errors[1] < 1e-3
 
 

@@ -1,11 +1,11 @@
-"""Sizes, speed and memory, which only a GPU can show."""
+"""Sizes and memory, which only a GPU can show. `scripts/measure_deform_extremes.py` has the bounds on speed."""
 
 import math
 
 import pytest
 import torch
 from support.deform import REAL_LAYERS
-from support.deform_tensors import aim, both, case, deterministic, operands
+from support.deform_tensors import both, case, deterministic, operands
 from support.tensors import assert_close, output_and_gradients, random
 
 from topi_ext import autotvm
@@ -23,20 +23,6 @@ def backward_of(function, inputs):
     out = function(*leaves)
     grad = random(out.shape, "cuda", out.dtype, last=inputs[0].stride(1) == 1)
     return lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True)
-
-
-def milliseconds(function):
-    function()
-    times = []
-    for _ in range(9):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(4_000_000)  # The host queues the launches meanwhile.
-        start.record()
-        function()
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return min(times)  # Other tests may share the GPU.
 
 
 def peak_bytes(function):
@@ -76,12 +62,9 @@ def test_batch_past_65535():
     assert_matches_torchvision(ours, peer, inputs)
 
 
-def test_depthwise_is_right_and_no_slower_than_dense():
+def test_a_large_depthwise_layer():
     inputs, ours, peer = case("dcn_depthwise_speed", "cuda")
     assert_matches_torchvision(ours, peer, inputs)
-    dense = [*inputs[:2], random([256, 256, 3, 3], "cuda"), inputs[3]]
-    assert milliseconds(lambda: ours(*inputs)) <= milliseconds(lambda: ours(*dense))
-    assert milliseconds(backward_of(ours, inputs)) <= milliseconds(backward_of(ours, dense))
 
 
 def test_runs_on_the_callers_stream_and_in_a_graph():
@@ -109,24 +92,6 @@ def test_deterministic_backward_gives_the_same_bits_in_ten_runs(name):
         first = backward()
         for _ in range(9):
             assert all(map(torch.equal, first, backward()))
-
-
-@pytest.mark.parametrize(
-    ("name", "dtype", "repeatable"),
-    [
-        ("dcnv2-c3", torch.float32, True),
-        ("dcnv2-c3", torch.float16, True),
-        ("basicvsr-align", torch.float32, True),
-        ("basicvsr-align", torch.float32, False),
-    ],
-)
-def test_piled_up_backward_is_no_slower_than_torchvisions(name, dtype, repeatable):
-    inputs, (ours, peer) = layer(name, dtype, last=True), both(padding=1)
-    piled = aim(torch.zeros_like(inputs[1][:, :18]), (7.3, 7.6))
-    inputs[1] = piled.repeat(1, REAL_LAYERS[name][2], 1, 1).contiguous(memory_format=torch.channels_last)
-    with deterministic(repeatable):
-        mine = milliseconds(backward_of(ours, inputs))
-    assert mine <= milliseconds(backward_of(peer, [tensor.float() for tensor in inputs]))  # As under autocast.
 
 
 @pytest.mark.parametrize("last", [False, True])
