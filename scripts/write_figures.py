@@ -36,6 +36,7 @@ FAMILIES = {
     "transposed": "Transposed conv3d",
 }
 RUNS = ("h100.csv", "h100_norm_pool.csv", "h100_sampling.csv")
+UNSEEN_RUN = "h100_fresh.csv"
 OTHER_RUNS = {
     "h100_deform_deterministic.csv": "Deterministic, where the peer is not",
     "h100_deform_no_tf32.csv": "float32, and neither side may use TF32",
@@ -69,16 +70,27 @@ def table(titles: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (titles, ["---"] * len(titles), *lines))
 
 
+def mean_cells(rows: list[Measurement]) -> list[str]:
+    """The speed-up, and the time over the floor."""
+    if not rows:
+        return ["", ""]
+    gains, over_floor = ratios(rows, "peer", "ours"), statistics.geometric_mean(ratios(rows, "ours", "floor"))
+    return [f"**{statistics.geometric_mean(gains):.1f}x** (worst {min(gains):.2f}x)", f"{over_floor:.1f}"]
+
+
 def means(rows: list[Measurement]) -> list[str]:
     """The cells under `MEANS`."""
+    return [*mean_cells(halves(rows)["backward"]), *mean_cells(halves(rows)["forward"])]
 
-    def cells(some: list[Measurement]) -> list[str]:
-        if not some:
-            return ["", ""]
-        gains, over_floor = ratios(some, "peer", "ours"), statistics.geometric_mean(ratios(some, "ours", "floor"))
-        return [f"**{statistics.geometric_mean(gains):.1f}x** (worst {min(gains):.2f}x)", f"{over_floor:.1f}"]
 
-    return [*cells(halves(rows)["backward"]), *cells(halves(rows)["forward"])]
+def unseen_beside_tuned(families: dict[object, list[Measurement]]) -> str:
+    """Over all passes, in the dtypes of the unseen rows."""
+    lines = []
+    for family, unseen in grouped(stored(UNSEEN_RUN), lambda row: row["family"]).items():
+        dtypes = {row["dtype"] for row in unseen}
+        tuned = [row for row in families[family] if row["dtype"] in dtypes]
+        lines.append([FAMILIES[family], str(len(unseen)), *mean_cells(unseen), *mean_cells(tuned)])
+    return table(["Family", "Unseen rows", "Unseen speed-up", "Time / floor", "Tuned speed-up", "Time / floor"], lines)
 
 
 def other_conditions() -> str:
@@ -242,6 +254,7 @@ def pages(families: dict[object, list[Measurement]]) -> dict[Path, str]:
         **step_tables(stored_lines("h100_steps.jsonl")),
         **relax_tables(stored_lines("h100_relax.jsonl")),
         "summary": summary(families),
+        "unseen": unseen_beside_tuned(families),
         "conditions": other_conditions(),
         "layers": "\n\n".join(f"### {FAMILIES[family]}\n\n{details(rows)}" for family, rows in families.items()),
     }

@@ -19,7 +19,18 @@ def test_the_tables_are_those_of_the_stored_rows(script):
     for page, text in script["pages"](script["stored_families"]()).items():
         assert page.read_text() == text, page.name
         shown.update(re.findall(r"<!-- (\w+) -->\n\W", text))
-    assert shown >= {"models", "steps", "compiled", "kinds", "summary", "conditions", "relax", "relax_costs", "layers"}
+    assert shown >= {
+        "models",
+        "steps",
+        "compiled",
+        "kinds",
+        "summary",
+        "unseen",
+        "conditions",
+        "relax",
+        "relax_costs",
+        "layers",
+    }
 
 
 def test_the_chart_has_their_figures(script, tmp_path):
