@@ -10,6 +10,7 @@ import pytest
 from support.deform import layer
 
 from topi_ext import autotvm, strategy
+from topi_ext.autotvm.candidates import candidates
 from topi_ext.autotvm.record import MeasureInput, MeasureResult
 from topi_ext.autotvm.space import ConfigEntity
 from topi_ext.choosing import builds, chooser, contest
@@ -94,14 +95,27 @@ def test_the_fastest_candidate_runs_and_the_next_process_measures_nothing(worklo
     times = {}
     machine.our_us = lambda kernel: times.setdefault(kernel, 90.0 - 5 * len(times))
     running = machine.warm_up(machine.chooser(workload, rerouted))
-    assert len(times) == 10
-    assert (running.kernel, running.our_us, running.stock_us) == (min(times, key=times.get), 45, 100)
+    task = strategy.create_task(workload, TARGET, externs=False)
+    best = [choice.config for choice in candidates(task, 10)]
+    (default,) = (one for one in task.defaults() if one.implementation == best[0].implementation)
+    assert len(best) == 10
+    assert {config for _, config, _ in times} == {*best, default}
+    fastest = min(times, key=times.get)
+    assert (running.kernel, running.our_us, running.stock_us) == (fastest, times[fastest], 100)
     assert len({config.implementation for _, config, _ in times}) > (workload is DENSE)
     machine.races.clear()
     with autotvm.apply_history_best([]):
         later = machine.chooser(workload, rerouted)
         assert (later.advance(machine), later.is_final) == (running, True)
     assert not machine.races + machine.queue
+
+
+def test_a_default_that_the_model_passes_over_can_win(machine):
+    long_and_narrow = ConvWorkload.create((32, 124, 56, 56), (124, 1, 51, 5), 1, (25, 2), 1, 124, dtype="float16")
+    defaults = strategy.create_task(long_and_narrow, TARGET, externs=False).defaults()
+    (banded,) = (one for one in defaults if one.implementation == "conv_banded.cuda")
+    machine.our_us = lambda kernel: 39.0 if kernel[1] == banded else 45.0
+    assert machine.warm_up(machine.chooser(long_and_narrow)).own_config == banded
 
 
 @pytest.mark.parametrize("our_us", [99.0, 150.0, math.inf])
@@ -147,7 +161,7 @@ def test_builds_go_where_time_can_be_saved(machine):
         return [worth for *_, worth in machine.queue[before:]]
 
     near, some, far = builds_for(FLOOR_US + 4, 64), builds_for(FLOOR_US + 12, 128), builds_for(500, 192)
-    assert (len(near), len(some), len(far)) == (0, 3, 10)
+    assert (len(near), len(some), len(far)) == (0, 3, 11)  # The last includes a default.
     assert far[0] > far[1] > some[0]
 
 
@@ -158,7 +172,7 @@ def test_a_layer_that_runs_often_in_a_step_gets_more_builds(machine):
     machine.wait()
     for _ in range(3):
         often.advance(machine)
-    assert len(machine.queue) == 6
+    assert len(machine.queue) == 7
 
 
 @pytest.mark.parametrize(("winner", "rerouted", "races"), [("ours", True, 2), ("ours", False, 0), ("cuDNN", True, 1)])

@@ -10,7 +10,7 @@ from .shipped import shipped_model
 from .space import ConfigEntity
 from .task import Task
 
-__all__ = ["candidates", "floor_seconds", "library_candidates", "recorded_choice"]
+__all__ = ["candidates", "default_beside", "floor_seconds", "library_candidates", "recorded_choice"]
 
 # The look-up's search dwells on the model's favourite implementation. The second and third get these further rounds.
 _RUNNER_UP_ROUNDS = (2, 1)
@@ -38,6 +38,14 @@ def candidates(task: Task, most: int) -> list[Choice]:
         if fitting := within(task, choice, limit):
             found.setdefault(fitting.config, fitting)
     return list(found.values())[:most]
+
+
+def default_beside(task: Task, choice: Choice) -> Choice | None:
+    """The default of a choice's implementation. It follows rules, so it may win where the model has seen little."""
+    default = next((one for one in task.defaults() if one.implementation == choice.config.implementation), None)
+    if default is None:
+        return None
+    return within(task, Choice(default, "the default of the likeliest implementation"), workspace_limit())
 
 
 def library_candidates(task: Task, most: int) -> list[Choice]:

@@ -4,7 +4,7 @@ import contextlib
 import math
 
 from .. import strategy
-from ..autotvm.candidates import candidates, floor_seconds, library_candidates
+from ..autotvm.candidates import candidates, default_beside, floor_seconds, library_candidates
 from ..autotvm.task import Task
 from ..runtime.faults import as_machine_error
 from . import guess, verdicts
@@ -16,6 +16,7 @@ from .verdicts import Verdict
 _NEAR_FLOOR, _LAUNCH_US = 1.1, 4.0
 # From so many microseconds a step that could be saved, so many candidates are built.
 _BUILDS = ((0.0, 3), (15.0, 6), (60.0, 10))
+_DEFAULT_FROM_US = 15.0  # From so many, the first candidate's implementation also enters its default.
 _ENGINES = 10  # As many as PyTorch's benchmark mode tries.
 # Stock wins ties. A kernel that other shapes will share on one shape's evidence must win by more.
 _MARGIN, _SHARED_MARGIN = 1.02, 1.1
@@ -53,8 +54,12 @@ class Contest:
     def _build_candidates(self, most: int, saving: float) -> None:
         task = strategy.create_task(self._request.workload, self._request.target, externs=False)
         known = {entrant.own_config for entrant in self._entrants} | {build.own_config for build in self._builds}
-        for rank, choice in enumerate(candidates(task, most) if most else (), 1):
+        choices = candidates(task, most) if most else []
+        if choices and saving >= _DEFAULT_FROM_US and (default := default_beside(task, choices[0])):
+            choices.append(default)
+        for rank, choice in enumerate(choices, 1):
             if choice.config not in known and not guess.is_catch_all(self._request, choice.config):
+                known.add(choice.config)
                 self._builds.append(Pending(self._request, task, [choice], worth=saving / rank))
 
     def advance(self, bench: Bench) -> None:
