@@ -42,8 +42,8 @@ def candidates(task: Task, most: int) -> list[Choice]:
 
 def default_beside(task: Task, choice: Choice) -> Choice | None:
     """The default of a choice's implementation. It follows rules, so it may win where the model has seen little."""
-    default = next((one for one in task.defaults() if one.implementation == choice.config.implementation), None)
-    if default is None:
+    default = task.config_space.spaces[choice.config.implementation].default
+    if not task.is_legal(default):
         return None
     return within(task, Choice(default, "the default of the likeliest implementation"), workspace_limit())
 
