@@ -98,10 +98,9 @@ def test_the_fastest_candidate_runs_and_the_next_process_measures_nothing(worklo
     task = strategy.create_task(workload, TARGET, externs=False)
     best = [choice.config for choice in candidates(task, 10)]
     (default,) = (one for one in task.defaults() if one.implementation == best[0].implementation)
-    assert len(best) == 10
+    assert (len(best), len(times)) == (10, 11)
     assert {config for _, config, _ in times} == {*best, default}
-    fastest = min(times, key=times.get)
-    assert (running.kernel, running.our_us, running.stock_us) == (fastest, times[fastest], 100)
+    assert (running.kernel, running.our_us, running.stock_us) == (min(times, key=times.get), 40, 100)
     assert len({config.implementation for _, config, _ in times}) > (workload is DENSE)
     machine.races.clear()
     with autotvm.apply_history_best([]):
